@@ -1,0 +1,3 @@
+from reprokit.cli import main
+
+main(prog_name="reprokit")

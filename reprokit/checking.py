@@ -1,0 +1,73 @@
+"""`reprokit check`: classify a target."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from reprokit.diagnose import Diagnosis, diagnose
+from reprokit.errors import CannotTest
+from reprokit.execution.lab import Lab
+from reprokit.execution.pool import Pool
+from reprokit.load.target import Target
+from reprokit.options import Options
+from reprokit.progress import Progress
+from reprokit.report import SCHEMA, Report
+from reprokit.store import Store
+
+_PATIENCE = 2  # seconds spent on running a healthy case again
+
+
+def check(pool: Pool, target: Target, options: Options, progress: Progress, expect: Path | None = None) -> Report:
+    start, expected = time.monotonic(), expect and _expected_verdict(expect)
+    with tempfile.TemporaryDirectory(dir=pool.scratch) as folder:
+        lab = lab_for(pool, target, options, Path(folder))
+        report = report_of(lab, diagnose(lab, target, progress, every_stage=True, patience=_PATIENCE))
+    if expected and (verdict := report.verdict):
+        # Across commits and versions, frames and wording move. Only these stay.
+        found = {"stage": verdict.stage, "kind": verdict.kind, "exception": verdict.exception or None}
+        if verdict.kind == "crash":
+            found.pop("exception")
+        if any(expected.get(key, value) != value for key, value in found.items()):
+            wanted = f"{expected['stage']}/{expected['kind']} {expected.get('exception') or ''}".strip()
+            report.error = (
+                f"it fails in another way than {expect} says: {verdict.label} {verdict.exception}, not {wanted}."
+            )
+    report.seconds = time.monotonic() - start
+    return report
+
+
+def lab_for(pool: Pool, target: Target, options: Options, folder: Path) -> Lab:
+    return Lab(pool, Store(folder), replace(options, repeat=options.repeat or target.attempts))
+
+
+def report_of(lab: Lab, diagnosis: Diagnosis) -> Report:
+    others = [divergence for table in diagnosis.other_findings for divergence in table.findings]
+    report = Report(
+        diagnosis.table, diagnosis.where, diagnosis.calls, diagnosis.graphs, others, list(diagnosis.notes), lab.machine
+    )
+    if report.findings and not report.verdict:
+        first = report.findings[0]
+        report.error = f"it diverges, but not as --match says: {first.label}: {first.message}"
+    return report
+
+
+def _expected_verdict(path: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["schema"] > SCHEMA:
+            raise CannotTest(f"{path} was written by a newer reprokit (schema {stored['schema']}). Upgrade reprokit.")
+        verdict = stored["verdict"]
+        if verdict is None:
+            raise CannotTest(f"{path} holds no verdict to expect. Pass the report of a run that diverged.")
+        return {"stage": verdict["stage"], "kind": verdict["kind"], **verdict}
+    except OSError as error:
+        raise CannotTest(f"--expect {path} cannot be read: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError):
+        raise CannotTest(
+            f"{path} is not a reprokit report. Pass the report.json of a run, or the output of --json."
+        ) from None

@@ -1,0 +1,97 @@
+"""Run a case down the ladder of stages, and say which is to blame."""
+
+from __future__ import annotations
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from reprokit.case import Case
+from reprokit.errors import CannotTest
+from reprokit.execution.lab import Ask, Lab
+from reprokit.outcome import EAGER, FAKE, Divergence, Outcome
+
+_MAX_SECOND_CHANCES = 20
+
+
+@dataclass(frozen=True)
+class Classification:
+    case: Case | None  # None for a failure that shows only in the whole script
+    outcomes: tuple[Outcome, ...]
+    match: str | None = None
+    pinned: Divergence | None = None  # the failure that a repro was made for, which stays the verdict
+
+    @property
+    def findings(self) -> list[Divergence]:
+        return [divergence for outcome in self.outcomes for divergence in outcome.divergences]
+
+    @property
+    def verdict(self) -> Divergence | None:
+        """The earliest compiling stage that diverges, else eager's own failure, else the fake stage's."""
+        heads = [d for o in self.outcomes for d in (o.divergences if o.stage == FAKE else o.divergences[:1])]
+        heads.sort(key=lambda divergence: {EAGER: 1, FAKE: 2}.get(divergence.stage, 0))
+        return self.pinned or next((divergence for divergence in heads if divergence.matches(self.match)), None)
+
+    @property
+    def blames_compiler(self) -> bool:
+        return self.verdict is not None and self.verdict.stage not in (EAGER, FAKE)
+
+    def outcome(self, stage: str) -> Outcome:
+        return next(outcome for outcome in self.outcomes if outcome.stage == stage)
+
+    def with_outcome(self, changed: Outcome) -> Classification:
+        return replace(self, outcomes=tuple(changed if old.stage == changed.stage else old for old in self.outcomes))
+
+
+def untested(lab: Lab, case: Case | None, backend: str) -> Classification:
+    """A table in which no stage has run yet."""
+    stages = lab.options.shown(backend)
+    if unknown := [stage for stage in lab.options.stages if stage not in stages]:
+        raise CannotTest(f"there is no stage {unknown[0]}. This target has: {', '.join(stages)}.")
+    return Classification(case, tuple(Outcome(stage, "skipped") for stage in stages), lab.options.match)
+
+
+def classify(lab: Lab, case: Case, *, every_stage: bool = True, eager: Outcome | None = None) -> Classification:
+    """Without `every_stage`, stages after the verdict are skipped."""
+    table = untested(lab, case, case.settings.backend)
+    eager = eager or lab.run(case, EAGER)
+    table = table.with_outcome(eager)
+    if eager.divergence and eager.divergence.kind != "error":
+        return table  # nothing can be compared with a run that crashes or hangs
+    stages = [stage for stage in lab.options.selected(case.settings.backend) if stage != EAGER]
+    decided = threading.Event()
+
+    def run(stage: str) -> Outcome:
+        for trial in range(lab.options.repeat or 1):
+            outcome = lab.run(case, stage, eager, Ask(fresh=trial > 0, cancelled=decided.is_set))
+            if outcome.divergences:
+                break
+        return outcome
+
+    jobs = lab.jobs_for(case)
+    with ThreadPoolExecutor(jobs) as threads:
+        try:
+            # The last stage takes the longest, so where there is room it starts first.
+            order = stages[-1:] + stages[:-1] if jobs > 1 else stages
+            running = {stage: threads.submit(run, stage) for stage in order}
+            for stage in stages:
+                table = table.with_outcome(running[stage].result())
+                if table.blames_compiler and not every_stage:
+                    break
+        finally:
+            decided.set()
+    return table
+
+
+def second_chances(lab: Lab, table: Classification, seconds: float) -> Classification:
+    """Run the last stage of a healthy case again for a while, in case it fails only sometimes."""
+    ran = [outcome for outcome in table.outcomes if outcome.status == "ok" and outcome.stage not in (EAGER, FAKE)]
+    deadline = time.monotonic() + seconds
+    for _ in range(_MAX_SECOND_CHANCES if ran and table.case and lab.options.repeat is None else 0):
+        if time.monotonic() > deadline or table.case is None:
+            break
+        outcome = lab.run(table.case, ran[-1].stage, table.outcome(EAGER), Ask(fresh=True))
+        if outcome.divergences:
+            return table.with_outcome(outcome)
+    return table

@@ -1,0 +1,120 @@
+"""What differs between two observations of a call, in the contract's order of precedence."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from reprokit.observation import Observation
+from reprokit.outcome import NUMERIC_KINDS, Divergence, Probe
+from reprokit.runtime.rounding import Tolerance, Yardstick, judge
+
+Yardsticks = dict[tuple[str, str], Yardstick]  # by kind and path
+
+
+@dataclass(frozen=True)
+class Comparison:
+    stage: str
+    tolerance: Tolerance
+    measure_noise: Callable[[Yardsticks], None]  # costly, so it is called only for suspects
+
+    def divergences(self, expected: Observation, actual: Observation, numeric: bool = True) -> list[Divergence]:
+        """At most one of each kind."""
+        if form := differing_fact(self.stage, "metadata", expected.form, actual.form):
+            return [form]
+        resized = differing_fact(self.stage, "mutation", expected.input_form, actual.input_form)
+        found = self._numeric(expected, actual) if numeric else {}
+        scalar = differing_fact(self.stage, "values", expected.scalars, actual.scalars) if numeric else None
+        ordered = (
+            scalar or found.get("values"),
+            resized or found.get("mutation"),
+            self._aliasing(expected, actual),
+            differing_fact(self.stage, "metadata", expected.layout, actual.layout),
+            self._lost_gradient(expected, actual) or found.get("gradients"),
+        )
+        return [divergence for divergence in ordered if divergence]
+
+    def _numeric(self, expected: Observation, actual: Observation) -> dict[str, Divergence]:
+        suspects = {
+            (kind, path): Yardstick(want)
+            for kind, path, want, got in _pairs(expected, actual)
+            if judge(want, got, self.tolerance)
+        }
+        if suspects:
+            self.measure_noise(suspects)
+        found: dict[str, Divergence] = {}
+        for (kind, path), yardstick in suspects.items():
+            mismatch = judge(expected.tensor(kind, path), actual.tensor(kind, path), self.tolerance, yardstick)
+            if mismatch and (kind not in found or mismatch.severity > found[kind].severity):
+                found[kind] = Divergence(
+                    self.stage,
+                    kind,
+                    f"{path}{' after the call' * (kind == 'mutation')}: {mismatch.summary}",
+                    phase="backward" if kind == "gradients" else "forward",
+                    probe=Probe(path, (mismatch.rtol, mismatch.atol)),
+                    severity=mismatch.severity,
+                )
+        return found
+
+    def _aliasing(self, expected: Observation, actual: Observation) -> Divergence | None:
+        for path, fellow in expected.aliases.items():
+            other = actual.aliases.get(path, fellow)
+            if other != fellow:
+                shared_in_eager = fellow != path
+                other = fellow if shared_in_eager else other
+                where = "in eager, but not when compiled" if shared_in_eager else "when compiled, but not in eager"
+                probe = Probe(f"{path}.untyped_storage().data_ptr() == {other}.untyped_storage().data_ptr()")
+                return Divergence(
+                    self.stage, "aliasing", f"{path} shares memory with {other} {where}", gist=where, probe=probe
+                )
+        return None
+
+    def _lost_gradient(self, expected: Observation, actual: Observation) -> Divergence | None:
+        for path, want in expected.gradients.items():
+            got = actual.gradients.get(path, want)
+            # A gradient that is left out means the same as one that is all zeros.
+            if (want is None) != (got is None) and (got if want is None else want).any():
+                fact = f"{path} is None"
+                divergence = differing_fact(self.stage, "gradients", {fact: want is None}, {fact: got is None})
+                return divergence and replace(divergence, phase="backward")
+        return None
+
+
+def differing_fact(
+    stage: str,
+    kind: str,
+    expected: dict[str, Any],
+    actual: dict[str, Any],
+    sides: tuple[str, str] = ("in eager", "when compiled"),
+) -> Divergence | None:
+    for expression, want in expected.items():
+        got = actual.get(expression, want)
+        if got != want:
+            field = re.search(r"\.(shape|dtype|device|stride|requires_grad)(\(\d+\))?$", expression)
+            gist = field[1] if field else "structure" if kind == "metadata" else ""
+            message = f"{expression} is {want!r} {sides[0]}, {got!r} {sides[1]}".replace("'torch.", "'")
+            return Divergence(stage, kind, message[:400], gist=gist, probe=Probe(expression))
+    return None
+
+
+def _pairs(expected: Observation, actual: Observation) -> Iterator[tuple[str, str, torch.Tensor, torch.Tensor]]:
+    for kind in NUMERIC_KINDS:
+        for path, want in expected.tensors_by_kind()[kind].items():
+            got = actual.tensor(kind, path)
+            if want is not None and got is not None and (want.shape, want.dtype) == (got.shape, got.dtype):
+                yield kind, path, want, got
+
+
+def add_run(yardsticks: Yardsticks, run: Observation, *, float64: bool = False) -> None:
+    for (kind, path), yardstick in yardsticks.items():
+        tensor = run.tensor(kind, path)
+        if tensor is None or (*tensor.shape, *[2] * tensor.is_complex()) != yardstick.expected.shape:
+            continue
+        if float64:
+            yardstick.add_float64_run(tensor, run.uses_rng)
+        else:
+            yardstick.add_run(tensor)

@@ -1,0 +1,312 @@
+"""Every private torch API that reprokit uses, so that a torch upgrade touches one file."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import importlib
+import os
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses import fake_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map", "tree_map_only"]
+
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+CONFIG_MODULES = (
+    "torch._dynamo.config",
+    "torch._inductor.config",
+    "torch._functorch.config",
+    "torch.fx.experimental._config",
+    "torch.compiler.config",
+)
+DATA_DEPENDENT = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+# Exceptions, by name, that speak of the machine and not of the program.
+SETUP_ERRORS = ("InvalidCxxCompiler", "TritonMissing", "GPUTooOldForTriton", "InvalidBackend", "OutOfMemoryError")
+
+
+# Operators and tensors
+
+
+def operator_path(func: Any) -> str | None:
+    if isinstance(func, HigherOrderOperator):
+        return f"torch.ops.higher_order.{func.name()}"
+    return f"torch.ops.{func}" if isinstance(func, (OpOverload, OpOverloadPacket)) else None
+
+
+def is_higher_order(func: Any) -> bool:
+    return isinstance(func, HigherOrderOperator)
+
+
+def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    schema = op._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in schema if argument.has_default_value()}
+    return {**defaults, **{argument.name: value for argument, value in zip(schema, args, strict=False)}, **kwargs}
+
+
+def mutates_arguments(op: Any) -> bool:
+    return bool(op._schema.is_mutable)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A number that rises with each in-place change. Inference tensors keep none."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether this is a wrapper that only means something inside vmap, grad or jvp."""
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def inside_transform() -> bool:
+    return torch._C._functorch.peek_interpreter_stack() is not None or torch.autograd.forward_ad._current_level >= 0
+
+
+def inside_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() >= 0)
+
+
+def mode_state() -> tuple[Any, ...]:
+    """The switches that a graph can turn, and that a valid one turns back."""
+    return (
+        inside_transform(),
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch.is_autocast_enabled("cuda"),
+        torch._C._is_fwd_grad_enabled(),
+        torch._C._autograd._saved_tensors_hooks_is_enabled(),
+        torch._C._functorch.get_inplace_requires_grad_allowed(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.backends.cuda.flash_sdp_enabled(),
+        torch.backends.cuda.mem_efficient_sdp_enabled(),
+        torch.backends.cuda.cudnn_sdp_enabled(),
+        torch.backends.cuda.math_sdp_enabled(),
+    )
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Run reprokit's own tensor code unseen by any mode."""
+    with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+        yield
+
+
+def tf32_allowed(convolution: bool) -> bool:
+    owner = torch.backends.cudnn.conv if convolution else torch.backends.cuda.matmul
+    return bool(owner.fp32_precision == "tf32")
+
+
+def fake_mode() -> Any:
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+# Configuration
+
+
+def config_values() -> dict[str, Any]:
+    """Every setting of the config modules that are loaded, by its dotted name."""
+    values = {}
+    for name in CONFIG_MODULES:
+        module = sys.modules.get(name)
+        for key, entry in getattr(module, "_config", {}).items():
+            if not (entry.alias or entry.hide or getattr(entry, "deprecated", False)):
+                value = getattr(module, key)
+                values[f"{name}.{key}"] = copy.copy(value) if isinstance(value, (list, dict, set)) else value
+    return values
+
+
+def load_compiler() -> None:
+    for name in (*CONFIG_MODULES, "torch._dynamo.testing", "torch._inductor.compile_fx"):
+        importlib.import_module(name)
+
+
+def load_configs() -> None:
+    for name in CONFIG_MODULES:
+        importlib.import_module(name)
+
+
+def reset_compiler() -> None:
+    torch.compiler.reset()
+    # These would replay an earlier compilation, and hide its failures and hooks.
+    torch._inductor.config.fx_graph_cache = False
+    torch._functorch.config.enable_autograd_cache = False
+    torch._dynamo.config.suppress_errors = False
+
+
+def set_compile_threads(threads: int) -> None:
+    torch._inductor.config.compile_threads = threads
+
+
+def surface_errors() -> None:
+    torch._dynamo.config.suppress_errors = False
+
+
+def forget_decompositions() -> None:
+    """Inductor keeps its table from the first compilation on, and would miss any registered later."""
+    torch._inductor.decomposition.fast_random_decomps.cache_clear()
+
+
+def eager_random_numbers() -> Any:
+    return torch._inductor.config.patch(fallback_random=True)
+
+
+# Inductor
+
+
+def build_kernels_atomically() -> None:
+    """Inductor links straight into its cache, so a killed worker would leave half a library for every later run."""
+    from torch._inductor import cpp_builder
+
+    build = cpp_builder.run_compile_cmd
+
+    def build_then_rename(command: str, *args: Any, **kwargs: Any) -> Any:
+        words = shlex.split(command)
+        if "-o" not in words or not words[words.index("-o") + 1].endswith((".so", ".gch", ".pch")):
+            return build(command, *args, **kwargs)
+        position = words.index("-o") + 1
+        target = words[position]
+        words[position] = f"{target}.{os.getpid()}.partial"
+        build(shlex.join(words), *args, **kwargs)
+        os.replace(words[position], target)
+
+    cpp_builder.run_compile_cmd = build_then_rename
+
+
+@contextlib.contextmanager
+def before_each_kernel_build(callback: Callable[[], None]) -> Iterator[None]:
+    """Call back when Inductor has written a graph's code and is about to build it."""
+    from torch._inductor.graph import GraphLowering
+
+    build = GraphLowering._compile_to_module_lines
+
+    def announce_then_build(self: Any, *args: Any, **kwargs: Any) -> Any:
+        callback()
+        return build(self, *args, **kwargs)
+
+    GraphLowering._compile_to_module_lines = announce_then_build
+    try:
+        yield
+    finally:
+        GraphLowering._compile_to_module_lines = build
+
+
+# Dynamo
+
+
+def intercept_compile(replacement: Callable[..., Any]) -> None:
+    """Route every form of torch.compile to `replacement(optimize, backend, **options)`."""
+    optimize = torch._dynamo.optimize
+
+    @functools.wraps(optimize)
+    def intercepted(backend: Any = "inductor", **options: Any) -> Any:
+        return replacement(optimize, backend, **options)
+
+    torch._dynamo.optimize = intercepted
+
+
+def unwrap_backend(backend: Any) -> tuple[Any, str | None, dict[str, Any]]:
+    """The backend (a name or a callable), mode and options that the user passed."""
+    if isinstance(backend, torch._TorchCompileInductorWrapper):
+        for mode, options in torch._inductor.list_mode_options().items():
+            if options and options == backend.config:
+                return "inductor", mode, {}
+        return "inductor", None, dict(backend.config)
+    if isinstance(backend, torch._TorchCompileWrapper):
+        named = find_backend(backend.compiler_name) is backend.compiler_fn
+        chosen = backend.compiler_name if named else backend.compiler_fn
+        return chosen, backend.kwargs.get("mode"), dict(backend.kwargs.get("options") or {})
+    return backend, None, {}
+
+
+def find_backend(name: str) -> Any:
+    try:
+        return torch._dynamo.lookup_backend(name)
+    except torch._dynamo.exc.InvalidBackend:
+        return None
+
+
+def keep_from_dynamo(function: Callable[..., Any]) -> None:
+    """Run this function's own frame uncompiled, even when it is called from a compiled one."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+def uncompiled(value: Any) -> Any:
+    """The module or function behind the result of torch.compile."""
+    if isinstance(value, torch.nn.Module):
+        return value._modules.get("_orig_mod", value)
+    if callable(value) and not getattr(value, "_torchdynamo_disable", False):
+        return getattr(value, "_torchdynamo_orig_callable", value)
+    return value
+
+
+def owner_of_call(function: Any) -> Any:
+    """The module behind the bound method that `model.compile()` compiles, else the function."""
+    return function.__self__ if getattr(function, "__name__", "") == "_call_impl" else function
+
+
+def module_state(module: torch.nn.Module) -> dict[str, Any]:
+    """What was set on a module: its attributes, parameters, buffers and children."""
+    standard = vars(torch.nn.Module())
+    own = {key: value for key, value in vars(module).items() if key not in standard and key != "_compiled_call_impl"}
+    return {"training": module.training, **own, **module._parameters, **module._buffers, **module._modules}
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def example_value(node: Any) -> Any:
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def is_boxed_float(placeholder: Any) -> bool:
+    """Dynamo passes a Python float that may vary as a 0-d tensor, and reads it back with item()."""
+    boxed = getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False)
+    return boxed and all(user.op == "call_method" and user.target == "item" for user in placeholder.users)
+
+
+def symbol_of(size: Any) -> Any:
+    """The expression behind a symbolic size, or None for a fixed one."""
+    if isinstance(size, torch.SymInt) and not size.node.expr.is_number:
+        return size.node.expr
+    return None
+
+
+def aot_backend(compiler: Callable[..., Any], backward_compiler: Callable[..., Any], decompose: bool) -> Any:
+    """A backend that hands the ATen forward and backward graphs to these compilers."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
+    from torch._inductor.decomposition import select_decomp_table
+
+    def boxed(compile_graph: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda graph, inputs: torch._functorch.aot_autograd.make_boxed_func(compile_graph(graph, inputs))
+
+    return aot_autograd(
+        fw_compiler=boxed(compiler),
+        bw_compiler=boxed(backward_compiler),
+        decompositions=select_decomp_table() if decompose else None,
+        partition_fn=min_cut_rematerialization_partition if decompose else default_partition,
+        keep_inference_input_mutations=True,
+    )
+
+
+def subgraph_meta(node: Any) -> dict[str, Any]:
+    """What Dynamo noted on the subgraph that is this node's first argument."""
+    return dict(getattr(node.graph.owning_module, node.args[0].target).meta)
+
+
+def compiled_in_place(model: Any) -> bool:
+    return getattr(model, "_compiled_call_impl", None) is not None

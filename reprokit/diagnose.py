@@ -1,0 +1,201 @@
+"""From a target to the first call and graph that diverges."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+
+from reprokit.case import Case
+from reprokit.classify import Classification, classify, second_chances
+from reprokit.errors import CannotTest, Unsupported
+from reprokit.execution.environment import case_env
+from reprokit.execution.lab import Lab
+from reprokit.load.events import Ended, Mode, ScriptJob
+from reprokit.load.overrides import apply_overrides, check_device
+from reprokit.load.script import CompiledCall, RecordedGraph, ScriptRun
+from reprokit.load.target import Target
+from reprokit.outcome import EAGER, FAKE, INDUCTOR, Outcome
+from reprokit.progress import Progress
+from reprokit.tensors import Recorded
+from reprokit.whole_calls import WholeCalls
+
+Position = tuple[int, int]  # the compiled call, and the order within the script
+
+
+@dataclass
+class Diagnosis:
+    table: Classification
+    where: str | None = None  # the call that diverges
+    calls: int = 0
+    graphs: int = 0
+    notes: list[str] = field(default_factory=list)
+    other_findings: list[Classification] = field(default_factory=list)
+
+
+def diagnose(lab: Lab, target: Target, progress: Progress, *, every_stage: bool, patience: float) -> Diagnosis:
+    """`patience` is the seconds to spend on a failure that may show only sometimes."""
+    options, env = lab.options, case_env()
+    nursery = lab.pool.nursery(env)
+    if INDUCTOR in options.selected(options.backend or INDUCTOR):
+        nursery.start_warming()
+    check_device(lab, options.device)
+    with ExitStack() as stack:
+
+        def start(mode: Mode, shown: bool = False) -> ScriptRun:
+            job = ScriptJob(target, options, lab.store, env, mode)
+            return stack.enter_context(ScriptRun(lab, job, progress.target_output if shown else None))
+
+        progress.step(f"running {target.name}")
+        recording = start(Mode.RECORD, shown=True)
+        recording.advance()
+        env = recording.job.env
+        if not recording.calls:
+            raise CannotTest(_failed_before_any_call(target, recording.ended, lab.has_gpu))
+        return _Examination(lab, progress, recording, start, every_stage).run(patience)
+
+
+class _Examination:
+    def __init__(
+        self, lab: Lab, progress: Progress, recording: ScriptRun, start: Callable[[Mode], ScriptRun], every_stage: bool
+    ) -> None:
+        self.lab, self.progress, self.recording, self.every_stage = lab, progress, recording, every_stage
+        self.whole = WholeCalls(lab, progress, recording, start, every_stage)
+        self.tables: list[tuple[Position, Classification]] = []
+        self.not_tested: list[str] = []
+        self._digests: set[str] = set()
+
+    def run(self, patience: float) -> Diagnosis:
+        recording, first = self.recording, 0
+        while True:
+            calls = recording.calls[first:]
+            self._test_window(calls, patience if first == 0 else 0)
+            if self._first_blame() or recording.ended or len(recording.calls) == self.lab.options.max_calls:
+                return self._conclude()
+            first = len(recording.calls)
+            self._clear_window()
+            self.progress.step(f"no divergence in {first} calls; going on")
+            recording.advance()
+
+    def _test_window(self, calls: list[CompiledCall], patience: float) -> None:
+        before = len(self.tables)
+        # A call that Dynamo itself gets wrong comes before its own graphs, and spoils all later ones.
+        suspect = self.whole.first_dynamo_problem(calls)
+        graphs = [graph for graph in self.recording.graphs.values() if graph.positions]
+        for number, graph in enumerate(sorted(graphs, key=lambda graph: graph.positions[0]), 1):
+            blamed = self._first_blame()
+            limit = blamed[0] if blamed else (suspect.call.number, 0) if suspect else None
+            if limit is None or graph.positions[0] < limit:
+                self.progress.step(f"checking graph {number} of {len(graphs)}")
+                self._test_graph(graph, limit)
+        if suspect and not self._first_blame():
+            self._add((suspect.call.number, 0), lambda: self.whole.explain(suspect))
+        if self._first_blame() or suspect:
+            return
+        self.progress.step("running it with the real compiler")
+        if suspect := self.whole.first_backend_problem(calls):
+            self._add((suspect.call.number, 0), lambda: self.whole.explain(suspect))
+            return
+        healthy = self.tables[before:]
+        for index, (position, table) in enumerate(healthy, before):
+            self.tables[index] = (position, second_chances(self.lab, table, patience / len(healthy)))
+
+    def _test_graph(self, graph: RecordedGraph, limit: Position | None) -> None:
+        try:
+            if isinstance(graph.template, str):
+                raise Unsupported(graph.template)
+            count = sum(limit is None or position < limit for position in graph.positions)
+            case = replace(graph.case(), calls=graph.case().calls[:count])
+            if case.digest not in self._digests:
+                self._digests.add(case.digest)
+                table = self._classify(case, graph)
+                self.tables.append((graph.positions[table.verdict.call if table.verdict else 0], table))
+        except Unsupported as error:
+            call, reason = self.recording.calls[graph.positions[0][0]], str(error)
+            self._add(graph.positions[0], lambda: self.whole.as_source(call, reason))
+
+    def _classify(self, recorded: Case, graph: RecordedGraph) -> Classification:
+        case = apply_overrides(recorded, self.lab.options, graph.mutated)
+        eager = self.lab.run(case, EAGER)
+        failure = eager.divergence
+        script_failed = graph.returned < len(graph.calls) or bool(self.recording.ended and self.recording.ended.failure)
+        if failure and not script_failed:
+            if case.digest != recorded.digest:
+                raise CannotTest(f"with --device or --backward as given, the model fails in eager: {failure.message}")
+            raise Unsupported(f"its graph does not run outside the script ({failure.message})")
+        return classify(self.lab, case, every_stage=self.every_stage, eager=eager)
+
+    def _add(self, position: Position, classify_call: Callable[[], Classification]) -> None:
+        try:
+            self.tables.append((position, classify_call()))
+        except Unsupported as error:
+            self.not_tested.append(f"the call at {self.recording.calls[position[0]].where} cannot be tested: {error}")
+
+    def _first_blame(self) -> tuple[Position, Classification] | None:
+        return min(
+            (entry for entry in self.tables if entry[1].blames_compiler), key=lambda entry: entry[0], default=None
+        )
+
+    def _clear_window(self) -> None:
+        self.tables = [
+            (position, table if table.findings else replace(table, case=None)) for position, table in self.tables
+        ]
+        tensors = (tensor for _, table in self.tables if table.case for _, tensor in table.case.all_tensors())
+        self.lab.store.keep_only({tensor.data.key for tensor in tensors if isinstance(tensor.data, Recorded)})
+        self.recording.forget_window()
+        self.whole.forget_window()
+
+    def _conclude(self) -> Diagnosis:
+        recording = self.recording
+        diverged = [entry for entry in self.tables if entry[1].verdict]
+        diverged.sort(key=lambda entry: (entry[1].verdict.stage == FAKE, entry[0]))  # type: ignore[union-attr]
+        chosen = self._first_blame() or next(iter(diverged), None)
+        if not chosen and self.not_tested:
+            raise CannotTest(self.not_tested[0])
+        if not self.tables:
+            raise CannotTest(
+                "Dynamo captured no graph, so nothing was compiled and nothing can be compared. "
+                "TORCH_LOGS=graph_breaks tells why."
+            )
+        notes = [*recording.notes, *self.whole.notes, *self.not_tested]
+        if not chosen:
+            notes += self._limits_of_a_clean_result()
+        table = chosen[1] if chosen else self._merged()
+        others = [other for _, other in self.tables if other is not table and other.findings]
+        where = chosen and f"call {chosen[0][0] + 1}, at {recording.calls[chosen[0][0]].where}"
+        return Diagnosis(table, where, len(recording.calls), len(recording.graphs), notes, others)
+
+    def _limits_of_a_clean_result(self) -> list[str]:
+        ended, notes = self.recording.ended, []
+        if ended is None:
+            notes.append(f"calls after the first {len(self.recording.calls)} were not tested")
+        elif ended.failure:
+            notes.append(
+                f"the script ended early at {ended.where} ({ended.failure.message}); later calls were not tested"
+            )
+        if self.lab.options.backward is None and not any(call.backward for call in self.recording.calls):
+            notes.append("the target runs no backward pass, so gradients were not tested; --backward adds one")
+        return notes
+
+    def _merged(self) -> Classification:
+        """One table for several graphs: each stage with the least reassuring outcome that it had."""
+        rank = ("diverged", "unsupported", "ok", "skipped")
+        merged: dict[str, Outcome] = {}
+        for outcome in (outcome for _, table in self.tables for outcome in table.outcomes):
+            options = (merged.get(outcome.stage, outcome), outcome)
+            merged[outcome.stage] = min(options, key=lambda o: (rank.index(o.status), o.message is None))
+        return replace(self.tables[0][1], outcomes=tuple(merged.values()))
+
+
+def _failed_before_any_call(target: Target, ended: Ended | None, has_gpu: bool) -> str:
+    failure = ended and ended.failure
+    if not ended or not failure:
+        return f"{target.name} ended before it called a model. Make it reach a compiled call."
+    text = f"{ended.where} fails before any model is called: {failure.message}."
+    if failure.exception in ("ModuleNotFoundError", "ImportError"):
+        return f"{text} Install what it imports for the Python that runs reprokit."
+    if not has_gpu and any(word in failure.message for word in ("CUDA", "NVIDIA")):
+        return f"{text} It needs a CUDA device and this machine has none: run it on one that has."
+    if failure.exception == "SystemExit":
+        return f"{text} If it needs arguments, put them after --."
+    return f"{text} Make it run under plain python first."

@@ -1,0 +1,13 @@
+"""Failures of the run itself, as opposed to divergences of the user's program."""
+
+
+class CannotTest(Exception):
+    """No verdict can be given. The message names the cause and the remedy."""
+
+
+class Unsupported(CannotTest):
+    """The program holds something that cannot be written into a repro."""
+
+
+class Cancelled(Exception):
+    """The answer to a query is no longer wanted."""

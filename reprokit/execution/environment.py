@@ -1,0 +1,44 @@
+"""Environment variables: those that belong to a case, and those that workers need."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+
+Env = tuple[tuple[str, str], ...]
+
+_CHANGES_RESULTS = re.compile(
+    r"TORCHINDUCTOR_|TORCHDYNAMO_|TORCH_(?:DYNAMO|ALLOW_TF32|COMPILE_|CUDNN|BLAS|LINALG)|ATEN_|NVIDIA_TF32|CUBLAS_WORKSPACE"
+)
+_ONLY_TOOLING = re.compile(r"CACHE|_DIR|PATH|THREADS|WORKER|REPRO|VERBOSE|DEBUG|LOG|TRACE|SUPPRESS|_DISABLE$|JOB_ID")
+
+
+def belongs_to_case(name: str, value: str) -> bool:
+    return bool(_CHANGES_RESULTS.match(name)) and not _ONLY_TOOLING.search(name) and os.sep not in value
+
+
+def case_env(environ: Mapping[str, str] = os.environ) -> Env:
+    """The variables that change what torch computes, and that a repro must therefore set."""
+    return tuple(sorted((name, value) for name, value in environ.items() if belongs_to_case(name, value)))
+
+
+def plain_environment(env: Env = ()) -> dict[str, str]:
+    """The user's environment, with `env` in place of the variables that belong to a case."""
+    environment = {name: value for name, value in os.environ.items() if not belongs_to_case(name, value)}
+    # PyTorch's own minifier and debug dumps would break healthy code and write files.
+    for name in ("TORCHDYNAMO_REPRO_AFTER", "TORCH_COMPILE_DEBUG", "TORCHDYNAMO_SUPPRESS_ERRORS"):
+        environment.pop(name, None)
+    if paths := environment.get("PYTHONPATH"):
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
+    return {**environment, **dict(env)}
+
+
+def worker_environment(env: Env) -> dict[str, str]:
+    return {
+        **plain_environment(env),
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # else importing Inductor breaks CUDA in forked children
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
+        "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
+    }

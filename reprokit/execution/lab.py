@@ -1,0 +1,199 @@
+"""Questions about a case, answered by workers. A crash or a hang comes back as an Outcome."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from reprokit import render
+from reprokit.case import Case
+from reprokit.errors import CannotTest
+from reprokit.execution.environment import case_env
+from reprokit.execution.jobs import IsolateJob, Machine, RecordJob, StageJob, TraceJob, ValueInfo
+from reprokit.execution.pool import Pool
+from reprokit.execution.process import Died, TimedOut
+from reprokit.options import Options
+from reprokit.outcome import DYNAMO, EAGER, FAKE, Divergence, Outcome, Signature
+from reprokit.render.forward import spell_forward
+from reprokit.store import Store
+
+FIRST_TIMEOUT = 600  # seconds, for a call of which nothing is known yet
+_WORKER_BYTES = 2**30
+_COPIES_OF_INPUTS = 6  # eager, compiled and float64 runs with their gradients
+_MAX_JOBS = 8
+_WITHOUT_INDUCTOR = (EAGER, FAKE, DYNAMO, "aot_eager", "aot_eager_decomp_partition")
+
+
+def death_as_divergence(stage: str, death: Died | TimedOut, last_words: str = "") -> Divergence:
+    call, phase = (death.during.call, death.during.phase or "backward") if death.during else (0, "forward")
+    if isinstance(death, TimedOut):
+        return Divergence(stage, "timeout", f"no result after {death.seconds:g} s", call, phase)
+    last_line = last_words.rpartition("\n")[2][:200]
+    message = f"the process died of {death.cause}" + (f": {last_line}" if last_line else "")
+    return Divergence(stage, "crash", message, call, phase, exception=death.cause, detail=last_words)
+
+
+@dataclass(frozen=True)
+class Ask:
+    """How to run one stage."""
+
+    pinned: Divergence | None = None  # only this failure matters, which allows shortcuts
+    timeout: float | None = None
+    fresh: bool = False  # in a worker that has run nothing else
+    cancelled: Callable[[], bool] = lambda: False
+
+
+@dataclass
+class Lab:
+    pool: Pool
+    store: Store
+    options: Options
+    stop: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def has_gpu(self) -> bool:
+        return self.pool.nursery(case_env()).has_gpu
+
+    @cached_property
+    def machine(self) -> Machine:
+        return self.job("reprokit.runtime.machine:describe", self.has_gpu)
+
+    def jobs_for(self, case: Case) -> int:
+        """How many queries to run side by side: as asked, else what cores and memory allow."""
+        if self.options.jobs:
+            return self.options.jobs
+        each = _WORKER_BYTES + _COPIES_OF_INPUTS * case.measure()["input_bytes"]
+        memory = _available_memory()
+        if case.uses_cuda:
+            memory = min(memory, self.machine.free_gpu_bytes * len(self.machine.gpus))
+        return max(1, min(available_cores(), memory // each, _MAX_JOBS))
+
+    def use_all_gpus(self, case: Case) -> None:
+        """Spread queries over the visible GPUs, if they are alike and the case does not name one."""
+        if case.devices - {"cpu"} == {"cuda"} and len(self.machine.gpus) > 1 and len(set(self.machine.gpus)) == 1:
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            self.pool.spread_over(visible.split(",") if visible else list(map(str, range(len(self.machine.gpus)))))
+
+    def run(self, case: Case, stage: str, eager: Outcome | None = None, ask: Ask = Ask()) -> Outcome:
+        """Run one stage. All but eager need eager's outcome."""
+        job = self._stage_job(case)
+        inductor = stage not in _WITHOUT_INDUCTOR
+        name = {EAGER: "reprokit.stages:run_eager", FAKE: "reprokit.fake_check:run_fake"}.get(stage)
+        if eager is not None:
+            pinned = ask.pinned
+            job = replace(
+                job,
+                stage=stage,
+                compile_call=render.compile_call(case, stage),
+                eager=eager,
+                rtol=self.options.rtol,
+                atol=self.options.atol,
+                only_kind=pinned and pinned.kind,
+                stop_at_build=pinned.builds if pinned else None,
+                warm_first=inductor and self.options.timeout is not None and self.has_gpu,  # start-up does not count
+            )
+        timeout = self.options.timeout or ask.timeout or _first_timeout(case, eager)
+        # A backend or op that the user defined may keep state, and a crash may come from an earlier case's damage.
+        stateful = name is None and any(statement.role != "config" for statement in case.setup)
+        fresh = ask.fresh or (ask.pinned is not None and ask.pinned.kind == "crash")
+        for last_try in (False, True):
+            with self.pool.lease(case.settings.env, job.runnable.setup, inductor=inductor, fresh=fresh) as lease:
+                lease.reusable = not (stateful or fresh)
+                try:
+                    return lease.worker.call(
+                        name or "reprokit.stages:run_compiled",
+                        job,
+                        timeout=timeout,
+                        cancelled=lambda: self.stop.is_set() or ask.cancelled(),
+                    )
+                except TimedOut as hang:
+                    return Outcome.diverged(death_as_divergence(stage, hang), seconds=timeout)
+                except Died as death:
+                    if death.killed_from_outside and last_try:
+                        raise CannotTest(_killed(death)) from None
+                    if not death.killed_from_outside and (last_try or not lease.jobs):
+                        return Outcome.diverged(death_as_divergence(stage, death, lease.last_words()))
+            fresh = True
+        raise AssertionError("the last try always returns or raises")
+
+    def describe_values(self, case: Case) -> dict[str, ValueInfo]:
+        nodes = [(node.name, node.operands) for node in case.graph.nodes]
+        job = TraceJob(self._stage_job(case), case.graph.inputs, nodes, spell_forward(case).variables)
+        return self._case_job(case, "reprokit.runtime.tracing:describe_values", job) or {}
+
+    def record_values(self, case: Case, wanted: dict[str, int]) -> list[dict[str, Any]] | None:
+        """For each call, each value as it is before the given line. None if any cannot be had."""
+        variables = spell_forward(case).variables
+        by_line: dict[int, list[str]] = {}
+        for name, line in wanted.items():
+            by_line.setdefault(line, []).append(variables.get(name, name))
+        recorded: list[dict[str, Any]] = [{} for _ in case.calls]
+        for first, same_calls in case.distinct_calls.items():
+            job = RecordJob(self._stage_job(case), first, by_line, prefix=case.digest[:6])
+            values = self._case_job(case, "reprokit.runtime.tracing:record_values", job) or {}
+            if any(variables.get(name, name) not in values for name in wanted):
+                return None
+            for call in same_calls:
+                recorded[call] = {name: values[variables.get(name, name)] for name in wanted}
+        return recorded
+
+    def isolate_fake(self, case: Case, signature: Signature) -> Case | None:
+        job = IsolateJob(render.runnable(case), self.store, signature)
+        isolated = self._case_job(case, "reprokit.fake_check:isolate", job)
+        return isolated and replace(isolated, setup=case.setup).with_settings(env=case.settings.env)
+
+    def lower(self, case: Case, decompose: bool) -> list[Case]:
+        return self._case_job(case, "reprokit.load.aten:lower", (self._stage_job(case), case, decompose)) or []
+
+    def save_data(self, names: list[str], path: Path) -> None:
+        self.job("reprokit.runtime.machine:save_data", (self.store, names, path))
+
+    def job(self, name: str, argument: Any) -> Any:
+        """Run a job that involves no code of the user's."""
+        for last_try in (False, True):
+            with self.pool.lease(case_env(), fresh=last_try) as lease:
+                try:
+                    return lease.worker.call(name, argument)
+                except Died as death:
+                    if last_try:
+                        raise CannotTest(_killed(death)) from None
+
+    def _stage_job(self, case: Case) -> StageJob:
+        return StageJob(render.runnable(case), self.store)
+
+    def _case_job(self, case: Case, name: str, argument: Any) -> Any:
+        """None if the case ends the worker, as one that crashes or hangs in eager does."""
+        with self.pool.lease(case.settings.env, render.runnable(case).setup) as lease:
+            try:
+                timeout = self.options.timeout or FIRST_TIMEOUT
+                return lease.worker.call(name, argument, timeout=timeout, cancelled=self.stop.is_set)
+            except (Died, TimedOut):
+                return None
+
+
+def _first_timeout(case: Case, eager: Outcome | None) -> float:
+    if eager is None:
+        return FIRST_TIMEOUT
+    autotuning = "autotune" in f"{case.settings.mode} {case.settings.options} {case.setup}"
+    return round((120 + 2 * case.program.ops + 20 * eager.seconds) * (10 if autotuning else 1))
+
+
+def _killed(death: Died) -> str:
+    return f"a worker was ended by {death.cause}, twice. If memory ran out, free some or pass --jobs 1."
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _available_memory() -> int:
+    meminfo = Path("/proc/meminfo")
+    for line in meminfo.read_text().splitlines() if meminfo.exists() else ():
+        if line.startswith("MemAvailable:"):
+            return int(line.split()[1]) * 1024
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2

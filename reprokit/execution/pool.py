@@ -1,0 +1,181 @@
+"""Workers on demand. Torch is imported once, in a nursery that runs no case and is only forked."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from reprokit.errors import Cancelled, CannotTest
+from reprokit.execution.environment import Env, worker_environment
+from reprokit.execution.process import Died, Worker
+
+_JOBS_PER_WORKER = 100  # torch keeps a little of every compilation
+_MAX_IDLE = 16
+
+
+@dataclass
+class Lease:
+    worker: Worker
+    log: Path
+    key: tuple[Env, str]
+    warm: bool  # Inductor has run in it, or in what it was forked from
+    jobs: int = 0
+    reusable: bool = True
+
+    def last_words(self) -> str:
+        with self.log.open("rb") as log:
+            log.seek(max(self.log.stat().st_size - 2000, 0))
+            return log.read().decode(errors="replace").strip()
+
+
+class _Nursery:
+    def __init__(self, pool: Pool, env: Env) -> None:
+        self._pool = pool
+        self._log = pool.scratch / f"nursery-{id(self)}.log"
+        with self._log.open("ab") as log:
+            self._cold = pool.adopt(Worker.spawn(worker_environment(env), pool.scratch, log.fileno()))
+        self._has_gpu = _in_background(lambda: self._cold.call("reprokit.runtime.machine:preload", None))
+        self._warm: Future[Worker | None] | None = None
+
+    @property
+    def has_gpu(self) -> bool:
+        try:
+            return bool(self._has_gpu.result())
+        except Died as death:
+            tail = self._log.read_text(errors="replace")[-500:]
+            raise CannotTest(f"Python died of {death.cause} while importing torch. {tail}".strip()) from None
+
+    def start_warming(self) -> Future[Worker | None]:
+        self._warm = self._warm or _in_background(self._make_warm)
+        return self._warm
+
+    def _make_warm(self) -> Worker | None:
+        if self.has_gpu:  # any compilation there starts CUDA, which does not survive a fork
+            return None
+        with self._log.open("ab") as log:
+            warm = self._pool.adopt(self._cold.fork(log.fileno(), {}))
+        warm.call("reprokit.stages:warm_up", "cpu")
+        return warm
+
+    def fork(self, output: int, environment: dict[str, str], warm: bool | None) -> tuple[Worker, bool]:
+        """With `warm` None, take the warm parent only if it is ready."""
+        _ = self.has_gpu
+        parent = None
+        if warm or (warm is None and self._warm and self._warm.done()):
+            with contextlib.suppress(Died):
+                parent = self.start_warming().result()
+        return self._pool.adopt((parent or self._cold).fork(output, environment)), parent is not None
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="reprokit-"))
+        self.closed = False
+        self._lock = threading.RLock()
+        self._nurseries: dict[Env, _Nursery] = {}
+        self._workers: list[Worker] = []
+        self._idle: list[Lease] = []
+        self._serials = itertools.count()
+        self._gpus: Iterator[str] | None = None
+
+    def __enter__(self) -> Pool:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self.closed = True
+        for worker in reversed(self._workers):
+            worker.stop()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def nursery(self, env: Env) -> _Nursery:
+        with self._lock:
+            if env not in self._nurseries:
+                self._nurseries[env] = _Nursery(self, env)
+            return self._nurseries[env]
+
+    def adopt(self, worker: Worker) -> Worker:
+        with self._lock:
+            self._workers = [known for known in self._workers if not known.stopped] + [worker]
+            if self.closed:
+                worker.stop()
+                raise Cancelled
+        return worker
+
+    def fork(self, env: Env, output: int, warm: bool | None, environment: dict[str, str]) -> tuple[Worker, bool]:
+        try:
+            return self.nursery(env).fork(output, environment, warm)
+        except Died:  # somebody killed the nursery
+            with self._lock:
+                if self.closed:
+                    raise Cancelled from None
+                self._nurseries.pop(env, None)
+            return self.nursery(env).fork(output, environment, warm)
+
+    def spread_over(self, gpus: list[str]) -> None:
+        """Show each new worker one of these GPUs, in turn."""
+        self._gpus = itertools.cycle(gpus)
+
+    @contextlib.contextmanager
+    def lease(self, env: Env, setup: str = "", *, inductor: bool = False, fresh: bool = False) -> Iterator[Lease]:
+        """A worker that has run this set-up code or none at all."""
+        lease = (None if fresh else self._take_idle((env, setup), inductor)) or self._new(env, setup, inductor)
+        os.truncate(lease.log, 0)
+        try:
+            yield lease
+        finally:
+            lease.jobs += 1
+            lease.warm |= inductor
+            done = lease.worker.retiring or lease.worker.busy or not lease.reusable or lease.jobs >= _JOBS_PER_WORKER
+            with self._lock:
+                self._idle += [] if done else [lease]
+                surplus = [lease] if done else [self._idle.pop(0)] if len(self._idle) > _MAX_IDLE else []
+            for old in surplus:
+                old.worker.stop()
+
+    def dismiss_idle(self) -> None:
+        with self._lock:
+            idle, self._idle = self._idle, []
+        for lease in idle:
+            lease.worker.stop()
+
+    def _take_idle(self, key: tuple[Env, str], inductor: bool) -> Lease | None:
+        with self._lock:
+            fitting = [lease for lease in self._idle if lease.key == key]
+            lease = max(fitting, key=lambda lease: lease.warm == inductor, default=None)
+            # A fork of the warm nursery beats an idle worker that has yet to warm up.
+            if lease is None or (inductor and not lease.warm and not self.nursery(key[0]).has_gpu):
+                return None
+            self._idle.remove(lease)
+            return lease
+
+    def _new(self, env: Env, setup: str, inductor: bool) -> Lease:
+        with self._lock:
+            log = self.scratch / f"worker-{next(self._serials)}.log"
+            environment = {"CUDA_VISIBLE_DEVICES": next(self._gpus)} if self._gpus else {}
+        with log.open("ab") as output:
+            worker, warm = self.fork(env, output.fileno(), inductor or None, environment)
+        return Lease(worker, log, (env, setup), warm)
+
+
+def _in_background(function: Any) -> Future[Any]:
+    """In a daemon thread, so that it never holds up the exit."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

@@ -1,0 +1,157 @@
+"""The supervisor's handle on one worker."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+import reprokit
+from reprokit.errors import Cancelled
+from reprokit.execution.jobs import Running
+from reprokit.execution.worker import FORK
+
+# The worker finds reprokit where the supervisor did, and then forgets that folder and the current one.
+_BOOTSTRAP = (
+    "import sys; sys.path.insert(0, sys.argv.pop()); import reprokit; "
+    "sys.path[:] = filter(None, sys.path[1:]); from reprokit.execution.worker import main; main()"
+)
+_POLL_SECONDS = 0.05
+_OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+@dataclass
+class Died(Exception):
+    status: int | None  # as subprocess gives it: negative for a signal
+    during: Running | None
+
+    @property
+    def killed_from_outside(self) -> bool:
+        return self.status is None or -self.status in _OUTSIDE_SIGNALS
+
+    @property
+    def cause(self) -> str:
+        if self.status is None:
+            return "an unknown cause"
+        return signal.Signals(-self.status).name if self.status < 0 else f"exit status {self.status}"
+
+
+@dataclass
+class TimedOut(Exception):
+    seconds: float
+    during: Running
+
+
+class Worker:
+    def __init__(self, launch: Callable[[int, int], subprocess.Popen[bytes] | None]) -> None:
+        jobs, far_jobs = socket.socketpair()
+        self._status, far_status = socket.socketpair()
+        self._connection = Connection(jobs.detach())
+        self._talking = threading.RLock()
+        self._stopping = threading.Lock()
+        self.retiring = self.busy = self.stopped = False
+        with far_jobs, far_status:
+            self._process = launch(far_jobs.fileno(), far_status.fileno())
+
+    @classmethod
+    def spawn(cls, environment: dict[str, str], scratch: Path, output: int) -> Worker:
+        def launch(jobs: int, status: int) -> subprocess.Popen[bytes]:
+            home = Path(reprokit.__file__).parent.parent
+            command = [sys.executable, "-u", "-c", _BOOTSTRAP, str(jobs), str(status), str(scratch), str(home)]
+            return subprocess.Popen(
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=(jobs, status),
+            )
+
+        return cls(launch)
+
+    def fork(self, output: int, environment: dict[str, str]) -> Worker:
+        def launch(jobs: int, status: int) -> None:
+            with self._talking:
+                self.send((FORK, environment))
+                with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as carrier:
+                    socket.send_fds(carrier, [b"!"], [jobs, status, output])
+                self.result()
+
+        return Worker(launch)
+
+    def call(self, job: str, argument: Any, **waiting: Any) -> Any:
+        with self._talking:
+            self.send((job, argument))
+            return self.result(**waiting)
+
+    def send(self, message: Any) -> None:
+        self.busy = True
+        with contextlib.suppress(OSError):  # result() tells how it died
+            self._connection.send(message)
+
+    def result(
+        self,
+        timeout: float | None = None,
+        on_event: Callable[[Any], None] = lambda event: None,
+        cancelled: Callable[[], bool] = lambda: False,
+    ) -> Any:
+        """Wait for the job's answer. The timeout runs only while the worker says that a call does."""
+        running: Running | None = None
+        deadline = None
+        while True:
+            if cancelled():
+                self.stop()
+                raise Cancelled
+            try:
+                ready = wait([self._connection, self._status], _POLL_SECONDS)
+                if self._status in ready and self._connection not in ready:
+                    raise EOFError  # a child that the script forked may still hold the connection open
+                tag, payload, self.retiring = self._connection.recv() if ready else (None, None, self.retiring)
+            except (EOFError, OSError, ValueError):
+                if cancelled():
+                    raise Cancelled from None
+                raise Died(self._exit_status(), running) from None
+            self.busy = tag not in ("result", "raise")
+            if tag == "result":
+                return payload
+            if tag == "raise":
+                raise payload
+            if isinstance(payload, Running):
+                running = payload
+                deadline = time.monotonic() + timeout if timeout and payload.phase else None
+            if tag == "event":
+                on_event(payload)
+            if running and timeout and deadline and time.monotonic() > deadline:
+                self.stop()
+                raise TimedOut(timeout, running)
+
+    def _exit_status(self) -> int | None:
+        try:
+            return int(self._status.recv(32))
+        except (OSError, ValueError):
+            return None
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        """Kill the worker and all that it started, and wait until they are gone."""
+        self.retiring = True
+        with self._stopping:
+            with contextlib.suppress(OSError):
+                self._status.shutdown(socket.SHUT_WR)
+                while self._status.recv(32):
+                    pass
+            self._status.close()
+            if self._process:
+                self._process.wait()
+            self.stopped = True

@@ -1,0 +1,109 @@
+"""The worker process. It runs jobs, and on request forks a copy of itself that is just as warm.
+
+Each worker has a small monitor as its parent. The monitor reports how the worker ended, and kills the
+worker's whole process group once the supervisor closes its end of their socket, or dies.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import resource
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import traceback
+import warnings
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from reprokit.errors import CannotTest
+from reprokit.execution import channel
+
+FORK = "fork"
+
+
+def main() -> NoReturn:
+    jobs, status = map(int, sys.argv[1:3])
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Python has now chosen its temporary folder, and with it Inductor's usual cache. What compilers
+    # leave behind when they are killed goes to a folder that is removed.
+    tempfile.gettempdir()
+    os.environ["TMPDIR"] = sys.argv[3]
+    _monitor(jobs, status)
+
+
+def _monitor(jobs: int, status: int) -> NoReturn:
+    os.setsid()  # out of reach of the terminal's Ctrl-C: the supervisor decides what ends
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for descriptor in (jobs, status):
+        os.set_inheritable(descriptor, False)
+    pid = os.fork()
+    if pid == 0:
+        os.setpgid(0, 0)
+        os.close(status)
+        _serve(Connection(jobs))
+    os.close(jobs)
+    with contextlib.suppress(OSError):
+        os.setpgid(pid, pid)  # here too, in case the kill comes first
+
+    def kill_group() -> None:
+        with contextlib.suppress(OSError):
+            os.killpg(pid, signal.SIGKILL)
+
+    def kill_when_abandoned() -> None:
+        with contextlib.suppress(OSError):
+            os.read(status, 1)
+        kill_group()
+
+    threading.Thread(target=kill_when_abandoned, daemon=True).start()
+    ended = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    kill_group()
+    with contextlib.suppress(OSError):
+        os.write(status, str(ended).encode())
+    os._exit(0)
+
+
+def _serve(connection: Connection) -> NoReturn:
+    channel.attach(connection)
+    try:
+        while True:
+            name, argument = channel.receive()
+            if name == FORK:
+                _fork(connection, argument)
+            else:
+                _run(name, argument)
+    finally:
+        os._exit(0)
+
+
+def _run(name: str, argument: object) -> None:
+    try:
+        module, function = name.split(":")
+        channel.answer(getattr(importlib.import_module(module), function)(argument))
+    except CannotTest as error:
+        channel.fail(error)
+    except Exception:
+        channel.fail(RuntimeError(f"in a worker:\n{traceback.format_exc()}"))
+
+
+def _fork(connection: Connection, environment: dict[str, str]) -> None:
+    with socket.socket(fileno=os.dup(connection.fileno())) as carrier:
+        _, (jobs, status, output), _, _ = socket.recv_fds(carrier, 1, 3)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # monitors need no reaping
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which are idle ones of BLAS
+        pid = os.fork()
+    if pid == 0:
+        connection.close()
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.close(output)
+        os.environ.update(environment)
+        _monitor(jobs, status)
+    for descriptor in (jobs, status, output):
+        os.close(descriptor)
+    channel.answer(None)

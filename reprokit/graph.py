@@ -1,0 +1,174 @@
+"""A torch-level graph as plain data, so that it can be edited and stored without importing torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Ref:
+    """The value of an input or an earlier node."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Code:
+    """A constant as Python source, such as `torch.float32`."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+
+
+@dataclass(frozen=True)
+class Build:
+    """An object made by a call, such as a dataclass or a module."""
+
+    callee: str
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Location:
+    """The line of the user's source that an op came from."""
+
+    file: str
+    line: int
+    code: str
+
+
+@dataclass(frozen=True)
+class Node:
+    """One call. `target` is a dotted path, or `.name` for a method of the first argument."""
+
+    name: str
+    target: str
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    location: Location | None = field(default=None, repr=False, compare=False)
+    dynamic_dims: tuple[int, ...] = field(default=(), repr=False, compare=False)
+
+    @cached_property
+    def op(self) -> str:
+        """The bare name: `add` for `torch.add`, `.add` and `torch.ops.aten.add.Tensor`."""
+        parts = self.target.split(".")
+        return parts[3] if parts[:2] == ["torch", "ops"] else parts[-1]
+
+    @cached_property
+    def operands(self) -> tuple[str, ...]:
+        return names_in((self.args, self.kwargs))
+
+    @cached_property
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return tuple(leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Graph))
+
+    def map_args(self, change: Callable[[Any], Any]) -> Node:
+        return replace(self, args=map_leaves(self.args, change), kwargs=map_leaves(self.kwargs, change))
+
+    def rewired(self, replacements: dict[str, Any]) -> Node:
+        if replacements.keys().isdisjoint(self.operands):
+            return self
+        return replace(self, args=substitute(self.args, replacements), kwargs=substitute(self.kwargs, replacements))
+
+
+@dataclass(frozen=True)
+class Graph:
+    """`outputs` is a flat tuple at the top level, and any nesting in a subgraph."""
+
+    inputs: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    outputs: Any
+
+    @cached_property
+    def ops(self) -> int:
+        return sum(1 for _ in self.all_nodes())
+
+    @cached_property
+    def by_name(self) -> dict[str, Node]:
+        return {node.name: node for node in self.nodes}
+
+    @cached_property
+    def used(self) -> frozenset[str]:
+        return frozenset(name for node in self.nodes for name in node.operands).union(names_in(self.outputs))
+
+    def all_nodes(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield node
+            for subgraph in node.subgraphs:
+                yield from subgraph.all_nodes()
+
+    def with_node(self, changed: Node) -> Graph:
+        return replace(self, nodes=tuple(changed if node.name == changed.name else node for node in self.nodes))
+
+    def map_args(self, change: Callable[[Any], Any]) -> Graph:
+        """Change every constant and reference, in subgraphs too."""
+
+        def descend(leaf: Any) -> Any:
+            return leaf.map_args(change) if isinstance(leaf, Graph) else change(leaf)
+
+        return replace(self, nodes=tuple(node.map_args(descend) for node in self.nodes))
+
+    def ancestors(self, names: set[str]) -> set[str]:
+        """These values and all that they are computed from."""
+        found = set(names)
+        for node in reversed(self.nodes):
+            if node.name in found:
+                found.update(node.operands)
+        return found
+
+    def descendants(self, names: set[str]) -> set[str]:
+        found = set(names)
+        for node in self.nodes:
+            if not found.isdisjoint(node.operands):
+                found.add(node.name)
+        return found
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, (tuple, list)):
+        return type(value)(map_leaves(item, change) for item in value)
+    if isinstance(value, dict):
+        return {key: map_leaves(item, change) for key, item in value.items()}
+    if isinstance(value, slice):
+        return slice(*map_leaves((value.start, value.stop, value.step), change))
+    if isinstance(value, Build):
+        return Build(value.callee, map_leaves(value.args, change), map_leaves(value.kwargs, change))
+    return change(value)
+
+
+def leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(value, found.append)
+    return found
+
+
+def names_in(value: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(leaf.name for leaf in leaves(value) if isinstance(leaf, Ref)))
+
+
+def substitute(value: Any, replacements: dict[str, Any]) -> Any:
+    return map_leaves(value, lambda leaf: replacements.get(leaf.name, leaf) if isinstance(leaf, Ref) else leaf)
+
+
+class Namer:
+    """Hands out names that are not yet taken: `x`, `x_1`, `x_2`."""
+
+    def __init__(self, taken: Any = ()) -> None:
+        self.taken = set(taken)
+        self._next: dict[str, int] = {}
+
+    def fresh(self, base: str) -> str:
+        name = base
+        while name in self.taken:
+            self._next[base] = self._next.get(base, 0) + 1
+            name = f"{base}_{self._next[base]}"
+        self.taken.add(name)
+        return name

@@ -1,0 +1,1 @@
+"""From a user's script or model file to cases."""

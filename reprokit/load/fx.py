@@ -1,0 +1,159 @@
+"""An FX graph from Dynamo or AOTAutograd as a Graph that can be compiled again."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import fx
+
+from reprokit import compat
+from reprokit.case import Call
+from reprokit.errors import Unsupported
+from reprokit.graph import Graph, Location, Namer, Node, Ref
+from reprokit.load.callables import normalised, target_of
+from reprokit.load.constants import refuse, to_data
+from reprokit.render.expressions import IN_PLACE
+from reprokit.runtime.snapshot import Snapshots
+from reprokit.store import Store
+
+_CHECKPOINT = "torch.ops.higher_order.tag_activation_checkpoint"
+_FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*\n\s*(?!File ")(.*)')
+
+
+@dataclass(frozen=True)
+class _Input:
+    position: int | None  # among the arguments; None for a constant of the graph
+    constant: Any = None
+    boxed_float: bool = False
+    dynamic_dims: tuple[int, ...] = ()
+
+
+class ConvertedGraph:
+    """`reference` names functions from outside torch. With `all_dynamic`, the user passed dynamic=True."""
+
+    def __init__(self, module: fx.GraphModule, reference: Callable[[Any], str] | None, all_dynamic: bool) -> None:
+        self._reference = reference
+        self._inputs: dict[str, _Input] = {}
+        self._has_symbolic_int = False
+        self.graph = self._convert(module, top_level=True)
+        # Only dynamic=True makes a plain int symbolic from the first call on.
+        self.all_dynamic = all_dynamic or self._has_symbolic_int
+
+    def call(self, args: Sequence[Any], store: Store) -> Call:
+        snapshots = Snapshots(store)
+        snapshots.expect(args)
+        values = []
+        for source in self._inputs.values():
+            live = source.constant if source.position is None else args[source.position]
+            value = float(live) if source.boxed_float else to_data(live, snapshots.take)
+            if isinstance(live, torch.Tensor) and not source.boxed_float:
+                static = (
+                    self.all_dynamic
+                    and not (source.dynamic_dims or value.parameter)
+                    and max(value.shape, default=0) > 1
+                )
+                value = replace(value, static=static, dynamic_dims=() if self.all_dynamic else source.dynamic_dims)
+            values.append(value)
+        return tuple(values)
+
+    def names_at(self, positions: set[int]) -> set[str]:
+        return {name for name, source in self._inputs.items() if source.position in positions}
+
+    def _convert(self, module: fx.GraphModule, top_level: bool) -> Graph:
+        namer = Namer(node.name for node in module.graph.nodes if node.op != "placeholder")
+        values: dict[fx.Node, Any] = {}
+        nodes: list[Node] = []
+
+        def data(value: Any) -> Any:
+            return to_data(value, other=lambda item: values[item] if isinstance(item, fx.Node) else refuse(item))
+
+        placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
+        values.update({node: Ref(namer.fresh(_plain_name(node.name))) for node in placeholders})
+        if top_level:
+            nodes += self._take_inputs(placeholders, values)
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                values[node] = self._attribute(module, node, namer, top_level)
+            elif node.op == "call_module":
+                raise Unsupported(f"a graph that calls the module {node.target} is not supported")
+            elif node.target == "item" and top_level and compat.is_boxed_float(node.args[0]):
+                values[node] = values[node.args[0]]
+            elif node.op in ("call_function", "call_method"):
+                nodes.append(self._node(node, data(tuple(node.args)), data(node.kwargs)))
+                values[node] = Ref(node.name)
+            elif node.op == "output":
+                outputs = data(node.args[0])
+        if top_level:
+            return Graph(tuple(self._inputs), tuple(nodes), tuple(outputs))
+        return Graph(tuple(values[node].name for node in placeholders), tuple(nodes), outputs)
+
+    def _take_inputs(self, placeholders: list[fx.Node], values: dict[fx.Node, Any]) -> list[Node]:
+        """A symbol that is a tensor's size is read from that tensor, which keeps the two tied."""
+        readers: dict[Any, tuple[str, tuple[Any, ...]]] = {}
+        for node in placeholders:
+            if isinstance(example := compat.example_value(node), torch.Tensor) and example.layout == torch.strided:
+                for method, sizes in ((".size", example.shape), (".stride", example.stride())):
+                    for dim, size in enumerate(sizes):
+                        readers.setdefault(compat.symbol_of(size), (method, (values[node], dim)))
+        readers.pop(None, None)
+        reads = []
+        for position, node in enumerate(placeholders):
+            example, name = compat.example_value(node), values[node].name
+            if isinstance(example, torch.Tensor):
+                self._inputs[name] = _Input(position, None, compat.is_boxed_float(node), _dynamic_dims(example))
+            elif node.users and compat.symbol_of(example) in readers:
+                values[node] = Ref(f"size_{position}_0")
+                reads.append(Node(values[node].name, *readers[compat.symbol_of(example)]))
+            elif node.users:
+                self._inputs[name] = _Input(position)
+                self._has_symbolic_int |= compat.symbol_of(example) is not None
+        return reads
+
+    def _attribute(self, module: fx.GraphModule, node: fx.Node, namer: Namer, top_level: bool) -> Any:
+        value = reduce(getattr, node.target.split("."), module)
+        if isinstance(value, fx.GraphModule):
+            return self._convert(value, top_level=False)
+        if not (isinstance(value, torch.Tensor) and top_level):
+            return to_data(value)
+        name = namer.fresh("constant")
+        self._inputs[name] = _Input(None, value)
+        return Ref(name)
+
+    def _node(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
+        target = f".{node.target}" if node.op == "call_method" else target_of(node.target, self._reference)
+        example = compat.example_value(node)
+        if target == _CHECKPOINT:
+            if "_checkpoint_context_fn" in compat.subgraph_meta(node):
+                raise Unsupported("selective activation checkpointing is not supported")
+            target = "torch.utils.checkpoint.checkpoint"
+        elif "triton_kernel_wrapper" in target:
+            raise Unsupported("a user-defined Triton kernel is not supported in a graph")
+        elif target in IN_PLACE and not isinstance(compat.example_value(node.args[0]), torch.Tensor):
+            target = "operator." + {"iand": "and_", "ior": "or_"}.get(op := target.removeprefix("operator."), op[1:])
+        return normalised(Node(node.name, target, args, kwargs, _location(node), _dynamic_dims(example)))
+
+
+def _dynamic_dims(example: Any) -> tuple[int, ...]:
+    if not isinstance(example, torch.Tensor) or example.is_nested:
+        return ()
+    return tuple(dim for dim, size in enumerate(example.shape) if compat.symbol_of(size) is not None)
+
+
+def _plain_name(name: str) -> str:
+    """`weight` for Dynamo's l_self_modules_fc_parameters_weight_."""
+    name = re.split(r"_(?:parameters|buffers|modules)_", name)[-1]
+    name = re.sub(r"^[lg]_(self_)?|_+\d*$", "", name).strip("_")
+    return name if name.isidentifier() else "x"
+
+
+def _location(node: fx.Node) -> Location | None:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [
+        frame for frame in frames if not frame[0].startswith(compat.TORCH_FOLDER) and "/reprokit/load/" not in frame[0]
+    ]
+    return Location(own[-1][0], int(own[-1][1]), own[-1][2].strip()) if own else None

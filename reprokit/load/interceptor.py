@@ -1,0 +1,200 @@
+"""Stand in for torch.compile inside a running script, and report each compiled call."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import torch
+from torch.utils.hooks import unserializable_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from reprokit import compat
+from reprokit.errors import CannotTest
+from reprokit.execution import channel
+from reprokit.execution.environment import case_env
+from reprokit.execution.jobs import Running
+from reprokit.load.ambient import Ambient
+from reprokit.load.closeup import Closeup
+from reprokit.load.events import CallEnded, CallStarted, EnvChanged, GradientSeen, Mode, Paused, ScriptJob
+from reprokit.load.graph_recorder import recording_backend
+from reprokit.load.project import Project
+from reprokit.load.site import Site
+from reprokit.observation import Observation
+from reprokit.runtime import exceptions
+from reprokit.runtime.observe import observe, rng_state, walk
+from reprokit.runtime.snapshot import freeze, record, unsupported_kind
+
+# A long script is paused after this much, so that what it has done can be tested and cleared away.
+_WINDOW_SECONDS, _WINDOW_CALLS, _WINDOW_BYTES = 20, 200, 2**31
+_PASS_IT_ON = (compat.TORCH_FOLDER + "__init__.py", os.path.join(compat.TORCH_FOLDER, "nn", "modules", "module.py"))
+
+
+def give_up(error: CannotTest) -> NoReturn:
+    """End the job from inside the script, which might swallow an exception."""
+    channel.fail(error)
+    os._exit(0)
+
+
+class Interceptor:
+    def __init__(self, job: ScriptJob) -> None:
+        self.job, self.project, self.ambient = job, Project(), Ambient()
+        self.calls = 0
+        self.sites = 0
+        self._until = job.until
+        self._window = (0, 0.0)  # the number and time of its first call
+        self._pid = os.getpid()
+        self._inside = threading.local()
+        self._backends: list[tuple[Any, Callable[..., Any]]] = []
+        self._leaves = WeakIdKeyDictionary()
+        self.closeup = Closeup(job)
+        compat.intercept_compile(self._optimize)
+
+    def _optimize(self, optimize: Callable[..., Any], backend: Any, **options: Any) -> Any:
+        if options.get("disable") or _called_by_torch():
+            return optimize(backend, **options)
+        try:
+            site = Site(self.job, self.project, self.ambient, backend, options)
+            _ = site.stage
+        except CannotTest as error:
+            give_up(error)
+        self.sites += 1
+        if self.job.mode is not Mode.LIVE:
+            backend = self._recording_backend(site)
+        elif site.overridden:
+            backend = site.backend
+        context = optimize(backend, **{**options, "dynamic": site.dynamic})
+        return lambda original: self._stand_in(site, original, context)
+
+    def _recording_backend(self, site: Site) -> Callable[..., Any]:
+        """Equal settings share one, or Dynamo would compile anew where it really does not."""
+        key = (site.backend, site.mode, site.options, site.dynamic, site.fullgraph)
+        if not any(key == known for known, _ in self._backends):
+            self._backends.append((key, recording_backend(site, lambda: os.getpid() == self._pid)))
+        return next(backend for known, backend in self._backends if key == known)
+
+    def _stand_in(self, site: Site, original: Any, context: Callable[[Any], Any]) -> Any:
+        if isinstance(original, type):
+            original.__call__ = self._stand_in(site, original.__call__, context)  # type: ignore[method-assign]
+            return original
+        compiled = context(original)
+        if compiled is original:  # Dynamo is switched off
+            return original
+        is_module = isinstance(compiled, torch.nn.Module)
+        entry = compiled.forward if is_module else compiled
+        chosen = entry if self.job.mode in (Mode.RECORD, Mode.LIVE) else original
+
+        @functools.wraps(entry)
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or getattr(self._inside, "call", False) or os.getpid() != self._pid:
+                return chosen(*args, **kwargs)
+            self._inside.call = True
+            try:
+                return self._call(site, compat.owner_of_call(original), chosen, args, kwargs)
+            finally:
+                self._inside.call = False
+
+        compat.keep_from_dynamo(stand_in)
+        stand_in.stands_in = True  # type: ignore[attr-defined]
+        if is_module:
+            compiled.forward = stand_in
+        return compiled if is_module else stand_in
+
+    def _call(self, site: Site, original: Any, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        self._pause_if_due()
+        number, self.calls = self.calls, self.calls + 1
+        owner = getattr(original, "__self__", original)
+        watched = [*args, *kwargs.values(), *([owner] if isinstance(owner, torch.nn.Module) else [])]
+        scopes = self.project.live_scopes()
+        where = f"{os.path.basename(scopes[0].file)}:{scopes[0].line}" if scopes else self.job.target.name
+        digest, rng_before = "", ""
+        with contextlib.suppress(Exception):  # as after a device-side assert, which the script swallowed
+            digest, rng_before = self._note_inputs(number, watched), rng_state()
+        channel.emit(CallStarted(site.stage, digest, where))
+        compat.surface_errors()
+        channel.emit(Running(number, "forward"))
+        try:
+            outputs = self.closeup.run(number, site, original, function, args, kwargs)
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+        except Exception as error:
+            try:
+                channel.emit(CallEnded(exceptions.describe(error, site.stage, number)))
+            except CannotTest as problem:
+                give_up(problem)
+            raise
+        finally:
+            channel.emit(Running(number, None))
+        seen = None
+        with contextlib.suppress(Exception), compat.unobserved():
+            seen = self._frozen(observe(watched, outputs, rng_before))
+        channel.emit(CallEnded(seen))
+        return outputs
+
+    def _note_inputs(self, call: int, watched: list[Any]) -> str:
+        """A digest by which runs of the script can tell that they make the same call."""
+        parts = []
+        with compat.unobserved():
+            for path, value in walk("args", watched):
+                if isinstance(value, torch.Tensor) and not unsupported_kind(value):
+                    parts.append((path, record(value, None).key))
+                    if value.requires_grad and value.is_leaf:
+                        self._watch_gradient(value, call, f"{path}.grad")
+                elif type(value) in (bool, int, float):
+                    parts.append((path, repr(value)))
+        return hashlib.sha1(repr(parts).encode()).hexdigest()
+
+    def _watch_gradient(self, leaf: torch.Tensor, call: int, path: str) -> None:
+        if leaf not in self._leaves:
+            place = self._leaves[leaf] = []
+
+            def report(gradient: torch.Tensor | None) -> None:
+                if gradient is not None and not unsupported_kind(gradient):
+                    with contextlib.suppress(Exception), compat.unobserved():
+                        channel.emit(GradientSeen(place[0], place[1], freeze(gradient, self.job.store)))
+
+            leaf.register_hook(unserializable_hook(report))
+        self._leaves[leaf][:] = call, path
+
+    def _frozen(self, seen: Observation) -> Observation:
+        def frozen(tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+            return {path: freeze(tensor, self.job.store) for path, tensor in tensors.items()}
+
+        return replace(seen, outputs=frozen(seen.outputs), inputs=frozen(seen.inputs))
+
+    def _pause_if_due(self) -> None:
+        if self.calls == 0 and (env := case_env()) != self.job.env:
+            channel.answer(EnvChanged(env))  # torch has read the old values, so the script must start again
+            channel.receive()
+        first, started = self._window
+        if self.calls == first:
+            self._window = (first, time.monotonic())
+            return
+        due = self.calls == self._until or self.calls == self.job.options.max_calls
+        if self._until is None:
+            stored = sum(path.stat().st_size for path in self.job.store.folder.glob("[!.]*"))
+            due |= (
+                time.monotonic() - started > _WINDOW_SECONDS
+                or self.calls - first >= _WINDOW_CALLS
+                or stored > _WINDOW_BYTES
+            )
+        if due:
+            channel.answer(Paused())
+            self._until = channel.receive()
+            self._window = (self.calls, time.monotonic())
+
+
+def _called_by_torch() -> bool:
+    """torch.cond and flex_attention use torch.compile even in eager, and must have the real one."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_filename in (__file__, compat.__file__, *_PASS_IT_ON):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename.startswith(compat.TORCH_FOLDER)

@@ -1,0 +1,155 @@
+"""The user's own source: which modules a repro must carry, and where a name in them is bound."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import os
+import sys
+import types
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from reprokit.errors import Unsupported
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+@cache
+def parse(file: str) -> ast.Module:
+    try:
+        return ast.parse(Path(file).read_bytes())
+    except (OSError, SyntaxError):
+        raise Unsupported(f"the source of {file} cannot be read") from None
+
+
+def first_line(node: Any) -> int:
+    return min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
+
+
+def find_function(code: types.CodeType) -> Function | ast.Lambda:
+    for node in ast.walk(parse(code.co_filename)):
+        named = getattr(node, "name", "<lambda>") == code.co_name
+        if isinstance(node, Function | ast.Lambda) and named and first_line(node) == code.co_firstlineno:
+            return node
+    raise Unsupported(f"the source of {code.co_name} cannot be found")
+
+
+def statements_of(block: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """The statements of one scope, taken out of any if, with and try around them."""
+    for statement in block:
+        if isinstance(statement, (ast.If, ast.With, ast.Try)):
+            for field in ("body", "orelse", "finalbody"):
+                yield from statements_of(getattr(statement, field, []))
+        else:
+            yield statement
+
+
+def names_bound_by(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, Function | ast.ClassDef):
+        return {statement.name}
+    if isinstance(statement, ast.Import | ast.ImportFrom):
+        return {(alias.asname or alias.name).partition(".")[0] for alias in statement.names}
+    if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
+        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+        nodes = (node for target in targets for node in ast.walk(target))
+        return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    return set()
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A place in the user's source, with the live values of the names that are visible there."""
+
+    file: str
+    line: int  # 0 for the module itself
+    values: Mapping[str, Any]
+
+    @classmethod
+    def of_frame(cls, frame: types.FrameType) -> Scope:
+        return cls(frame.f_code.co_filename, frame.f_lineno, ChainMap(dict(frame.f_locals), frame.f_globals))
+
+    @classmethod
+    def of_module(cls, module: types.ModuleType) -> Scope:
+        return cls(module.__file__ or "", 0, vars(module))
+
+    @classmethod
+    def of_function(cls, function: types.FunctionType) -> Scope:
+        code = function.__code__
+        return cls(code.co_filename, code.co_firstlineno, ChainMap(closure_of(function), function.__globals__))
+
+    def blocks(self) -> list[list[ast.stmt]]:
+        """The bodies of the functions around this place, innermost first, and then the module's."""
+        tree = parse(self.file)
+        around = [n for n in ast.walk(tree) if isinstance(n, Function) and n.lineno < self.line <= (n.end_lineno or 0)]
+        return [function.body for function in sorted(around, key=lambda function: -function.lineno)] + [tree.body]
+
+    def binding(self, name: str) -> ast.stmt | None:
+        for block in self.blocks():
+            if found := [statement for statement in statements_of(block) if name in names_bound_by(statement)]:
+                return found[-1]
+        return None
+
+
+def closure_of(function: types.FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            values[name] = cell.cell_contents
+        except ValueError:  # not yet assigned
+            continue
+    return values
+
+
+class Project:
+    """A module is local if it cannot be imported from an empty folder. Local code travels in the repro."""
+
+    def __init__(self) -> None:
+        self._installed_path = list(sys.path)
+        self._preloaded = set(sys.modules) - {"__main__"}
+        self._installed: dict[str, bool] = {}
+
+    def is_local(self, module_name: str | None) -> bool:
+        if (
+            not module_name
+            or module_name in self._preloaded
+            or not getattr(sys.modules.get(module_name), "__spec__", True)
+        ):
+            return module_name == "__main__" or (module_name not in self._preloaded and _has_source(module_name))
+        top = module_name.partition(".")[0]
+        if top not in self._installed:
+            self._installed[top] = top in self._preloaded or top not in sys.modules or self._found_without_script(top)
+        return not self._installed[top]
+
+    def _found_without_script(self, top: str) -> bool:
+        current, sys.path = sys.path, self._installed_path
+        try:
+            specs = (finder.find_spec(top, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, specs), None)
+        finally:
+            sys.path = current
+        return spec is not None and spec.origin == getattr(sys.modules[top].__spec__, "origin", None)
+
+    def modules(self) -> list[types.ModuleType]:
+        """The local modules, the script last."""
+        names = [name for name in list(sys.modules) if name != "__main__" and name not in self._preloaded]
+        found = [sys.modules[name] for name in [*names, "__main__"] if _has_source(name) and self.is_local(name)]
+        return list(dict.fromkeys(found))
+
+    def live_scopes(self) -> list[Scope]:
+        """The local frames that are running now, innermost first."""
+        scopes, frame = [], inspect.currentframe()
+        while frame:
+            if self.is_local(frame.f_globals.get("__name__")) and os.path.isfile(frame.f_code.co_filename):
+                scopes.append(Scope.of_frame(frame))
+            frame = frame.f_back
+        return scopes
+
+
+def _has_source(module_name: str | None) -> bool:
+    file = getattr(sys.modules.get(module_name or ""), "__dict__", {}).get("__file__")
+    return isinstance(file, str) and os.path.isfile(file) and not file.endswith((".so", ".pyd", ".pyc"))

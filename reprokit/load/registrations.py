@@ -1,0 +1,77 @@
+"""Statements of the user's that change torch for good: custom ops, backends, lowerings and patches."""
+
+from __future__ import annotations
+
+import ast
+import re
+import sys
+import types
+from functools import partial
+
+from reprokit.load.definitions import Definitions
+from reprokit.load.project import Function, Scope, first_line, parse, statements_of
+
+_REGISTERS = re.compile(
+    r"\b(custom_op|triton_op|impl|impl_abstract|define|allow_in_graph|substitute_in_graph|load_library|load_inline"
+    r"|register_(?!buffer|parameter|module|\w*hook)\w+)\b"
+)
+_RUNS_A_MODEL = re.compile(r"\b(compile|optimize)\(")
+
+
+def carry_registrations(definitions: Definitions) -> None:
+    """Carry them all. The reducer drops those that the failure does not need."""
+    scopes = [*map(Scope.of_module, definitions.project.modules()), *reversed(definitions.scopes)]
+    running = {scope.file: scope.line for scope in definitions.scopes if scope.blocks() == [parse(scope.file).body]}
+    for scope in scopes:
+        reached = scope.line or running.get(scope.file, sys.maxsize)
+        for statement in statements_of(scope.blocks()[0]):
+            if (statement.end_lineno or 0) < reached and _changes_torch(statement, scope):
+                definitions.attempt(partial(Definitions.carry, statement=statement, scope=scope))
+
+
+def import_packages(definitions: Definitions) -> None:
+    """Import what the script imports from other packages, since any of them may register an op or a backend."""
+    for module in definitions.project.modules():
+        for node in ast.walk(parse(module.__file__ or "")):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            if isinstance(node, ast.ImportFrom) and not node.level:
+                names = [f"{node.module}", *(f"{node.module}.{alias.name}" for alias in node.names)]
+            for name in names:
+                foreign = name.partition(".")[0] not in (*sys.stdlib_module_names, "torch", "numpy", "reprokit")
+                if foreign and name in sys.modules and not definitions.project.is_local(name):
+                    definitions.add(f"import {name}", "import")
+
+
+def _changes_torch(statement: ast.stmt, scope: Scope, follow_calls: bool = True) -> bool:
+    if isinstance(statement, Function | ast.ClassDef):
+        return any(_REGISTERS.search(ast.unparse(decorator)) for decorator in statement.decorator_list)
+    if isinstance(statement, ast.For):
+        inner = list(statements_of(statement.body))
+        return not _RUNS_A_MODEL.search(ast.unparse(statement)) and any(_changes_torch(s, scope) for s in inner)
+    if isinstance(statement, ast.Assign) and any(_patches_torch(target, scope) for target in statement.targets):
+        return True
+    if not isinstance(statement, ast.Assign | ast.Expr) or not isinstance(call := statement.value, ast.Call):
+        return False
+    if _REGISTERS.search(ast.unparse(call.func)):
+        return True
+    callee = scope.binding(call.func.id) if follow_calls and isinstance(call.func, ast.Name) else None
+    if not isinstance(callee, ast.FunctionDef) or _RUNS_A_MODEL.search(ast.unparse(callee)):
+        return False
+    inside = Scope(scope.file, first_line(callee), scope.values)
+    return any(_changes_torch(inner, inside, follow_calls=False) for inner in statements_of(callee.body))
+
+
+def _patches_torch(target: ast.expr, scope: Scope) -> bool:
+    """Such as `lowering.lowerings[op] = ...`. Config and backend flags are read from torch itself."""
+    root = target
+    while isinstance(root, ast.Attribute | ast.Subscript):
+        root = root.value
+    if root is target or not isinstance(root, ast.Name):
+        return False
+    value, binding = scope.values.get(root.id), scope.binding(root.id)
+    origin = value.__name__ if isinstance(value, types.ModuleType) else ""
+    if isinstance(binding, ast.ImportFrom):
+        origin = origin or binding.module or ""
+    return origin.partition(".")[0] == "torch" and not re.search(
+        r"config|backends\.", f"{origin}.{ast.unparse(target)}"
+    )

@@ -1,0 +1,120 @@
+"""Run the user's file in this worker, as `python` would."""
+
+from __future__ import annotations
+
+import os
+import random
+import sys
+import traceback
+import types
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from reprokit import compat
+from reprokit.errors import CannotTest
+from reprokit.load.events import Ended, ScriptJob
+from reprokit.load.interceptor import Interceptor
+from reprokit.load.target import Target
+from reprokit.outcome import EAGER
+from reprokit.runtime import exceptions
+
+_MODEL_FILES = (
+    "Call torch.compile in it, define `model` and `inputs`, or name a function that returns both: file.py:factory."
+)
+
+
+def run_script(job: ScriptJob) -> Ended:
+    target = job.target
+    os.chdir(target.cwd)
+    interceptor = Interceptor(job)
+    _seed(job.options.seed)
+    source = target.path.read_bytes()
+    drives_itself = not target.factory and not (target.is_repro and b"torch.compile(" not in source)
+    module = types.ModuleType("__main__" if drives_itself else "target")
+    module.__file__ = str(target.path)
+    sys.modules["__main__"] = sys.modules[module.__name__] = module
+    sys.argv = [target.name, *target.arguments, *["--once"] * target.is_repro]
+    sys.path.insert(0, str(target.path.resolve().parent))
+
+    ended = _attempt(target, lambda: exec(compile(source, target.path, "exec", dont_inherit=True), vars(module)))
+    if interceptor.calls:
+        return ended
+    drive = _driver(target, vars(module))
+    if drive is None and not ended.failure:
+        raise CannotTest(_nothing_compiled(target, interceptor.sites))
+    return _attempt(target, drive) if drive else ended
+
+
+def _seed(seed: int) -> None:
+    """So that every run of the script makes the same calls."""
+    random.seed(seed)
+    torch.manual_seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed % 2**32)
+
+
+def _attempt(target: Target, action: Callable[[], Any]) -> Ended:
+    try:
+        action()
+    except CannotTest:
+        raise
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit) and not error.code:
+            return Ended()
+        frames = traceback.extract_tb(error.__traceback__)
+        in_backward = any(
+            frame.name in ("backward", "grad") and frame.filename.startswith(compat.TORCH_FOLDER) for frame in frames
+        )
+        failure = exceptions.describe(error, EAGER)
+        lines = [frame.lineno for frame in frames if frame.filename == str(target.path)]
+        where = f"{target.name}, line {lines[-1]}" if lines else target.name
+        return Ended(replace(failure, phase="backward" if in_backward else "forward"), where)
+    return Ended()
+
+
+def _driver(target: Target, names: dict[str, Any]) -> Callable[[], Any] | None:
+    """For a file that makes no compiled call itself, the call to make."""
+    if target.factory:
+        if not callable(names.get(target.factory)):
+            return None
+        return lambda: _call_compiled(*_model_and_inputs(target, names[target.factory]()))
+    if target.is_repro and {"run", "Repro"} <= names.keys():
+        return lambda: names["run"](torch.compile(names["Repro"]()))
+    inputs = next((names[key] for key in ("inputs", "args") if _are_inputs(names.get(key))), None)
+    if callable(names.get("model")) and inputs is not None:
+        return lambda: _call_compiled(names["model"], inputs)
+    if {"Model", "get_inputs"} <= names.keys():
+        return lambda: _call_compiled(names["Model"](*names.get("get_init_inputs", tuple)()), names["get_inputs"]())
+    return None
+
+
+def _are_inputs(value: Any) -> bool:
+    return isinstance(value, (tuple, list, dict, torch.Tensor))
+
+
+def _model_and_inputs(target: Target, made: Any) -> tuple[Any, Any]:
+    if not (isinstance(made, (tuple, list)) and len(made) >= 2 and callable(made[0])):
+        raise CannotTest(f"{target.factory}() returned a {type(made).__name__}. It must return (model, inputs).")
+    return made[0], made[1] if len(made) == 2 else made[1:]
+
+
+def _call_compiled(model: Any, inputs: Any) -> None:
+    already = hasattr(getattr(model, "forward", model), "stands_in") or compat.compiled_in_place(model)
+    compiled = model if already else torch.compile(model)
+    if isinstance(inputs, dict):
+        compiled(**inputs)
+    else:
+        compiled(*(inputs if isinstance(inputs, (tuple, list)) else [inputs]))
+
+
+def _nothing_compiled(target: Target, sites: int) -> str:
+    if target.factory:
+        return f"{target.name} has no function {target.factory}. Name one that returns (model, inputs)."
+    if os.environ.get("TORCHDYNAMO_DISABLE") == "1":
+        return "TORCHDYNAMO_DISABLE=1 turns torch.compile off. Unset it."
+    if sites:
+        return f"{target.name} uses torch.compile but never calls the result, so nothing is compiled. Call it."
+    return f"{target.name} has nothing to compile. {_MODEL_FILES}"

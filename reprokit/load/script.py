@@ -1,0 +1,182 @@
+"""The supervisor's side of one run of the user's script."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from reprokit.case import Call, Case
+from reprokit.errors import CannotTest
+from reprokit.execution.lab import FIRST_TIMEOUT, Lab, death_as_divergence
+from reprokit.execution.process import Died, TimedOut
+from reprokit.graph import Ref
+from reprokit.load import events
+from reprokit.load.events import ScriptJob
+from reprokit.observation import Observation
+from reprokit.outcome import EAGER, Divergence
+
+
+@dataclass
+class CompiledCall:
+    number: int
+    backend: str
+    inputs: str
+    where: str
+    result: Observation | Divergence | None = None
+    backward: bool = False  # a gradient reached one of its inputs or graphs
+    graph_failed: bool = False
+
+    @property
+    def failure(self) -> Divergence | None:
+        return self.result if isinstance(self.result, Divergence) else None
+
+
+@dataclass
+class RecordedGraph:
+    template: Case | str
+    calls: list[Call] = field(default_factory=list)
+    positions: list[tuple[int, int]] = field(default_factory=list)  # (compiled call, order) of each call
+    returned: int = 0
+    mutated: set[str] = field(default_factory=set)
+    differentiable: set[int] = field(default_factory=set)
+    reached: set[int] = field(default_factory=set)
+
+    def case(self) -> Case:
+        assert isinstance(self.template, Case)
+        graph = self.template.graph
+        unreached = {graph.outputs[index] for index in self.differentiable - self.reached if self.reached}
+        case = self.template.with_calls(self.calls).with_settings(
+            backward=bool(self.reached),
+            no_gradient=tuple(sorted(out.name for out in unreached if isinstance(out, Ref))),
+        )
+
+        # Autograd forbids changing a leaf in place. Any other input becomes one, so that its gradient can be read.
+        return case.map_tensors(lambda name, tensor: replace(tensor, leaf=tensor.leaf or name not in self.mutated))
+
+
+class ScriptRun:
+    """Starts paused. `advance` lets the script go on until it pauses or ends."""
+
+    def __init__(self, lab: Lab, job: ScriptJob, show_output: Callable[[str], None] | None = None) -> None:
+        self.lab, self.job, self._show_output = lab, job, show_output
+        self.calls: list[CompiledCall] = []
+        self.graphs: dict[int, RecordedGraph] = {}
+        self.cases: list[Case | str] = []
+        self.notes: list[str] = []
+        self.ops = 0
+        self.ended: events.Ended | None = None
+        self._worker: Any = None
+        self._pump: threading.Thread | None = None
+        self._order = 0
+
+    def __enter__(self) -> ScriptRun:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        if self._worker:
+            self._worker.stop()
+        if self._pump:
+            self._pump.join(1)
+
+    def advance(self, until: int | None = None) -> None:
+        if self.ended:
+            return
+        if self._worker:
+            self._worker.send(until)
+        else:
+            self._start(replace(self.job, until=until))
+        try:
+            timeout = self.lab.options.timeout or FIRST_TIMEOUT
+            answer = self._worker.result(timeout, self._take, self.lab.stop.is_set)
+        except (Died, TimedOut) as death:
+            answer = self._died(death)
+        if isinstance(answer, events.EnvChanged):
+            self.stop()
+            self.job, self._worker = replace(self.job, env=answer.env), None
+            self.advance(until)
+        elif isinstance(answer, events.Ended):
+            self.ended = answer
+            self.stop()
+
+    def forget_window(self) -> None:
+        for graph in self.graphs.values():
+            graph.calls, graph.positions, graph.returned = [], [], 0
+        for call in self.calls:
+            call.result = None
+
+    def _start(self, job: ScriptJob) -> None:
+        if self._show_output:
+            reading, output = os.pipe()
+            self._pump = threading.Thread(target=_pump, args=(reading, self._show_output), daemon=True)
+            self._pump.start()
+        else:
+            output = os.open(os.devnull, os.O_WRONLY)
+        try:
+            # Never from the warm nursery: the script meets torch as it does under `python`.
+            self._worker, _ = self.lab.pool.fork(job.env, output, False, {})
+        finally:
+            os.close(output)
+        self._worker.send(("reprokit.load.runner:run_script", job))
+
+    def _died(self, death: Died | TimedOut) -> events.Ended:
+        inside_call = death.during is not None and death.during.phase is not None
+        if isinstance(death, Died) and death.killed_from_outside:
+            raise CannotTest(f"{self.job.target.name} was ended by {death.cause}. If memory ran out, free some.")
+        if isinstance(death, Died) and death.status == 0 and not inside_call:
+            return events.Ended()
+        failure = death_as_divergence(EAGER, death)
+        if inside_call:
+            self.calls[-1].result = failure
+            return events.Ended()
+        return events.Ended(failure, self.job.target.name)
+
+    def _take(self, event: Any) -> None:
+        match event:
+            case events.CallStarted(backend, inputs, where):
+                self.calls.append(CompiledCall(len(self.calls), backend, inputs, where))
+            case events.CallEnded(result):
+                self.calls[-1].result = result
+            case events.GradientSeen(number, path, gradient):
+                call = self.calls[number]
+                call.backward = True
+                if isinstance(call.result, Observation):
+                    call.result.gradients.setdefault(path, gradient)
+            case events.GraphFound(number, str(reason)):
+                self.graphs[number] = RecordedGraph(reason, positions=[self._position()])
+            case events.GraphFound(number, case):
+                self.graphs[number] = RecordedGraph(case)
+            case events.GraphCalled(number, values):
+                self.graphs[number].calls.append(values)
+                self.graphs[number].positions.append(self._position())
+                self.calls[-1].graph_failed = True  # until it returns
+            case events.GraphReturned(number, mutated, differentiable):
+                graph = self.graphs[number]
+                graph.returned += 1
+                graph.mutated |= mutated
+                graph.differentiable |= differentiable
+                self.calls[-1].graph_failed = False
+            case events.BackwardReached(number, output):
+                self.graphs[number].reached.add(output)
+                self.calls[-1].backward = True
+            case events.CaseFound(case):
+                self.cases.append(case)
+            case events.OpReached(count):
+                self.ops = count
+            case events.Note(text) if text not in self.notes:
+                self.notes.append(text)
+
+    def _position(self) -> tuple[int, int]:
+        self._order += 1
+        return len(self.calls) - 1, self._order
+
+
+def _pump(descriptor: int, show: Callable[[str], None]) -> None:
+    with open(descriptor, errors="replace") as lines:
+        while line := lines.readline(2**16):
+            show(line)

@@ -1,0 +1,119 @@
+"""One use of torch.compile in a script: its settings, and the code that its cases must carry."""
+
+from __future__ import annotations
+
+import ast
+import importlib
+import sys
+from functools import cached_property
+from typing import Any
+
+from reprokit import compat
+from reprokit.case import Call, Case, Settings, Source
+from reprokit.errors import CannotTest, Unsupported
+from reprokit.execution import channel
+from reprokit.graph import Code, Graph
+from reprokit.load.ambient import Ambient, with_current_modes
+from reprokit.load.definitions import Definitions
+from reprokit.load.events import Note, ScriptJob
+from reprokit.load.project import Project, Scope, parse
+from reprokit.load.registrations import carry_registrations, import_packages
+from reprokit.outcome import EAGER, ladder, stage_of_backend
+
+_TORCH_NAMESPACES = ("aten", "prims", "prim", "higher_order", "inductor", "quantized", "mkldnn", "profiler")
+
+
+def chosen_backend(spec: str, cwd: str) -> Any:
+    """What --backend names: a registered name, or module:function."""
+    module, _, function = spec.partition(":")
+    if not function:
+        return spec
+    sys.path.append(cwd)
+    try:
+        return getattr(importlib.import_module(module.removesuffix(".py")), function)
+    except (ImportError, AttributeError) as error:
+        raise CannotTest(f"--backend {spec} cannot be loaded ({error}). Check the module and the name.") from None
+
+
+class Site:
+    def __init__(
+        self, job: ScriptJob, project: Project, ambient: Ambient, backend: Any, options: dict[str, Any]
+    ) -> None:
+        self.job, self.project, self.ambient = job, project, ambient
+        self.scopes = project.live_scopes()
+        self.backend, self.mode, self.options = compat.unwrap_backend(backend)
+        self.overridden = job.options.backend is not None and job.options.backend != self.backend
+        if job.options.backend and self.overridden:
+            self.backend, self.mode, self.options = chosen_backend(job.options.backend, str(job.target.cwd)), None, {}
+        self.fullgraph = bool(options.get("nopython"))
+        self.dynamic = options.get("dynamic") if job.options.dynamic is None else job.options.dynamic
+
+    @cached_property
+    def stage(self) -> str:
+        if isinstance(self.backend, str):
+            if compat.find_backend(self.backend) is None:
+                raise CannotTest(
+                    f"no backend is registered as {self.backend!r}. Check the name, or use module:function."
+                )
+            return stage_of_backend(self.backend)
+        name = getattr(self.backend, "__name__", type(self.backend).__name__)
+        if compat.find_backend(name) is self.backend:
+            self.backend = name
+            return stage_of_backend(name)
+        return f"{name}_backend" if name in (EAGER, *ladder("inductor")) else name
+
+    def definitions(self) -> Definitions:
+        definitions = Definitions(self.project, self.project.live_scopes() or self.scopes)
+        carry_registrations(definitions)
+        definitions.scopes = [*self.scopes, *definitions.scopes]
+        return definitions
+
+    def case(self, program: Graph | Source, calls: list[Call], definitions: Definitions, dynamic: bool | None) -> Case:
+        """Under the modes and config that hold right now."""
+        settings = Settings(
+            backend=self.stage,
+            backend_code=None if isinstance(self.backend, str) else self._backend_code(definitions),
+            mode=self.mode,
+            options={key: _option(definitions, value) for key, value in self.options.items()},
+            fullgraph=self.fullgraph,
+            dynamic=dynamic,
+            seed=self.job.options.seed,
+            env=self.job.env,
+        )
+        config = self.ambient.changes(definitions.spell, lambda text: channel.emit(Note(text)))
+        if self._needs_packages(program):
+            import_packages(definitions)
+        case = Case(program, (), with_current_modes(settings), (*definitions.statements, *config))
+        return case.with_calls(calls)
+
+    def _needs_packages(self, program: Graph | Source) -> bool:
+        if isinstance(program, Source):
+            return True
+        paths = (node.target.split(".") for node in program.all_nodes())
+        if any(path[:2] == ["torch", "ops"] and path[2] not in _TORCH_NAMESPACES for path in paths):
+            return True
+        registered = compat.find_backend(self.backend) if isinstance(self.backend, str) else None
+        return registered is not None and not getattr(registered, "__module__", "").startswith("torch.")
+
+    def _backend_code(self, definitions: Definitions) -> str:
+        try:
+            return definitions.spell(self.backend)
+        except Unsupported:
+            # An object that was made on the spot, as in backend=aot_autograd(fw_compiler=f).
+            for scope in self.scopes[:1]:
+                if expression := _backend_argument(scope):
+                    return definitions.source(expression, scope)
+            raise
+
+
+def _option(definitions: Definitions, value: Any) -> Any:
+    return value if type(value) in (bool, int, float, str) else Code(definitions.spell(value))
+
+
+def _backend_argument(scope: Scope) -> ast.expr | None:
+    for node in ast.walk(parse(scope.file)):
+        if isinstance(node, ast.Call) and node.lineno <= scope.line <= (node.end_lineno or 0):
+            given = [keyword.value for keyword in node.keywords if keyword.arg == "backend"]
+            if given or (ast.unparse(node.func).endswith("optimize") and node.args):
+                return (given or node.args)[0]
+    return None

@@ -1,0 +1,1 @@
+"""Make a failing case smaller. Passes propose edits; the reducer alone decides."""

@@ -1,0 +1,103 @@
+"""Write a case out as a repro, and prove that the file fails as claimed."""
+
+from __future__ import annotations
+
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from reprokit import render
+from reprokit.case import Case
+from reprokit.execution.lab import Lab
+from reprokit.execution.verify import PlainRun, run_alone
+from reprokit.minify.explain import Explanation
+from reprokit.minify.output import Output
+from reprokit.outcome import BUILTIN_STAGES, EAGER, FAKE, Divergence
+from reprokit.report import Report
+
+_MISS_CHANCE = 0.01
+_MAX_ATTEMPTS = 40
+_DOUBTFUL_RUNS = 4
+_COLD_START = 40  # seconds that a first Inductor compilation may take with an empty cache
+_START_UP = 300
+
+Rate = tuple[int, int]  # failures, runs
+
+
+def attempts_for(rate: Rate | None, miss_chance: float = _MISS_CHANCE) -> int:
+    """How many tries it takes to see the failure almost surely."""
+    if rate is None:
+        return 1
+    chance = max(rate[0], 0.5) / (rate[1] + 1)  # on the careful side
+    return min(math.ceil(math.log(miss_chance) / math.log(1 - chance)), _MAX_ATTEMPTS)
+
+
+@dataclass
+class Shipper:
+    lab: Lab
+    output: Output
+    timeout: float
+    eager_raises: bool
+    problem: str = ""  # why the last verification failed
+
+    def text(self, case: Case, failure: Divergence, explanation: Explanation, rate: Rate | None) -> str:
+        machine = self.lab.machine
+        device = machine.gpus[0] if case.uses_cuda else f"CPU ({machine.cpu})"
+        header = [f"{failure.label} with torch {machine.torch} on {device}", failure.message]
+        header += [f"needs: {'; '.join(explanation.needs)}"] * bool(explanation.needs)
+        header += [f"does not matter: {', '.join(explanation.irrelevant)}"] * bool(explanation.irrelevant)
+        header += [f"shows in {rate[0]} of {rate[1]} runs"] if rate else []
+        builds_kernels = (
+            failure.stage not in (EAGER, FAKE, *BUILTIN_STAGES[:-1]) and "inductor" in f"{failure.stage} {case.setup}"
+        )
+        watchdog = (self.lab.options.timeout or self.timeout) + (_COLD_START if builds_kernels else 5)
+        return render.repro(
+            case, failure, header, watchdog=watchdog, attempts=attempts_for(rate), eager_raises=self.eager_raises
+        )
+
+    def write(self, case: Case, failure: Divergence, explanation: Explanation, rate: Rate | None) -> list[Path]:
+        return self.output.write_repro(self.lab, case, self.text(case, failure, explanation, rate))
+
+    def verify(
+        self, case: Case, failure: Divergence, explanation: Explanation, rate: Rate | None
+    ) -> tuple[bool, Rate | None]:
+        """Whether the written file reproduces. Plain runs can show it to be flaky where forked workers did not."""
+        files = self.write(case, failure, explanation, rate)
+        with ThreadPoolExecutor(self.lab.jobs_for(case)) as threads:
+            first = threads.submit(self._run, files, rate)
+            compiles = failure.stage not in (EAGER, FAKE)
+            if compiles and (off := threads.submit(self._run, files, None, True).result()).status != 0:
+                return self._refuse("it also fails with the compiler turned off", off), rate
+            runs = [first.result()]
+            # What damaged memory does depends on the process, and all workers are forks of one.
+            by_chance = failure.signature.exception == "memory error" and failure.stage not in (
+                EAGER,
+                FAKE,
+                *BUILTIN_STAGES[:-1],
+            )
+            if rate is None and (by_chance or not runs[0].shows(failure)):
+                runs += threads.map(lambda _: self._run(files, None), range(_DOUBTFUL_RUNS - 1))
+        shown = sum(run.shows(failure) for run in runs)
+        if 0 < shown < len(runs):
+            return self.verify(case, failure, explanation, (shown, len(runs)))
+        return bool(shown) or self._refuse("it does not show the failure under plain python", runs[0]), rate
+
+    def _run(self, files: list[Path], rate: Rate | None, compiler_off: bool = False) -> PlainRun:
+        return run_alone(self.lab, files, (_START_UP + self.timeout) * attempts_for(rate), compiler_off=compiler_off)
+
+    def _refuse(self, reason: str, run: PlainRun) -> bool:
+        last_line = run.output.strip().rpartition("\n")[2][:200]
+        self.problem = f"{reason} (status {run.status}{': ' * bool(last_line)}{last_line})"
+        return False
+
+
+def write_documents(output: Output, report: Report) -> None:
+    reduction = report.reduction
+    if reduction and reduction.verified and report.verdict and report.table and report.table.case:
+        values = {"report": report, "verdict": report.verdict, "reduction": reduction, "has_data": output.data.exists()}
+        ops = list(dict.fromkeys(op for ops, _ in report.origins for op in ops.split(", ") if op))
+        output.write("issue.md", render.fill("issue.md", ops=ops, cuda=report.table.case.uses_cuda, **values))
+        output.write("test_repro.py", render.fill("test_repro.py", **values))
+    output.write("report.json", json.dumps(report.as_json(), indent=2) + "\n")

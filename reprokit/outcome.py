@@ -1,0 +1,125 @@
+"""What a stage did with a case, and what makes two failures the same one."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+EAGER, FAKE, DYNAMO, INDUCTOR = "eager", "fake", "dynamo", "inductor"
+BUILTIN_STAGES = (DYNAMO, "aot_eager", "aot_eager_decomp_partition", INDUCTOR)
+NUMERIC_KINDS = ("values", "mutation", "gradients")
+
+# A corrupt heap ends in any of these, by chance.
+_MEMORY_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS")
+
+
+@dataclass(frozen=True)
+class Signature:
+    stage: str
+    kind: str
+    exception: str
+    frame: str
+    gist: str
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The expression, over `args` and `outputs`, by which a repro sees a difference."""
+
+    expression: str
+    tolerance: tuple[float, float] | None = None  # (rtol, atol); None compares with ==
+
+
+@dataclass(frozen=True)
+class Divergence:
+    stage: str
+    kind: str
+    message: str
+    call: int = 0
+    phase: str = "forward"
+    exception: str = ""  # the root exception's type, or the signal
+    frame: str = ""  # where the root exception was raised
+    gist: str = ""  # what stays the same while the case shrinks
+    marker: str = ""  # text by which a repro knows this exception from others
+    detail: str = ""  # the exception's whole text
+    op: str | None = None
+    line: int | None = None  # the statement of `forward` that the failure points at
+    probe: Probe | None = None
+    severity: float = field(default=0.0, compare=False)  # the error over what rounding explains
+    aligned_rng: bool = False  # seen with Inductor drawing eager's random numbers
+    builds: int | None = None  # kernel modules that Inductor had loaded when it raised while compiling
+
+    @property
+    def signature(self) -> Signature:
+        exception = "memory error" if self.exception in _MEMORY_SIGNALS else self.exception
+        return Signature(self.stage, self.kind, exception, self.frame, self.gist)
+
+    @property
+    def label(self) -> str:
+        return f"{self.stage}/{self.kind}"
+
+    @property
+    def renderable(self) -> bool:
+        """Whether a repro has a way to see it. A fake mismatch inside a graph may not reach the outputs."""
+        return self.kind in ("crash", "timeout") or bool(self.probe or self.marker)
+
+    def matches(self, pattern: str | None) -> bool:
+        return pattern is None or re.search(pattern, f"{self.message}\n{self.detail}") is not None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`status` is ok, diverged, unsupported or skipped. The first of `divergences` has precedence."""
+
+    stage: str
+    status: str
+    divergences: tuple[Divergence, ...] = ()
+    message: str | None = None
+    seconds: float = 0.0
+    uses_rng: bool = False
+
+    @classmethod
+    def diverged(cls, *divergences: Divergence, seconds: float = 0.0) -> Outcome:
+        return cls(divergences[0].stage, "diverged", divergences, divergences[0].message, seconds)
+
+    @property
+    def divergence(self) -> Divergence | None:
+        return self.divergences[0] if self.divergences else None
+
+
+def ladder(backend: str) -> tuple[str, ...]:
+    """The stages up to the target's backend."""
+    if backend in BUILTIN_STAGES:
+        return (EAGER, FAKE, *BUILTIN_STAGES[: BUILTIN_STAGES.index(backend) + 1])
+    return (EAGER, FAKE, *BUILTIN_STAGES[:-1], backend)
+
+
+def stage_of_backend(name: str) -> str:
+    return DYNAMO if name == "eager" else name
+
+
+_NOISE = [
+    (r"(?:[\w.~-]*/)+[\w.+-]+", "PATH"),
+    (r"0x[0-9a-fA-F]+", "N"),
+    (r"\b(?:cuda|cpu)(?::\d+)?\b", "DEVICE"),
+    (r"\b(?:torch\.)?(?:b?float|u?int|complex)\d+\b", "DTYPE"),
+    (r"\b[A-Za-z_]\w*?\d\w*", "NAME"),  # buf3, s27, arg0_1, tmp_acc0
+    (r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?|\b(?:inf|nan)\b", "N"),
+    (r"[(\[](?:[Nx*+/,\s-]|NAME)*[)\]]", "(N)"),
+    (r"N(?:[x,]\s*N)+", "N"),
+]
+
+
+def gist(message: str) -> str:
+    """The message without buffer names, symbols, sizes and paths."""
+    # A printed tensor or IR node runs on with details of its own, so the gist ends where one starts.
+    text = re.split(r"\b(?:FakeTensor|FunctionalTensor|tensor|TensorBox|StorageBox)\(", message)[0]
+    for pattern, replacement in _NOISE:
+        text = re.sub(pattern, replacement, text)
+    return " ".join(text.split())[:200]
+
+
+def marker(message: str) -> str:
+    """The longest stretch of the message that no size, name or path can change."""
+    stretches = re.split(r"\S*[\d/]\S*|[^ -~]", message)
+    return max((stretch.strip() for stretch in stretches), key=len)[:60].strip()

@@ -1,0 +1,14 @@
+"""What a run tells whoever watches it. This base shows nothing."""
+
+from __future__ import annotations
+
+
+class Progress:
+    def step(self, text: str) -> None:
+        """The run has moved on to another task."""
+
+    def reducing(self, size: dict[str, int], queries: int, current_pass: str) -> None:
+        """The reducer has had an answer."""
+
+    def target_output(self, line: str) -> None:
+        """The user's script has printed a line."""

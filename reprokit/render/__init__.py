@@ -1,0 +1,187 @@
+"""Cases as text. A query and the shipped repro are rendered from the same templates."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import jinja2
+
+from reprokit.case import Case, Source
+from reprokit.graph import Code, Ref
+from reprokit.outcome import DYNAMO, EAGER, FAKE, Divergence, Probe
+from reprokit.render.expressions import Expressions, quote
+from reprokit.render.forward import spell_forward
+from reprokit.render.inputs import data_name, spell_call
+from reprokit.render.text import code_block, comment, inline_code, public, table_cell, without_secrets
+from reprokit.tensors import Recorded
+
+REPRO_FORMAT = 1
+REPRO_MARK = "# reprokit repro, format "
+ALIGN_RNG = "torch._inductor.config.fallback_random = True"
+
+_STANDARD_MODULES = ("faulthandler", "math", "operator", "os", "pathlib", "subprocess", "sys", "threading")
+_TORCH_IMPORTS = {
+    "rand_strided(": "from torch._dynamo.testing import rand_strided",
+    "FakeTensorMode(": "from torch._subclasses import FakeTensorMode",
+    "tree_leaves(": "from torch.utils._pytree import tree_leaves",
+    "tree_map_only(": "from torch.utils._pytree import tree_map_only",
+}
+# `import torch` does not load these.
+_LAZY_MODULES = ("torch._inductor.config", "torch._functorch.config", "torch.utils.checkpoint", "torch.nn.attention")
+
+
+@dataclass(frozen=True)
+class Runnable:
+    """The repro's text as a worker runs it: all but the comparison at its end."""
+
+    setup: str
+    body: str
+    calls: int
+    varies: bool  # whether `run` takes the number of the call
+    cuda: bool
+    env: tuple[tuple[str, str], ...]
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("reprokit"),
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters.update(
+        quote=quote,
+        comment=comment,
+        public=public,
+        without_secrets=without_secrets,
+        cell=table_cell,
+        inline_code=inline_code,
+        code_block=code_block,
+    )
+    return environment
+
+
+def fill(template: str, **values: Any) -> str:
+    return _templates().get_template(f"{template}.j2").render(**values)
+
+
+def runnable(case: Case) -> Runnable:
+    body = _program(case, None)
+    setup = "\n".join(["import torch", *_imports_for("\n".join(_setup(case))), *_setup(case)]) if case.setup else ""
+    body = "\n".join(["import torch", *_imports_for(body), body])
+    return Runnable(setup, body, len(case.calls), len(case.distinct_calls) > 1, case.uses_cuda, case.settings.env)
+
+
+def compile_call(case: Case, stage: str) -> str:
+    settings = case.settings
+    kwargs: dict[str, Any] = {}
+    if stage == settings.backend and settings.backend_code:
+        kwargs["backend"] = Code(settings.backend_code)
+    elif stage != "inductor":
+        kwargs["backend"] = "eager" if stage == DYNAMO else stage
+    if stage == settings.backend:
+        kwargs.update({key: value for key, value in (("mode", settings.mode), ("options", settings.options)) if value})
+    if settings.fullgraph:
+        kwargs["fullgraph"] = True
+    if settings.dynamic is not None:
+        kwargs["dynamic"] = settings.dynamic
+    return Expressions().call("torch.compile", (Code("Repro()"),), kwargs)
+
+
+def data_names(case: Case) -> list[str]:
+    """What the repro reads from inputs.pt."""
+    return sorted({data_name(tensor) for _, tensor in case.all_tensors() if isinstance(tensor.data, Recorded)})
+
+
+def repro(
+    case: Case,
+    failure: Divergence,
+    header: list[str],
+    *,
+    watchdog: float = 60,
+    attempts: int = 1,
+    eager_raises: bool = False,
+) -> str:
+    """The standalone script. It starts itself up to `attempts` times, for a failure that shows only sometimes."""
+    calls = failure.call + 1
+    last = f", {failure.call}" if len(case.distinct_calls) > 1 else ""
+    check = fill(
+        "check.py",
+        failure=failure,
+        subject={EAGER: "Repro()", FAKE: "on_fake_tensors"}.get(failure.stage, "compiled"),
+        compile_call=None if failure.stage in (EAGER, FAKE) else compile_call(case, failure.stage),
+        align_rng=ALIGN_RNG if failure.aligned_rng else None,
+        earlier_calls=0 if failure.stage in (EAGER, FAKE) else calls - 1,
+        earlier=", call" if last else "",
+        last=last,
+        cuda=case.uses_cuda,
+        watchdog=round(watchdog),
+        attempts=attempts,
+        eager_raises=eager_raises,
+    )
+    program = _program(case, failure.probe)
+    definitions = [text for text in _setup(case, without="import")]
+    imports = _imports_for("\n".join([*definitions, program, check, "sys.", "os." * bool(case.settings.env)]))
+    imports += ["import pathlib"] * bool(data_names(case))
+    standard = sorted({line for line in imports if "torch" not in line})
+    wanted = [statement.text for statement in case.setup if statement.role == "import"]
+    return fill(
+        "repro.py",
+        mark=f"{REPRO_MARK}{REPRO_FORMAT}",
+        header=header,
+        env=case.settings.env,
+        standard_imports=standard,
+        imports=[line for line in dict.fromkeys(["import torch", *imports, *wanted]) if line not in standard],
+        definitions=definitions,
+        has_data=bool(data_names(case)),
+        program=program,
+        check=check,
+    )
+
+
+def _setup(case: Case, without: str | None = None) -> list[str]:
+    ordered = sorted(case.setup, key=lambda statement: statement.role != "import")
+    return [statement.text for statement in ordered if statement.role != without]
+
+
+def _imports_for(text: str) -> list[str]:
+    lines = [f"import {name}" for name in _STANDARD_MODULES if re.search(rf"(?<![\w.]){name}\.", text)]
+    lines += [f"import {name}" for name in _LAZY_MODULES if f"{name}." in text]
+    return lines + [line for use, line in _TORCH_IMPORTS.items() if use in text]
+
+
+def _program(case: Case, probe: Probe | None) -> str:
+    forward, settings = spell_forward(case), case.settings
+    calls = [
+        (indices, spell_call(forward.function.parameters, case.calls[first]))
+        for first, indices in case.distinct_calls.items()
+    ]
+    contexts = [f"torch.{settings.grad_mode}()"] * (settings.grad_mode != "enable_grad")
+    contexts += [f"torch.autocast({quote(device)}, dtype=torch.{dtype})" for device, dtype in settings.autocast]
+    return fill(
+        "program.py",
+        forward=forward,
+        calls=calls,
+        seed=settings.seed,
+        contexts=contexts,
+        backward=_differentiated(case) if settings.backward else None,
+        rebuilds=any("rebuild(" in line for _, lines in calls for line in lines),
+        cuda=case.uses_cuda,
+        result=probe.expression if probe else "outputs",
+    )
+
+
+def _differentiated(case: Case) -> str:
+    """The outputs that the backward pass starts from."""
+    if isinstance(case.program, Source):
+        return "tree_leaves(outputs)"
+    if not case.settings.no_gradient:
+        return "outputs"
+    skipped = [Ref(name) for name in case.settings.no_gradient]
+    return str([f"outputs[{i}]" for i, out in enumerate(case.graph.outputs) if out not in skipped]).replace("'", "")

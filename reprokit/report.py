@@ -1,0 +1,138 @@
+"""The result of a command, and its JSON form."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import reprokit
+from reprokit.case import Case, Source
+from reprokit.classify import Classification
+from reprokit.execution.jobs import Machine
+from reprokit.graph import Location
+from reprokit.outcome import EAGER, FAKE, Divergence
+
+SCHEMA = 1
+
+
+@dataclass
+class Reduction:
+    before: dict[str, int]
+    after: dict[str, int]
+    queries: int
+    graph_queries: int  # until the last op was gone
+    repro: Path
+    text: str
+    verified: bool = False
+    complete: bool = False  # it reached a fixed point
+    needs: tuple[str, ...] = ()
+    irrelevant: tuple[str, ...] = ()
+    rate: tuple[int, int] | None = None  # (failures, runs), for a failure that shows only sometimes
+    has_recorded_values: bool = False
+    other_failures: list[Divergence] = field(default_factory=list)
+
+
+@dataclass
+class Report:
+    table: Classification | None = None
+    where: str | None = None
+    calls: int = 0
+    graphs: int = 0
+    other_findings: list[Divergence] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    machine: Machine | None = None
+    reduction: Reduction | None = None
+    seconds: float = 0.0
+    error: str | None = None  # why the status is 125
+    interrupted: bool = False
+
+    @property
+    def verdict(self) -> Divergence | None:
+        return self.table.verdict if self.table else None
+
+    @property
+    def findings(self) -> list[Divergence]:
+        found = [*(self.table.findings if self.table else ()), *self.other_findings]
+        return list({divergence.signature: divergence for divergence in reversed(found)}.values())[::-1]
+
+    @property
+    def likely_cause(self) -> Divergence | None:
+        """A fake mismatch that is still there in the minified case."""
+        if not (self.table and self.verdict and self.reduction) or self.verdict.stage in (EAGER, FAKE):
+            return None
+        return self.table.outcome(FAKE).divergence
+
+    @property
+    def origins(self) -> list[tuple[str, Location]]:
+        """The user's lines: of the ops that remain, or of the one that a failure points at."""
+        case = self.table and self.table.case
+        if not case or not self.verdict:
+            return []
+        return (
+            _origins(case, None)
+            if self.reduction
+            else _origins(case, self.verdict.line) * (self.verdict.line is not None)
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        verdict, outcomes = self.verdict, self.table.outcomes if self.table else ()
+        result: dict[str, Any] = {
+            "schema": SCHEMA,
+            "verdict": verdict and {**_finding(verdict), "phase": verdict.phase, "where": self.where},
+            "stages": [
+                {"stage": o.stage, "status": o.status, "kind": o.divergence and o.divergence.kind, "message": o.message}
+                for o in outcomes
+            ],
+            "findings": list(map(_finding, self.findings)),
+            "source": [{"op": op, **asdict(location)} for op, location in self.origins],
+            "notes": self.notes,
+            "calls": self.calls,
+            "graphs": self.graphs,
+            "error": self.error,
+            "reprokit": reprokit.__version__,
+            "machine": self.machine and {k: v for k, v in asdict(self.machine).items() if k != "free_gpu_bytes"},
+            "seconds": round(self.seconds, 1),
+        }
+        if reduction := self.reduction:
+            result |= {
+                "before": reduction.before,
+                "after": reduction.after,
+                "queries": reduction.queries,
+                "graph_queries": reduction.graph_queries,
+                "verified": reduction.verified,
+                "complete": reduction.complete,
+                "repro": str(reduction.repro),
+                "needs": list(reduction.needs),
+                "does_not_matter": list(reduction.irrelevant),
+                "likely_cause": self.likely_cause and _finding(self.likely_cause),
+                "flaky": reduction.rate and {"failures": reduction.rate[0], "runs": reduction.rate[1]},
+                "has_recorded_values": reduction.has_recorded_values,
+                "other_failures": list(map(_finding, reduction.other_failures)),
+            }
+        return result
+
+
+def _finding(divergence: Divergence) -> dict[str, Any]:
+    return {
+        "stage": divergence.stage,
+        "kind": divergence.kind,
+        "op": divergence.op,
+        "message": divergence.message,
+        "exception": divergence.exception or None,
+    }
+
+
+def _origins(case: Case, line: int | None) -> list[tuple[str, Location]]:
+    program = case.program
+    if isinstance(program, Source):
+        body = program.body if line is None else "".join(program.body.splitlines()[line : line + 1])
+        words = body.replace("return ", "")
+        left = [origin for origin in program.origins if origin.code in body or (words and words in origin.code)]
+        return [("", origin) for origin in left or program.origins[:1]]
+    nodes = list(program.all_nodes()) if line is None else program.nodes[line : line + 1]
+    by_location: dict[Location, list[str]] = {}
+    for node in nodes:
+        if node.location:
+            by_location.setdefault(node.location, []).append(node.op)
+    return [(", ".join(ops), location) for location, ops in by_location.items()]

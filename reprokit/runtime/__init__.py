@@ -1,0 +1,1 @@
+"""Code that runs inside workers and needs torch. The supervisor never imports it."""

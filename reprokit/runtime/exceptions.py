@@ -1,0 +1,96 @@
+"""An exception as a Divergence: its root cause, where it was raised, and the line that it points at."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import traceback
+
+from reprokit import compat
+from reprokit.errors import CannotTest
+from reprokit.outcome import Divergence, gist, marker
+
+_MAX_DETAIL = 8000
+_REMEDIES = {
+    "InvalidCxxCompiler": "Install a C++ compiler, or point CXX at one.",
+    "InvalidBackend": "Name a registered backend, or give it as module:function.",
+    "OutOfMemoryError": "Free memory on the device, or pass --jobs 1.",
+    "MemoryError": "Free memory, or pass --jobs 1.",
+}
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """Follow the chain for as long as the outer exception only repeats the inner one."""
+    seen = {id(error)}
+    while True:
+        inner = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
+        if not isinstance(inner, BaseException) or id(inner) in seen:
+            return error
+        first_line = str(inner).strip().partition("\n")[0] or type(inner).__name__
+        if first_line not in str(error) and repr(inner) not in str(error):
+            return error
+        seen.add(id(inner))
+        error = inner
+
+
+def headline(error: BaseException) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    # A compiler's own complaint comes after its long command line.
+    complaints = [match[0] for line in lines[1:] if (match := re.search(r"(?<=: )(?:fatal )?error: .*", line))]
+    if complaints:
+        return complaints[0]
+    # Triton puts the place first and the reason last.
+    return lines[-1] if re.fullmatch(r"at \d+:\d+:", lines[0]) else lines[0]
+
+
+def describe(error: BaseException, stage: str, call: int = 0, phase: str = "forward") -> Divergence:
+    root = root_cause(error)
+    name, text = type(root).__name__, headline(root)
+    _refuse_setup_problem(root, text)
+    message = f"{name}: {text}" if text else name
+    whole = f"{type(error).__name__}: {error}"
+    markers = (marker(message), marker(text), name, type(error).__name__)
+    lowered = re.search(r"^\s*target: (\w+\.\w+)", whole, re.M)
+    return Divergence(
+        stage,
+        "error",
+        message[:400],
+        call,
+        phase,
+        exception=name,
+        frame=_raising_frame(root),
+        gist=gist(text),
+        marker=next(candidate for candidate in markers if candidate and candidate in whole),
+        detail=whole
+        if len(whole) <= _MAX_DETAIL
+        else f"{whole[: _MAX_DETAIL // 2]}\n...\n{whole[-_MAX_DETAIL // 2 :]}",
+        op=lowered[1] if lowered else None,
+    )
+
+
+def line_in(error: BaseException, filename: str) -> int | None:
+    """The line of `forward` that the traceback, or the compiler's account of the user's code, names."""
+    text = "".join(traceback.format_exception(error))
+    lines = re.findall(rf'File "{re.escape(filename)}", line (\d+), in forward', text)
+    return int(lines[-1]) if lines else None
+
+
+def _raising_frame(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    if not frames:
+        return ""
+    last = frames[-1]
+    # Generated code has a new file name each time.
+    in_torch = last.filename.startswith(compat.TORCH_FOLDER)
+    return f"{os.path.basename(last.filename) if in_torch else ''}:{re.sub(r'_?[0-9]+$', '', last.name)}"
+
+
+def _refuse_setup_problem(error: BaseException, text: str) -> None:
+    name = type(error).__name__
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator: can't allocate" in text:
+        name = "MemoryError"
+    if name in compat.SETUP_ERRORS or name == "MemoryError":
+        raise CannotTest(f"{name}: {text} {_REMEDIES.get(name, '')}".strip()) from None
+    if os.strerror(errno.ENOSPC) in str(error):
+        raise CannotTest("the disk is full. Free some space and run again.") from None

@@ -1,0 +1,62 @@
+"""Worker jobs that run no case: getting ready, describing the machine, and writing a repro's data."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import io
+import platform
+from pathlib import Path
+
+from reprokit.errors import CannotTest
+from reprokit.execution.jobs import Machine
+from reprokit.store import Store, write_atomically
+
+OLDEST_TORCH = "2.11"
+_JOB_MODULES = ("fake_check", "load.runner", "runtime.tracing", "runtime.whole_calls")
+
+
+def preload(_: None) -> bool:
+    """Import what every worker needs, and tell whether there is a GPU."""
+    gc.disable()  # collecting during a long import only costs time
+    try:
+        import torch
+    except Exception as error:
+        raise CannotTest(f"torch cannot be imported ({error}). Install it for this Python.") from None
+    if torch.__version__ < f"{OLDEST_TORCH}.0.dev0":
+        raise CannotTest(f"torch {torch.__version__} is too old: reprokit needs {OLDEST_TORCH} or newer.")
+    from reprokit import compat
+
+    for name in _JOB_MODULES:
+        importlib.import_module(f"reprokit.{name}")
+    compat.load_compiler()
+    compat.build_kernels_atomically()
+    gc.freeze()  # so that forked workers share these pages
+    gc.enable()
+    return bool(torch.cuda.is_available())
+
+
+def describe(with_gpus: bool) -> Machine:
+    import torch
+
+    gpus = range(torch.cuda.device_count() if with_gpus else 0)
+    return Machine(
+        torch=str(torch.__version__),
+        python=platform.python_version(),
+        system=f"{platform.system()} {platform.machine()}",
+        cpu=torch.backends.cpu.get_cpu_capability(),
+        cuda=torch.version.cuda,
+        gpus=tuple(torch.cuda.get_device_name(index) for index in gpus),
+        free_gpu_bytes=torch.cuda.mem_get_info()[0] if gpus else 0,
+    )
+
+
+def save_data(job: tuple[Store, list[str], Path]) -> None:
+    import torch
+
+    from reprokit.runtime.snapshot import StoredData
+
+    store, names, path = job
+    buffer = io.BytesIO()
+    torch.save({name: StoredData(store)[name] for name in names}, buffer)
+    write_atomically(path, buffer.getbuffer())

@@ -1,0 +1,163 @@
+"""Other honest ways to run a program: in float64, and with rounding and open choices falling otherwise."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from reprokit import compat
+from reprokit.runtime.observe import tensors_in
+
+_WIDER = {
+    torch.float16: torch.float64,
+    torch.bfloat16: torch.float64,
+    torch.float32: torch.float64,
+    torch.complex64: torch.complex128,
+}
+_CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
+
+# Honest float32 kernels differ by a few ulps. Half types compute in float32 and round once.
+_ULPS = 8
+_TF32_EPS = 2.0**-11
+
+# These move or choose values and round nothing, so a tie in them is the same tie everywhere.
+_EXACT = frozenset(
+    """abs neg sign sgn clone copy fill zero cat stack index index_select gather scatter embedding where masked_fill
+    masked_select masked_scatter clamp clamp_min clamp_max hardtanh relu threshold maximum minimum fmax fmin max min amax
+    amin aminmax floor ceil round trunc floor_divide remainder fmod copysign nan_to_num constant_pad_nd flip roll repeat
+    tril triu lift_fresh lift_fresh_copy _unsafe_view _unsafe_index full full_like new_full zeros zeros_like new_zeros
+    ones ones_like new_ones scalar_tensor eye hardtanh_backward threshold_backward select_backward slice_backward
+    select_scatter slice_scatter max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d nextafter
+    _local_scalar_dense equal rand rand_like randn randn_like uniform normal bernoulli set resize""".split()  # noqa: SIM905
+)
+_UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+_BREAKS_TIES = ("argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "nanmedian", "mode")
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward")
+
+
+class _Float64(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _CASTS:
+            func = torch.Tensor.double
+        elif func is not torch.Tensor.view:  # there a dtype names a bit pattern
+            args, kwargs = compat.tree_map_only(torch.dtype, lambda dtype: _WIDER.get(dtype, dtype), (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def float64_ops() -> Iterator[None]:
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with _Float64():
+            yield
+    finally:
+        torch.set_default_dtype(default)
+
+
+def widen_in_place(args: Any) -> Any:
+    """Turn the tensors of fresh arguments to float64, keeping their layout and what they share."""
+    buffers: dict[int, tuple[Any, torch.Tensor]] = {}
+    for tensor in tensors_in("", args).values():
+        if tensor.dtype in _WIDER:
+            key = compat.storage_id(tensor)
+            if key not in buffers:
+                flat = tensor.new_empty(0).set_(tensor.untyped_storage())
+                buffers[key] = (flat, flat.to(_WIDER[tensor.dtype]))
+            wide = buffers[key][1].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            tensor.data = wide.conj() if tensor.is_conj() else wide
+    return args
+
+
+class Shaken(compat.TorchDispatchMode):
+    """Move results by a rounding error, fill uninitialised memory, and break ties another way.
+
+    Runs 2k and 2k + 1 move every value in opposite directions, so a nearby threshold is crossed in one of them.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, run: int) -> None:
+        super().__init__()
+        self._run, self._sign = run, 1 - 2 * (run % 2)
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if compat.is_higher_order(func):
+            return compat.tree_map_only(torch.Tensor, self._round_otherwise, func(*args, **kwargs))
+        name = func.overloadpacket.__name__.removesuffix("_")
+        if name in _UNINITIALISED:
+            return self._fill(func(*args, **kwargs))
+        if name in _BREAKS_TIES and (result := self._break_ties_otherwise(func, name, args, kwargs)) is not None:
+            return result
+        if name in _EXACT or func.is_view or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        if name == "_to_copy":
+            result = func(*args, **kwargs)
+            return self._round_otherwise(result) if result.element_size() < args[0].element_size() else result
+        if torch.Tag.pointwise not in func.tags and not compat.mutates_arguments(func):
+            args = tuple(self._as_terms(arg, name) if isinstance(arg, torch.Tensor) else arg for arg in args)
+        return compat.tree_map_only(torch.Tensor, self._round_otherwise, func(*args, **kwargs))
+
+    def _uniform(self, like: torch.Tensor) -> torch.Tensor:
+        """Values in [-1, 1], from a generator of its own so that the program's random numbers stay."""
+        if like.device not in self._generators:
+            self._generators[like.device] = torch.Generator(like.device).manual_seed(self._run // 2)
+        values = torch.rand(
+            like.shape, generator=self._generators[like.device], device=like.device, dtype=torch.float32
+        )
+        return values.mul_(2 * self._sign).sub_(self._sign)
+
+    def _round_otherwise(self, result: torch.Tensor) -> torch.Tensor:
+        if _shakeable(result):
+            narrow = result.element_size() == 2
+            step = torch.finfo(result.dtype).eps * (1 if narrow else _ULPS)
+            moved = (result + result * (self._uniform(result) * step)).to(result.dtype)
+            # A value with a short mantissa, such as 3.0 or 0.25, is almost surely exact.
+            exact = (
+                result == (result.round() if narrow else result.to(torch.bfloat16)) if not result.is_complex() else 0
+            )
+            result.copy_(torch.where(moved.isfinite() & (exact == 0), moved, result))
+        return result
+
+    def _as_terms(self, operand: torch.Tensor, name: str) -> torch.Tensor:
+        """A sum's error grows with its terms, however small the result, so all of them move the same way."""
+        if not _shakeable(operand) or operand.element_size() == 2 or "grid_sampler" in name:
+            return operand
+        eps = torch.finfo(operand.dtype).eps
+        tf32 = name in _PRODUCTS and operand.is_cuda and compat.tf32_allowed(convolution="conv" in name)
+        spread = _TF32_EPS if tf32 and operand.dtype == torch.float32 else eps
+        moved = operand + operand.abs() * (self._uniform(operand) * spread + self._sign * eps)
+        # Kernels may rely on the layout that they were handed.
+        same_layout = torch.empty_strided(operand.shape, operand.stride(), dtype=operand.dtype, device=operand.device)
+        return same_layout.copy_(torch.where(moved.isfinite(), moved, operand))
+
+    def _fill(self, result: torch.Tensor) -> torch.Tensor:
+        if result.layout != torch.strided or result.is_quantized:
+            return result
+        if result.is_floating_point() or result.is_complex():
+            return result.fill_(float("nan") if self._sign > 0 else 123.0)
+        return result.fill_(self._run % 2)  # still a valid index
+
+    def _break_ties_otherwise(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run the op on its input in another order, and map the indices back."""
+        named = compat.named_arguments(func, args, kwargs)
+        if "dim" not in named or named.get("stable") or compat.mutates_arguments(func) or not args[0].dim():
+            return None
+        source, dim = (args[0].flatten(), 0) if named["dim"] is None else (args[0], named["dim"])
+        positions = torch.arange(source.shape[dim], device=source.device)
+        order = positions.flip(0) if self._run == 0 else self._uniform(positions).argsort()
+        result = func(source.index_select(dim, order).reshape(args[0].shape), *args[1:], **kwargs)
+        return order.take(result) if name.startswith("arg") else (result[0], order.take(result[1]))
+
+
+def _shakeable(tensor: torch.Tensor) -> bool:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    overlapping = any(step == 0 and size > 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (tensor.dtype in _WIDER or tensor.dtype in _WIDER.values()) and not overlapping

@@ -1,0 +1,117 @@
+"""Load a case's rendered source into this worker, and run it the way the repro does."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import sys
+import types
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import torch
+
+from reprokit.errors import Unsupported
+from reprokit.observation import Observation
+from reprokit.outcome import Divergence
+from reprokit.render import Runnable
+from reprokit.runtime import exceptions
+from reprokit.runtime.observe import observe, observe_gradients, rng_state
+from reprokit.runtime.snapshot import StoredData
+from reprokit.store import Store
+
+_serials = itertools.count()
+
+
+def _execute(source: str, namespace: dict[str, Any]) -> str:
+    filename = f"repro_{next(_serials)}.py"
+    # Tracebacks, Dynamo and Triton all want to read the source back.
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    exec(compile(source, filename, "exec", dont_inherit=True), namespace)
+    return filename
+
+
+@cache
+def _module_with(setup: str) -> types.ModuleType:
+    """Set-up code runs once: a worker only ever gets cases with the same set-up."""
+    module = sys.modules["repro"] = types.ModuleType("repro")
+    try:
+        _execute(setup, vars(module))
+    except Exception as error:
+        raise Unsupported(f"the code that it needs does not run alone ({type(error).__name__}: {error})") from None
+    return module
+
+
+@dataclass
+class RunFailed(Exception):
+    error: BaseException
+    phase: str
+
+
+class Program:
+    def __init__(self, runnable: Runnable, store: Store) -> None:
+        self.runnable = runnable
+        self.namespace = vars(_module_with(runnable.setup))
+        self.namespace["DATA"] = StoredData(store)
+        try:
+            self.filename = _execute(runnable.body, self.namespace)
+        except SyntaxError as error:
+            raise Unsupported(f"its code cannot be written out ({error})") from None
+        self.forward_code = self.namespace["Repro"].forward.__code__
+
+    def model(self) -> Any:
+        return self.namespace["Repro"]()
+
+    def run(self, fn: Callable[..., Any], call: int) -> None:
+        self.namespace["run"](fn, *[call] * self.runnable.varies)
+
+    def observe(
+        self,
+        fn: Callable[..., Any],
+        call: int,
+        on_phase: Callable[[str], None] = lambda phase: None,
+        convert: Callable[[Any], Any] = lambda args: args,
+        backward_mode: AbstractContextManager[Any] | None = None,
+    ) -> Observation:
+        """Run one call through the repro's own `run`. Raises RunFailed if the call does."""
+        seen: list[tuple[Observation, Any]] = []
+        phase = None
+
+        def spy(*made: Any) -> Any:
+            nonlocal phase
+            args = convert(made)
+            rng_before, phase = rng_state(), "forward"
+            on_phase(phase)
+            outputs = fn(*args)
+            if self.runnable.cuda:
+                torch.cuda.synchronize()
+            phase = None
+            seen.append((observe(list(args), outputs, rng_before), args))
+            phase = "backward"
+            on_phase(phase)
+            stack.enter_context(backward_mode or nullcontext())
+            return outputs
+
+        try:
+            with ExitStack() as stack:
+                self.run(spy, call)
+        except (Exception, SystemExit) as error:
+            if phase is None:
+                exceptions.describe(error, "")  # raises if the machine is at fault
+                raise Unsupported(
+                    f"its inputs or results cannot be handled ({type(error).__name__}: {error})"
+                ) from None
+            raise RunFailed(error, phase) from None
+        ((observation, args),) = seen
+        observe_gradients(observation, list(args))
+        return observation
+
+    def statement_at(self, line: int | None) -> int | None:
+        return None if line is None else line - self.forward_code.co_firstlineno - 1
+
+    def describe(self, failure: RunFailed, stage: str, call: int) -> Divergence:
+        divergence = exceptions.describe(failure.error, stage, call, failure.phase)
+        return replace(divergence, line=self.statement_at(exceptions.line_in(failure.error, self.filename)))

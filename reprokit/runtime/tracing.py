@@ -1,0 +1,91 @@
+"""Watch an eager run of a case line by line, to learn or record its intermediate values."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from reprokit import compat
+from reprokit.errors import Unsupported
+from reprokit.execution import channel
+from reprokit.execution.jobs import RecordJob, Running, StageJob, TraceJob, ValueInfo
+from reprokit.load.constants import to_data
+from reprokit.runtime.program import Program
+from reprokit.runtime.snapshot import Snapshots, dtype_name, unsupported_kind
+from reprokit.stages import retire_if_spoilt
+
+BeforeLine = Callable[[int, dict[str, Any]], None]
+
+
+class _Enough(BaseException):
+    pass
+
+
+def _watch(job: StageJob, call: int, before_line: BeforeLine) -> None:
+    program, modes = Program(job.runnable, job.store), compat.mode_state()
+
+    def in_forward(frame: Any, event: str, _: Any) -> Any:
+        if event == "line":
+            before_line(frame.f_lineno - frame.f_code.co_firstlineno - 1, frame.f_locals)
+        return in_forward
+
+    def forward_only(*args: Any) -> None:
+        sys.settrace(lambda frame, *_: in_forward if frame.f_code is program.forward_code else None)
+        try:
+            program.model()(*args)
+        finally:
+            sys.settrace(None)
+        raise _Enough
+
+    channel.emit(Running(call, "forward"))
+    # A case that fails in eager still has the values up to its failure.
+    with contextlib.suppress(Exception, _Enough):
+        program.run(forward_only, call)
+    retire_if_spoilt(job, modes)
+
+
+def describe_values(job: TraceJob) -> dict[str, ValueInfo]:
+    """What each input and node of a graph holds, and which nodes change their operands."""
+    infos: dict[str, ValueInfo] = {}
+    operands: list[tuple[torch.Tensor, int]] = []  # of the line that ran last, with their versions before it
+
+    def before_line(line: int, variables: dict[str, Any]) -> None:
+        for name in [job.nodes[line - 1][0]] if line else job.inputs:
+            infos[name] = _info(variables.get(job.variables.get(name, "")), operands)
+        values = [variables[job.variables[name]] for name in job.nodes[line][1]] if line < len(job.nodes) else []
+        operands[:] = [(value, compat.version_of(value)) for value in values if isinstance(value, torch.Tensor)]
+
+    _watch(job.run, job.run.runnable.calls - 1, before_line)
+    return infos
+
+
+def _info(value: Any, operands: list[tuple[torch.Tensor, int]]) -> ValueInfo:
+    mutates = any(compat.version_of(operand) != version for operand, version in operands)
+    if not isinstance(value, torch.Tensor):
+        plain = isinstance(value, (bool, int, float, complex, torch.Size, torch.dtype, torch.device))
+        return ValueInfo(plain, mutates, holds_tensors=any(map(torch.is_tensor, compat.tree_leaves(value))))
+    if unsupported_kind(value) or compat.inside_transform():
+        return ValueInfo(False, mutates, None if value.is_nested else tuple(value.shape), dtype_name(value.dtype))
+    storages = {compat.storage_id(operand) for operand, _ in operands if not unsupported_kind(operand)}
+    is_view = compat.storage_id(value) in storages
+    return ValueInfo(True, mutates, tuple(value.shape), dtype_name(value.dtype), is_view=is_view)
+
+
+def record_values(job: RecordJob) -> dict[str, Any]:
+    """The wanted variables as they are before their lines run. Those that cannot be had are left out."""
+    snapshots = Snapshots(job.run.store, job.prefix)
+    recorded: dict[str, Any] = {}
+
+    def before_line(line: int, variables: dict[str, Any]) -> None:
+        names = [name for name in job.wanted.get(line, ()) if name in variables and name not in recorded]
+        snapshots.expect(variables[name] for name in names)
+        for name in names:
+            with contextlib.suppress(Unsupported):
+                recorded[name] = to_data(variables[name], snapshots.take)
+
+    _watch(job.run, job.call, before_line)
+    return recorded

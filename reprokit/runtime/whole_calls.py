@@ -1,0 +1,42 @@
+"""Compare one compiled call as two runs of the whole script saw it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from reprokit.compare import Comparison, Yardsticks, add_run
+from reprokit.execution.jobs import CallsJob
+from reprokit.observation import Observation
+from reprokit.outcome import Divergence
+from reprokit.runtime.rounding import Tolerance
+from reprokit.runtime.snapshot import thaw
+
+# With no float64 run to judge by, a backend's numbers count only when they are this many times beyond rounding.
+_GROSS = 30
+
+
+def compare_calls(job: CallsJob) -> Divergence | None:
+    """Without reruns, the answer is only a suspicion."""
+
+    def live(seen: Observation) -> Observation:
+        def thawed(tensors: dict[str, Any]) -> dict[str, Any]:
+            return {path: thaw(tensor, job.store) for path, tensor in tensors.items()}
+
+        return replace(seen, outputs=thawed(seen.outputs), inputs=thawed(seen.inputs), gradients=thawed(seen.gradients))
+
+    def measure_noise(yardsticks: Yardsticks) -> None:
+        for rerun in job.reruns:
+            add_run(yardsticks, live(rerun))
+
+    def steady(facts: str) -> dict[str, Any]:
+        """The facts on which all eager runs agree."""
+        items = getattr(job.expected, facts).items()
+        return {key: fact for key, fact in items if all(getattr(run, facts).get(key) == fact for run in job.reruns)}
+
+    expected = replace(live(job.expected), **{facts: steady(facts) for facts in ("form", "scalars", "input_form")})
+    same_draws = job.expected.rng_after == job.actual.rng_after and not (job.gross_only and job.expected.uses_rng)
+    found = Comparison(job.stage, Tolerance(job.rtol, job.atol), measure_noise).divergences(
+        expected, live(job.actual), same_draws
+    )
+    return next((d for d in found if not (job.gross_only and 0 < d.severity < _GROSS)), None)

@@ -1,0 +1,186 @@
+"""How eager and the compiling stages run a case. These functions run in workers."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from reprokit import compat
+from reprokit.compare import Comparison, Yardsticks, add_run
+from reprokit.errors import Unsupported
+from reprokit.execution import channel
+from reprokit.execution.jobs import Running, StageJob
+from reprokit.observation import Observation
+from reprokit.outcome import DYNAMO, EAGER, NUMERIC_KINDS, Divergence, Outcome
+from reprokit.runtime.noise import Shaken, float64_ops, widen_in_place
+from reprokit.runtime.program import Program, RunFailed
+from reprokit.runtime.rounding import Tolerance
+
+_NOISY_RUNS = 6
+_DRAW_AS_EAGER = (DYNAMO, "aot_eager")
+
+
+class _PastTheFailure(BaseException):
+    """Not an Exception, so that the compiler does not wrap or swallow it."""
+
+
+def run_eager(job: StageJob) -> Outcome:
+    program, start, modes = Program(job.runnable, job.store), time.monotonic(), compat.mode_state()
+    uses_rng = False
+    for call in range(job.runnable.calls):
+        try:
+            uses_rng |= program.observe(program.model(), call, partial(_announce, call)).uses_rng
+        except RunFailed as failure:
+            retire_if_spoilt(job, modes)
+            return Outcome.diverged(program.describe(failure, EAGER, call), seconds=time.monotonic() - start)
+    if retire_if_spoilt(job, modes):
+        raise Unsupported("it switches a global mode and does not switch it back")
+    return Outcome(EAGER, "ok", seconds=time.monotonic() - start, uses_rng=uses_rng)
+
+
+def run_compiled(job: StageJob) -> Outcome:
+    if job.warm_first:
+        warm_up("cuda" if job.runnable.cuda else "cpu")
+    program, start, modes = Program(job.runnable, job.store), time.monotonic(), compat.mode_state()
+    # Worker processes for Triton take longer to start than a kernel takes to build; C++ builds only need threads.
+    compat.set_compile_threads(1 if job.runnable.cuda else min(os.cpu_count() or 1, 8))
+    # Lining up the random numbers changes what is compiled, so it serves for comparing numbers only.
+    needs_aligning = job.eager.uses_rng and job.stage not in _DRAW_AS_EAGER and not job.eager.divergence
+    outcome = Outcome(job.stage, "ok")
+    if not needs_aligning or job.only_kind not in NUMERIC_KINDS:
+        outcome = _Run(job, program, numeric=not needs_aligning).outcome()
+    if needs_aligning and not outcome.divergences and job.only_kind in (None, *NUMERIC_KINDS):
+        with compat.eager_random_numbers():
+            outcome = _Run(job, program, numeric=True).outcome()
+        outcome = replace(outcome, divergences=tuple(replace(d, aligned_rng=True) for d in outcome.divergences))
+    if job.only_kind == "crash":
+        gc.collect()  # a damaged heap shows when its blocks are freed
+    retire_if_spoilt(job, modes)
+    return replace(outcome, seconds=time.monotonic() - start)
+
+
+class _Run:
+    """One compilation, and every call of the case through it."""
+
+    def __init__(self, job: StageJob, program: Program, numeric: bool) -> None:
+        self.job, self.program, self.numeric = job, program, numeric
+        self.builds = 0
+        self.note: str | None = None
+
+    def outcome(self) -> Outcome:
+        compat.reset_compiler()
+        compiled = eval(self.job.compile_call, self.program.namespace)
+        try:
+            with compat.before_each_kernel_build(self._count_build):
+                for call in range(self.job.runnable.calls):
+                    if divergences := self._call(compiled, call):
+                        return Outcome.diverged(*(replace(divergence, call=call) for divergence in divergences))
+                    if self.job.eager.divergence and self.job.eager.divergence.call == call:
+                        break
+        except _PastTheFailure:
+            pass
+        return Outcome(self.job.stage, "ok", message=self.note)
+
+    def _count_build(self) -> None:
+        if self.builds == self.job.stop_at_build:
+            raise _PastTheFailure
+        self.builds += 1
+
+    def _call(self, compiled: Callable[..., Any], call: int) -> list[Divergence]:
+        stage, in_eager = self.job.stage, self.job.eager.divergence
+        eager_raises = in_eager is not None and in_eager.call == call
+        try:
+            # Compiled first: where eager trips a device-side assert, nothing can run after it.
+            actual = self.program.observe(compiled, call, partial(_announce, call))
+        except RunFailed as failure:
+            if eager_raises:
+                self.note = "raises, as eager does"
+                return []
+            divergence = self.program.describe(failure, stage, call)
+            return [replace(divergence, builds=self.builds) if _raised_in_codegen(failure.error) else divergence]
+        finally:
+            channel.emit(Running(call, None))
+        if in_eager and eager_raises:
+            message = f"eager raises {in_eager.message}; compiled, it returns"
+            return [replace(in_eager, stage=stage, kind="missing_error", message=message)]
+        try:
+            expected = self.program.observe(self.program.model(), call)
+        except RunFailed as failure:
+            raise Unsupported(f"eager runs it only sometimes ({type(failure.error).__name__})") from None
+        lined_up = expected.rng_after == actual.rng_after
+        if self.numeric and expected.uses_rng and not lined_up:
+            self.note = "draws other random numbers than eager; what depends on them was not compared"
+        tolerance = Tolerance(self.job.rtol, self.job.atol)
+        measure = partial(self._measure_noise, call, expected, reseed=expected.uses_rng and not lined_up)
+        return Comparison(stage, tolerance, measure).divergences(expected, actual, self.numeric)
+
+    def _measure_noise(self, call: int, expected: Observation, yardsticks: Yardsticks, reseed: bool) -> None:
+        model = self.program.model()
+
+        def shaken(mode: Shaken, seed: int, *args: Any) -> Any:
+            if reseed:
+                torch.manual_seed(seed)
+            with mode:
+                return model(*args)
+
+        def in_float64(*args: Any) -> Any:
+            with float64_ops():
+                return model(*args)
+
+        # An op may refuse a mode or float64. Each run that works narrows the doubt.
+        with torch.autograd.set_multithreading_enabled(False):
+            for run in range(_NOISY_RUNS * (3 if reseed else 1)):
+                mode = Shaken(run)
+                with contextlib.suppress(RunFailed):
+                    add_run(yardsticks, self.program.observe(partial(shaken, mode, run + 1), call, backward_mode=mode))
+        with contextlib.suppress(RunFailed, Unsupported):
+            add_run(yardsticks, self.program.observe(in_float64, call, convert=widen_in_place), float64=True)
+
+
+def _announce(call: int, phase: str) -> None:
+    channel.emit(Running(call, phase))
+
+
+def _raised_in_codegen(error: BaseException) -> bool:
+    """Whether Inductor failed before it came to build that graph's kernels."""
+    names: set[str] = set()
+    link: BaseException | None = error
+    while link is not None:
+        names.update(frame.name for frame in traceback.extract_tb(link.__traceback__))
+        link = link.__context__
+    return "compile_fx" in names and "announce_then_build" not in names
+
+
+def retire_if_spoilt(job: StageJob, modes: tuple[Any, ...]) -> bool:
+    """End this worker after the job if a mode was left on or the CUDA context is lost."""
+    spoilt = compat.mode_state() != modes
+    if job.runnable.cuda and not spoilt:
+        try:
+            spoilt = torch.cuda.is_current_stream_capturing()
+            torch.zeros(1, device="cuda").item()
+        except RuntimeError:
+            spoilt = True
+    if spoilt:
+        channel.retire()
+    return spoilt
+
+
+@cache
+def warm_up(device: str) -> None:
+    """Pay Inductor's one-time costs. If that fails, the first real query says why."""
+    compat.reset_compiler()
+    compat.set_compile_threads(1)
+    with contextlib.suppress(Exception):
+        torch.compile(lambda x: x.sin().sum())(torch.ones(8, device=device, requires_grad=True))
+    compat.reset_compiler()
+    compat.forget_decompositions()
+    gc.freeze()

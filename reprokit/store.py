@@ -1,0 +1,45 @@
+"""Recorded tensor data on disk, one file of raw bytes for each distinct content."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+
+def key_of(data: bytes | memoryview) -> str:
+    return hashlib.sha1(data).hexdigest()[:16]
+
+
+def write_atomically(path: Path, data: bytes | memoryview) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}.partial")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+
+    def path(self, key: str) -> Path:
+        return self.folder / key
+
+    def put(self, data: bytes | memoryview) -> str:
+        key = key_of(data)
+        if not self.path(key).exists():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_atomically(self.path(key), data)
+        return key
+
+    def get(self, key: str) -> bytes:
+        return self.path(key).read_bytes()
+
+    def keep_only(self, keys: set[str]) -> None:
+        for path in self.folder.glob("*"):
+            if path.name not in keys:
+                path.unlink()

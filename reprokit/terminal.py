@@ -1,0 +1,149 @@
+"""What the user sees. Foreign text is always wrapped in Text, so that rich reads no markup in it."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+
+from rich.console import Console
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.syntax import Syntax
+from rich.table import Table
+from rich.text import Text
+
+from reprokit.outcome import Outcome
+from reprokit.progress import Progress
+from reprokit.render.text import one_line
+from reprokit.report import Reduction, Report
+
+_STYLES = {"ok": "green", "diverged": "bold red", "unsupported": "yellow", "skipped": "dim"}
+_LONGEST_SHOWN_REPRO = 120
+
+
+def _size(size: dict[str, int]) -> str:
+    def counted(count: int, noun: str) -> str:
+        return f"{count:,} {noun}{'s' * (count != 1)}"
+
+    return f"{counted(size['ops'], 'op')}, {counted(size['inputs'], 'input')}, {counted(size['input_bytes'], 'byte')}"
+
+
+class TerminalProgress(Progress):
+    """One live line on a terminal, and a plain line for each change elsewhere. All of it goes to stderr."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, highlight=False)
+        self._start = time.monotonic()
+        self._text, self._last_size = "starting", ""
+        self._spinner = Spinner("dots")
+        self._live = None
+        if self._console.is_terminal:
+            self._live = Live(console=self._console, get_renderable=self._line, transient=True, redirect_stdout=False)
+
+    def __enter__(self) -> TerminalProgress:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def _line(self) -> Spinner:
+        self._spinner.update(text=Text(self._stamped(), no_wrap=True, overflow="ellipsis"))
+        return self._spinner
+
+    def _stamped(self) -> str:
+        return f"[{time.monotonic() - self._start:3.0f} s] {self._text}"
+
+    def step(self, text: str) -> None:
+        self._text = text
+        if not self._live:
+            print(self._stamped(), file=sys.stderr, flush=True)
+
+    def reducing(self, size: dict[str, int], queries: int, current_pass: str) -> None:
+        self._text = f"{_size(size)} | {queries} queries | {current_pass}"
+        if _size(size) != self._last_size:
+            self._last_size = _size(size)
+            self.step(self._text)
+
+    def target_output(self, line: str) -> None:
+        if self._live:
+            self._console.print(Text.from_ansi(line.rstrip("\n")), soft_wrap=True)
+        else:
+            sys.stderr.write(line)
+
+
+def show(report: Report) -> None:
+    console = Console(highlight=False)
+
+    def say(label: str, text: str, style: str = "bold") -> None:
+        console.print(Text.assemble((label, style), " ", one_line(text, 2000)), soft_wrap=True)
+
+    if report.table:
+        _show_stages(console, report.table.outcomes)
+        console.print()
+    if verdict := report.verdict:
+        say("Verdict:", f"{verdict.label}: {verdict.message}", "bold red")
+        if report.where and (report.calls > 1 or not report.reduction):
+            say("Seen in:", f"{report.where}, {verdict.phase} pass")
+    elif report.table and not report.findings:
+        say("Verdict:", f"no divergence in {report.graphs} graph(s) over {report.calls} call(s)", "bold green")
+    if cause := report.likely_cause:
+        say("Likely cause:", cause.message)
+    shown = [outcome.divergence for outcome in report.table.outcomes] if report.table else []
+    for finding in (finding for finding in report.findings if finding not in shown and finding != verdict):
+        say("Also:", f"{finding.label}: {finding.message}")
+    for ops, location in report.origins[:12]:
+        say("Source:", f"{_near(location.file)}:{location.line}: {location.code}" + f"  ({ops})" * bool(ops))
+    if reduction := report.reduction:
+        for label, text in _facts(reduction, report.seconds):
+            say(label, text)
+    for note in report.notes:
+        say("Note:", note, "yellow")
+    if reduction:
+        if reduction.text.count("\n") <= _LONGEST_SHOWN_REPRO and not report.error:
+            console.print()
+            if console.is_terminal:
+                console.print(Syntax(reduction.text.rstrip(), "python", theme="ansi_dark", word_wrap=True))
+            else:
+                console.out(reduction.text.rstrip())
+            console.print()
+        state = "verified with plain python" if reduction.verified else "not verified"
+        say(
+            "Wrote",
+            f"{_near(str(reduction.repro))} ({state})" + ", with issue.md and test_repro.py" * reduction.verified,
+        )
+
+
+def _show_stages(console: Console, outcomes: tuple[Outcome, ...]) -> None:
+    rows = [
+        (o.stage, o.divergence.kind if o.divergence else o.status, one_line(o.message or ""), _STYLES[o.status])
+        for o in outcomes
+    ]
+    if not console.is_terminal:
+        width = max(len(row[0]) for row in rows)
+        for stage, result, message, _ in rows:
+            console.out(f"{stage:{width}}  {result:13}  {message}".rstrip())
+        return
+    table = Table("Stage", "Result", "Detail", box=None, pad_edge=False)
+    table.columns[0].no_wrap = table.columns[1].no_wrap = True
+    for stage, result, message, style in rows:
+        table.add_row(Text(stage), Text(result, style), Text(message, overflow="fold"))
+    console.print(table)
+
+
+def _facts(reduction: Reduction, seconds: float) -> list[tuple[str, str]]:
+    facts = [("Needs:", "; ".join(reduction.needs)), ("Does not matter:", ", ".join(reduction.irrelevant))]
+    facts += [("Flaky:", f"it fails in {reduction.rate[0]} of {reduction.rate[1]} runs")] if reduction.rate else []
+    facts += [("Met on the way:", f"{other.label}: {other.message}") for other in reduction.other_failures[:3]]
+    if reduction.queries or reduction.before != reduction.after:
+        change = f"{_size(reduction.before)} -> {_size(reduction.after)}"
+        facts.append(("Size:", f"{change}, in {reduction.queries} queries and {seconds:.0f} s"))
+    return [(label, text) for label, text in facts if text]
+
+
+def _near(path: str) -> str:
+    relative = os.path.relpath(path)
+    return path if relative.startswith("..") else relative

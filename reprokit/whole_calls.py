@@ -1,0 +1,215 @@
+"""Failures that no recorded graph shows: found by comparing whole runs of the script, call by call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from reprokit.case import Case
+from reprokit.classify import Classification, classify, untested
+from reprokit.errors import Unsupported
+from reprokit.execution.jobs import CallsJob
+from reprokit.execution.lab import Lab
+from reprokit.load.events import Mode
+from reprokit.load.overrides import apply_overrides
+from reprokit.load.script import CompiledCall, ScriptRun
+from reprokit.observation import Observation
+from reprokit.outcome import DYNAMO, EAGER, FAKE, Divergence, Outcome
+from reprokit.progress import Progress
+
+
+@dataclass(frozen=True)
+class Suspect:
+    call: CompiledCall
+    divergence: Divergence | None  # None where no compiling stage was asked for
+    eager_failure: Divergence | None = None
+
+
+class WholeCalls:
+    def __init__(
+        self, lab: Lab, progress: Progress, recording: ScriptRun, start: Callable[[Mode], ScriptRun], every_stage: bool
+    ) -> None:
+        self.lab, self.progress, self.recording, self.start, self.every_stage = (
+            lab,
+            progress,
+            recording,
+            start,
+            every_stage,
+        )
+        self.eager, self.live = start(Mode.EAGER), start(Mode.LIVE)
+        self.notes: list[str] = []
+
+    def forget_window(self) -> None:
+        self.eager.forget_window()
+        self.live.forget_window()
+
+    # Finding
+
+    def first_dynamo_problem(self, calls: list[CompiledCall]) -> Suspect | None:
+        """The first call that Dynamo gets wrong, or that fails without giving a graph."""
+        if not any(call.failure or self._compiling_stages(call) for call in calls):
+            return None
+        self.eager.advance(len(self.recording.calls))
+        for call in calls:
+            in_eager = self._same_call(self.eager, call)
+            stage = next(iter(self._compiling_stages(call)), None)
+            if call.failure and (in_eager is None or in_eager.failure):
+                if not call.graph_failed:
+                    failure = in_eager and in_eager.failure
+                    return Suspect(call, failure and replace(failure, stage=EAGER), failure)
+            elif stage is None:
+                if call.failure:
+                    return Suspect(call, None)
+            elif in_eager is None or (in_eager.inputs != call.inputs and not call.failure):
+                self._note_unrepeatable(call)
+            elif divergence := self._compare(stage, in_eager, call, self.recording, gross_only=False):
+                return Suspect(call, divergence, in_eager.failure)
+        return None
+
+    def first_backend_problem(self, calls: list[CompiledCall]) -> Suspect | None:
+        """A safety net: the script as it really runs may fail where its graphs, compiled alone, do not."""
+        options = self.lab.options
+        calls = [call for call in calls if call.backend in self._compiling_stages(call) and call.backend != DYNAMO]
+        if not calls or options.device:
+            return None
+        self.live.advance(len(self.recording.calls))
+        for call in calls:
+            in_eager, live = self._same_call(self.eager, call), self._same_call(self.live, call)
+            comparable = in_eager and live and (in_eager.inputs == live.inputs or live.failure)
+            if (
+                in_eager
+                and live
+                and comparable
+                and (found := self._compare(call.backend, in_eager, live, self.live, True))
+            ):
+                return Suspect(call, found, in_eager.failure)
+        return None
+
+    def _compiling_stages(self, call: CompiledCall) -> list[str]:
+        return [stage for stage in self.lab.options.selected(call.backend) if stage not in (EAGER, FAKE)]
+
+    def _same_call(self, run: ScriptRun, call: CompiledCall) -> CompiledCall | None:
+        other = run.calls[call.number] if call.number < len(run.calls) else None
+        return other if other and other.where == call.where else None
+
+    def _note_unrepeatable(self, call: CompiledCall) -> None:
+        if not self.notes:
+            self.notes.append(
+                f"a second run of the script does not repeat call {call.number + 1} ({call.where}), "
+                "so from there Dynamo was tested on its graphs only, not on the Python around them"
+            )
+
+    def _compare(
+        self, stage: str, eager: CompiledCall, call: CompiledCall, run: ScriptRun, gross_only: bool
+    ) -> Divergence | None:
+        failure, in_eager = (
+            call.failure or _backward_failure(run, call),
+            eager.failure or _backward_failure(self.eager, eager),
+        )
+        if failure and (not in_eager or (in_eager.kind == "error" and failure.kind != "error")):
+            return replace(failure, stage=stage)
+        if eager.failure and not failure:
+            message = f"eager raises {eager.failure.message}; compiled, it returns"
+            return replace(eager.failure, stage=stage, kind="missing_error", message=message)
+        if (
+            not (isinstance(eager.result, Observation) and isinstance(call.result, Observation))
+            or eager.result == call.result
+        ):
+            return None
+        options = self.lab.options
+        job = CallsJob(self.lab.store, stage, eager.result, call.result, options.rtol, options.atol, gross_only)
+        if not self.lab.job("reprokit.runtime.whole_calls:compare_calls", job):
+            return None
+        reruns = [self._same_call(self._rerun(Mode.SHAKEN, call, variant), call) for variant in (0, 1)]
+        results = [rerun.result for rerun in reruns if rerun and isinstance(rerun.result, Observation)]
+        if not results:
+            self._note_unrepeatable(call)
+            return None
+        return self.lab.job("reprokit.runtime.whole_calls:compare_calls", replace(job, reruns=tuple(results)))
+
+    # Explaining
+
+    def explain(self, suspect: Suspect) -> Classification:
+        """The smallest case that shows what the script showed, or failing that the bare finding."""
+        self.progress.step("looking for the function at fault")
+        seen, call = suspect.divergence, suspect.call
+        fallback: Case | None = None
+        for case in self._candidates(suspect):
+            if seen is None:
+                return self._classify(case)
+            found = self._run(case, seen.stage, expect_failure=suspect.eager_failure is not None)
+            if found and (found.kind, found.exception) == (seen.kind, seen.exception):
+                return self._classify(case)
+            # Inside a model, a wrong shape or a lost mutation may have surfaced as wrong values.
+            if found and not found.exception and not fallback:
+                fallback = case
+        if fallback:
+            return self._classify(fallback)
+        if seen is None:
+            raise Unsupported("Dynamo fails on it, and its ops cannot be recorded without Dynamo")
+        eager = (
+            Outcome.diverged(replace(suspect.eager_failure, stage=EAGER))
+            if suspect.eager_failure
+            else Outcome(EAGER, "ok")
+        )
+        return untested(self.lab, None, call.backend).with_outcome(eager).with_outcome(Outcome.diverged(seen))
+
+    def as_source(self, call: CompiledCall, reason: str) -> Classification:
+        """Test a call whose graph cannot be written out through its source."""
+        whole = self._rerun(Mode.FRAMES, call).cases[:1]
+        if not whole or isinstance(whole[0], str):
+            raise Unsupported(reason)
+        case = self._prepared(whole[0], call)
+        try:
+            eager = self.lab.run(case, EAGER)
+        except Unsupported:
+            raise Unsupported(reason) from None
+        if eager.divergence and not call.failure:
+            raise Unsupported(reason)
+        table = classify(self.lab, case, every_stage=self.every_stage, eager=eager)
+        if table.blames_compiler and not self.every_stage:
+            smaller = self.explain(Suspect(call, table.verdict, eager.divergence))
+            return smaller if smaller.case and smaller.verdict else table
+        return table
+
+    def _classify(self, case: Case) -> Classification:
+        return classify(self.lab, case, every_stage=self.every_stage)
+
+    def _run(self, case: Case, stage: str, expect_failure: bool) -> Divergence | None:
+        try:
+            eager = self.lab.run(case, EAGER)
+            if bool(eager.divergence) != expect_failure:
+                return None
+            return eager.divergence if stage == EAGER else self.lab.run(case, stage, eager).divergence
+        except Unsupported:
+            return None
+
+    def _candidates(self, suspect: Suspect) -> Iterator[Case]:
+        """The call's ops as a graph, and then the functions that it enters, smallest first."""
+        call = suspect.call
+        if suspect.divergence is None or suspect.divergence.kind in ("error", "crash", "timeout"):
+            taped = self._rerun(Mode.TAPE, call)
+            if not taped.cases and taped.ops:  # an op never returned: stop just before it
+                taped = self._rerun(Mode.TAPE, call, taped.ops)
+            yield from (self._prepared(case, call) for case in taped.cases[:1] if isinstance(case, Case))
+        found = self._rerun(Mode.FRAMES, call).cases
+        whole, frames = ([case for case in part if isinstance(case, Case)] for part in (found[:1], found[1:]))
+        frames.sort(key=lambda case: sum(len(statement.text) for statement in case.setup) + case.size[0])
+        # With no failure to look for, only the whole call will do.
+        yield from (self._prepared(case, call) for case in (frames if suspect.divergence else []) + whole)
+
+    def _prepared(self, case: Case, call: CompiledCall) -> Case:
+        return apply_overrides(case.with_settings(backward=call.backward), self.lab.options)
+
+    def _rerun(self, mode: Mode, call: CompiledCall, variant: int = 0) -> ScriptRun:
+        with self.start(mode) as run:
+            run.job = replace(run.job, variant=variant)
+            run.advance(call.number + 1)
+        return run
+
+
+def _backward_failure(run: ScriptRun, call: CompiledCall) -> Divergence | None:
+    """How the script ended, if that was in the backward pass after this call. Its own assertions do not count."""
+    failure = run.ended and run.ended.failure
+    is_last = call.number == len(run.calls) - 1
+    return failure if failure and is_last and failure.phase == "backward" else None
