@@ -11,10 +11,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from reprokit.graph import Device, Graph, Location, leaves, map_leaves
+from reprokit.graph import Device, Graph, Location, Node, leaves, map_leaves
 from reprokit.tensors import Literal, Random, Recorded, Tensor, itemsize
 
 SHORT_LITERAL = 8  # up to this many elements, writing them all out reads better than planting some
+
+_FACTORIES = frozenset(
+    {"tensor", "as_tensor", "scalar_tensor", "arange", "linspace", "logspace", "eye", "full", "zeros", "ones", "empty"}
+    | {"empty_strided", "rand", "randn", "randint", "randperm", "tril_indices", "triu_indices", "hann_window"}
+)
 
 Call = tuple[Any, ...]  # one value for each input of the program
 
@@ -134,6 +139,12 @@ class Case:
         found = {leaf.device for leaf in leaves(values) if isinstance(leaf, Tensor)}
         return frozenset(found | {leaf.name for leaf in leaves(values) if isinstance(leaf, Device)})
 
+    @cached_property
+    def uses_private_calls(self) -> bool:
+        """Dynamo writes mode switches and torch.func transforms as calls into torch's private parts."""
+        nodes = self.program.all_nodes() if isinstance(self.program, Graph) else ()
+        return any("._" in node.target and not node.target.startswith("torch.ops.") for node in nodes)
+
     @property
     def uses_cuda(self) -> bool:
         return any(device.startswith("cuda") for device in self.devices)
@@ -144,7 +155,10 @@ class Case:
 
         kind = device.partition(":")[0]
         case = self.map_tensors(lambda _, tensor: replace(tensor, device=device))
-        program = case.program.map_args(move) if isinstance(case.program, Graph) else case.program
+        program = case.program
+        if isinstance(program, Graph):
+            program = program.map_args(move)
+            program = program if kind == "cpu" else _with_factories_on(program, Device(device))
         case = replace(case, program=program, calls=map_leaves(case.calls, move))
         return case.with_settings(autocast=tuple((kind, dtype) for _, dtype in self.settings.autocast[-1:]))
 
@@ -181,6 +195,17 @@ class Case:
             sum(abs(constant) for constant in constants if type(constant) is int),
             len(repr([self.calls[index] for index in self.distinct_calls])),
         )
+
+
+def _with_factories_on(graph: Graph, device: Device) -> Graph:
+    """A factory that names no device makes its tensor on the CPU."""
+
+    def placed(node: Node) -> Node:
+        node = node.map_args(lambda leaf: _with_factories_on(leaf, device) if isinstance(leaf, Graph) else leaf)
+        is_factory = node.target.startswith("torch.") and node.op in _FACTORIES
+        return replace(node, kwargs={**node.kwargs, "device": device}) if is_factory else node
+
+    return replace(graph, nodes=tuple(map(placed, graph.nodes)))
 
 
 def drop_lone_labels(call: Call) -> Call:

@@ -135,7 +135,7 @@ def check(expect: Path | None, **given: Any) -> None:
 def minify(folder: Path | None, force: bool, level: str, time_limit: float | None, resume: bool, **given: Any) -> None:
     """Write the smallest repro.py that fails the same way.
 
-    Exits 0 with a verified repro, 3 if nothing diverges, and 125 if TARGET cannot be tested or no repro can be verified.
+    Exits 0 with a verified repro, 3 if nothing diverges, and 125 if no repro can be made and verified.
     """
     run = _minifier(folder=folder, force=force, level=level, time_limit=time_limit, resume=resume)
     _execute(run, lambda report: 0 if report.verdict else NOTHING_TO_MINIFY, **given)

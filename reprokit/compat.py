@@ -10,6 +10,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from reprokit.store import key_of, write_atomically
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map", "tree_map_only"]
 
@@ -183,6 +186,21 @@ def build_kernels_atomically() -> None:
         os.replace(words[position], target)
 
     cpp_builder.run_compile_cmd = build_then_rename
+
+
+def share_instruction_set_checks(folder: str) -> None:
+    """Inductor starts a Python for each vector instruction set that it probes. One worker's answers serve all."""
+    from torch._inductor.cpu_vec_isa import VecISA
+
+    check = VecISA.check_build
+
+    def check_once(self: Any, code: str) -> bool:
+        answer = Path(folder, "isa-" + key_of(f"{self.build_arch_flags()} {code}".encode()))
+        if not answer.exists():
+            write_atomically(answer, b"1" if check(self, code) else b"")
+        return bool(answer.read_bytes())
+
+    VecISA.check_build = check_once
 
 
 @contextlib.contextmanager

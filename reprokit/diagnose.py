@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from reprokit.case import Case
 from reprokit.classify import Classification, classify, second_chances
@@ -15,10 +16,19 @@ from reprokit.load.events import Ended, Mode, ScriptJob
 from reprokit.load.overrides import apply_overrides, check_device
 from reprokit.load.script import CompiledCall, RecordedGraph, ScriptRun
 from reprokit.load.target import Target
-from reprokit.outcome import EAGER, FAKE, INDUCTOR, Outcome
+from reprokit.outcome import DYNAMO, EAGER, FAKE, INDUCTOR, Outcome, ladder
 from reprokit.progress import Progress
 from reprokit.tensors import Recorded
 from reprokit.whole_calls import WholeCalls
+
+_COPYING_ERRORS = (
+    "NameError",
+    "UnboundLocalError",
+    "AttributeError",
+    "TypeError",
+    "ImportError",
+    "ModuleNotFoundError",
+)
 
 Position = tuple[int, int]  # the compiled call, and the order within the script
 
@@ -89,12 +99,12 @@ class _Examination:
                 self.progress.step(f"checking graph {number} of {len(graphs)}")
                 self._test_graph(graph, limit)
         if suspect and not self._first_blame():
-            self._add((suspect.call.number, 0), lambda: self.whole.explain(suspect))
+            self._add((suspect.call.number, 0), partial(self.whole.explain, suspect))
         if self._first_blame() or suspect:
             return
         self.progress.step("running it with the real compiler")
-        if suspect := self.whole.first_backend_problem(calls):
-            self._add((suspect.call.number, 0), lambda: self.whole.explain(suspect))
+        if missed := self.whole.first_backend_problem(calls):
+            self._add((missed.call.number, 0), partial(self.whole.explain, missed))
             return
         healthy = self.tables[before:]
         for index, (position, table) in enumerate(healthy, before):
@@ -109,13 +119,20 @@ class _Examination:
             if case.digest not in self._digests:
                 self._digests.add(case.digest)
                 table = self._classify(case, graph)
-                self.tables.append((graph.positions[table.verdict.call if table.verdict else 0], table))
+                position = graph.positions[table.verdict.call if table.verdict else 0]
+                uses_transforms = any("_functorch" in node.target for node in case.graph.nodes)
+                if table.blames_compiler and uses_transforms and not self.every_stage:
+                    table = self.whole.in_public_terms(self.recording.calls[position[0]], table)
+                self.tables.append((position, table))
         except Unsupported as error:
             call, reason = self.recording.calls[graph.positions[0][0]], str(error)
             self._add(graph.positions[0], lambda: self.whole.as_source(call, reason))
 
     def _classify(self, recorded: Case, graph: RecordedGraph) -> Classification:
         case = apply_overrides(recorded, self.lab.options, graph.mutated)
+        if not (self.every_stage or self.tables):  # a reduction may follow
+            self.lab.use_all_gpus(case)
+            self.lab.warm_up_workers(case)
         eager = self.lab.run(case, EAGER)
         failure = eager.divergence
         script_failed = graph.returned < len(graph.calls) or bool(self.recording.ended and self.recording.ended.failure)
@@ -123,7 +140,23 @@ class _Examination:
             if case.digest != recorded.digest:
                 raise CannotTest(f"with --device or --backward as given, the model fails in eager: {failure.message}")
             raise Unsupported(f"its graph does not run outside the script ({failure.message})")
-        return classify(self.lab, case, every_stage=self.every_stage, eager=eager)
+        table = classify(self.lab, case, every_stage=self.every_stage, eager=eager)
+        if table.blames_compiler and case.digest == recorded.digest:
+            self._refuse_artefact(table, graph)
+        return table
+
+    def _refuse_artefact(self, table: Classification, graph: RecordedGraph) -> None:
+        """A case can fail for being a copy. That is not the user's bug."""
+        case, verdict, retraced = table.case, table.verdict, table.outcome(DYNAMO)
+        assert case and verdict
+        if retraced.status == "skipped" and verdict.kind == "error":
+            retraced = self.lab.run(case, DYNAMO, table.outcome(EAGER))
+        if retraced.divergence:  # in the script, Dynamo has just handled this very graph
+            raise Unsupported(f"Dynamo cannot trace its own graph again ({retraced.message})")
+        if verdict.exception in _COPYING_ERRORS and verdict.stage not in ladder(INDUCTOR):
+            call = self.recording.calls[graph.positions[verdict.call][0]]
+            if not self.whole.really_fails(call):
+                raise Unsupported(f"its backend does not work when copied into a repro ({verdict.message})")
 
     def _add(self, position: Position, classify_call: Callable[[], Classification]) -> None:
         try:

@@ -17,6 +17,8 @@ from reprokit.observation import Observation
 from reprokit.outcome import DYNAMO, EAGER, FAKE, Divergence, Outcome
 from reprokit.progress import Progress
 
+_SHORT_FUNCTION = 10  # ops
+
 
 @dataclass(frozen=True)
 class Suspect:
@@ -55,7 +57,7 @@ class WholeCalls:
             stage = next(iter(self._compiling_stages(call)), None)
             if call.failure and (in_eager is None or in_eager.failure):
                 if not call.graph_failed:
-                    failure = in_eager and in_eager.failure
+                    failure = in_eager.failure if in_eager else None
                     return Suspect(call, failure and replace(failure, stage=EAGER), failure)
             elif stage is None:
                 if call.failure:
@@ -84,6 +86,12 @@ class WholeCalls:
             ):
                 return Suspect(call, found, in_eager.failure)
         return None
+
+    def really_fails(self, call: CompiledCall) -> bool:
+        """Whether the script, under the real compiler, fails in or just after this call."""
+        run = self._rerun(Mode.LIVE, call)
+        live = self._same_call(run, call)
+        return live is None or bool(live.failure or _backward_failure(run, live))
 
     def _compiling_stages(self, call: CompiledCall) -> list[str]:
         return [stage for stage in self.lab.options.selected(call.backend) if stage not in (EAGER, FAKE)]
@@ -167,9 +175,22 @@ class WholeCalls:
         if eager.divergence and not call.failure:
             raise Unsupported(reason)
         table = classify(self.lab, case, every_stage=self.every_stage, eager=eager)
+        if table.verdict and table.blames_compiler and table.verdict.kind == "error" and not self.really_fails(call):
+            raise Unsupported(reason)
         if table.blames_compiler and not self.every_stage:
             smaller = self.explain(Suspect(call, table.verdict, eager.divergence))
             return smaller if smaller.case and smaller.verdict else table
+        return table
+
+    def in_public_terms(self, call: CompiledCall, table: Classification) -> Classification:
+        """A graph spells torch.func in private calls. A short function that fails the same way reads far better."""
+        assert table.verdict and table.case
+        in_eager, carried = table.outcome(EAGER).divergence, table.case.setup
+        for case in self._functions(call):
+            if case.program.ops <= _SHORT_FUNCTION and all(s.role != "definition" or s in carried for s in case.setup):
+                found = self._run(case, table.verdict.stage, expect_failure=in_eager is not None)
+                if found and found.signature == table.verdict.signature:
+                    return self._classify(case)
         return table
 
     def _classify(self, case: Case) -> Classification:
@@ -192,11 +213,14 @@ class WholeCalls:
             if not taped.cases and taped.ops:  # an op never returned: stop just before it
                 taped = self._rerun(Mode.TAPE, call, taped.ops)
             yield from (self._prepared(case, call) for case in taped.cases[:1] if isinstance(case, Case))
+        # With no failure to look for, only the whole call will do.
+        yield from self._functions(call, whole_only=suspect.divergence is None)
+
+    def _functions(self, call: CompiledCall, whole_only: bool = False) -> list[Case]:
         found = self._rerun(Mode.FRAMES, call).cases
         whole, frames = ([case for case in part if isinstance(case, Case)] for part in (found[:1], found[1:]))
         frames.sort(key=lambda case: sum(len(statement.text) for statement in case.setup) + case.size[0])
-        # With no failure to look for, only the whole call will do.
-        yield from (self._prepared(case, call) for case in (frames if suspect.divergence else []) + whole)
+        return [self._prepared(case, call) for case in frames * (not whole_only) + whole]
 
     def _prepared(self, case: Case, call: CompiledCall) -> Case:
         return apply_overrides(case.with_settings(backward=call.backward), self.lab.options)

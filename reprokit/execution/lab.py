@@ -6,19 +6,19 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from reprokit import render
-from reprokit.case import Case
+from reprokit.case import Case, Source
 from reprokit.errors import CannotTest
 from reprokit.execution.environment import case_env
 from reprokit.execution.jobs import IsolateJob, Machine, RecordJob, StageJob, TraceJob, ValueInfo
-from reprokit.execution.pool import Pool
+from reprokit.execution.pool import Pool, in_background
 from reprokit.execution.process import Died, TimedOut
 from reprokit.options import Options
-from reprokit.outcome import DYNAMO, EAGER, FAKE, Divergence, Outcome, Signature
+from reprokit.outcome import EAGER, FAKE, INDUCTOR, Divergence, Outcome, Signature
 from reprokit.render.forward import spell_forward
 from reprokit.store import Store
 
@@ -26,7 +26,6 @@ FIRST_TIMEOUT = 600  # seconds, for a call of which nothing is known yet
 _WORKER_BYTES = 2**30
 _COPIES_OF_INPUTS = 6  # eager, compiled and float64 runs with their gradients
 _MAX_JOBS = 8
-_WITHOUT_INDUCTOR = (EAGER, FAKE, DYNAMO, "aot_eager", "aot_eager_decomp_partition")
 
 
 def death_as_divergence(stage: str, death: Died | TimedOut, last_words: str = "") -> Divergence:
@@ -79,10 +78,22 @@ class Lab:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             self.pool.spread_over(visible.split(",") if visible else list(map(str, range(len(self.machine.gpus)))))
 
+    def warm_up_workers(self, case: Case) -> None:
+        """With a GPU each worker must warm itself, so all start on that now and not at their first query."""
+
+        def warm_up(device: str) -> None:
+            with self.pool.lease(case.settings.env, render.runnable(case).setup, inductor=True, fresh=True) as lease:
+                lease.worker.call("reprokit.stages:warm_up", device)
+
+        if self.has_gpu and case.settings.backend == INDUCTOR and INDUCTOR in self.options.selected(INDUCTOR):
+            devices = ["cuda" if case.uses_cuda else "cpu"] * (self.jobs_for(case) - 1)
+            for device in devices + ["cpu"] * (case.uses_cuda and not self.options.device):
+                in_background(partial(warm_up, device))
+
     def run(self, case: Case, stage: str, eager: Outcome | None = None, ask: Ask = Ask()) -> Outcome:
         """Run one stage. All but eager need eager's outcome."""
         job = self._stage_job(case)
-        inductor = stage not in _WITHOUT_INDUCTOR
+        inductor = render.uses_inductor(case, stage)
         name = {EAGER: "reprokit.stages:run_eager", FAKE: "reprokit.fake_check:run_fake"}.get(stage)
         if eager is not None:
             pinned = ask.pinned
@@ -93,9 +104,10 @@ class Lab:
                 eager=eager,
                 rtol=self.options.rtol,
                 atol=self.options.atol,
-                only_kind=pinned and pinned.kind,
+                only_kind=pinned.kind if pinned else None,
                 stop_at_build=pinned.builds if pinned else None,
-                warm_first=inductor and self.options.timeout is not None and self.has_gpu,  # start-up does not count
+                # Start-up does not count as time. Without a GPU, the nursery has seen to it.
+                warm_first=inductor and self.has_gpu and (self.options.timeout is not None or not case.uses_cuda),
             )
         timeout = self.options.timeout or ask.timeout or _first_timeout(case, eager)
         # A backend or op that the user defined may keep state, and a crash may come from an earlier case's damage.
@@ -103,7 +115,7 @@ class Lab:
         fresh = ask.fresh or (ask.pinned is not None and ask.pinned.kind == "crash")
         for last_try in (False, True):
             with self.pool.lease(case.settings.env, job.runnable.setup, inductor=inductor, fresh=fresh) as lease:
-                lease.reusable = not (stateful or fresh)
+                lease.reusable = not (stateful or fresh or _may_leave_traces(case))
                 try:
                     return lease.worker.call(
                         name or "reprokit.stages:run_compiled",
@@ -124,7 +136,9 @@ class Lab:
     def describe_values(self, case: Case) -> dict[str, ValueInfo]:
         nodes = [(node.name, node.operands) for node in case.graph.nodes]
         job = TraceJob(self._stage_job(case), case.graph.inputs, nodes, spell_forward(case).variables)
-        return self._case_job(case, "reprokit.runtime.tracing:describe_values", job) or {}
+        infos: dict[str, ValueInfo] = {}
+        self._case_job(case, "reprokit.runtime.tracing:describe_values", job, infos)
+        return infos
 
     def record_values(self, case: Case, wanted: dict[str, int]) -> list[dict[str, Any]] | None:
         """For each call, each value as it is before the given line. None if any cannot be had."""
@@ -166,14 +180,25 @@ class Lab:
     def _stage_job(self, case: Case) -> StageJob:
         return StageJob(render.runnable(case), self.store)
 
-    def _case_job(self, case: Case, name: str, argument: Any) -> Any:
-        """None if the case ends the worker, as one that crashes or hangs in eager does."""
+    def _case_job(self, case: Case, name: str, argument: Any, parts: dict[str, Any] | None = None) -> Any:
+        """None if the case ends the worker, as one that crashes or hangs in eager does. `parts` gets its events."""
+
+        def collect(event: Any) -> None:
+            if parts is not None and isinstance(event, dict):
+                parts.update(event)
+
         with self.pool.lease(case.settings.env, render.runnable(case).setup) as lease:
+            lease.reusable = not _may_leave_traces(case)
             try:
                 timeout = self.options.timeout or FIRST_TIMEOUT
-                return lease.worker.call(name, argument, timeout=timeout, cancelled=self.stop.is_set)
+                return lease.worker.call(name, argument, timeout=timeout, on_event=collect, cancelled=self.stop.is_set)
             except (Died, TimedOut):
                 return None
+
+
+def _may_leave_traces(case: Case) -> bool:
+    """Arbitrary source, or a mode that an exception leaves on, would change the answers for later cases."""
+    return isinstance(case.program, Source) or case.uses_private_calls
 
 
 def _first_timeout(case: Case, eager: Outcome | None) -> float:

@@ -43,7 +43,7 @@ class _Nursery:
         self._log = pool.scratch / f"nursery-{id(self)}.log"
         with self._log.open("ab") as log:
             self._cold = pool.adopt(Worker.spawn(worker_environment(env), pool.scratch, log.fileno()))
-        self._has_gpu = _in_background(lambda: self._cold.call("reprokit.runtime.machine:preload", None))
+        self._has_gpu = in_background(lambda: self._cold.call("reprokit.runtime.machine:preload", None))
         self._warm: Future[Worker | None] | None = None
 
     @property
@@ -55,7 +55,7 @@ class _Nursery:
             raise CannotTest(f"Python died of {death.cause} while importing torch. {tail}".strip()) from None
 
     def start_warming(self) -> Future[Worker | None]:
-        self._warm = self._warm or _in_background(self._make_warm)
+        self._warm = self._warm or in_background(self._make_warm)
         return self._warm
 
     def _make_warm(self) -> Worker | None:
@@ -167,7 +167,7 @@ class Pool:
         return Lease(worker, log, (env, setup), warm)
 
 
-def _in_background(function: Any) -> Future[Any]:
+def in_background(function: Any) -> Future[Any]:
     """In a daemon thread, so that it never holds up the exit."""
     future: Future[Any] = Future()
 

@@ -108,6 +108,7 @@ class Worker:
         """Wait for the job's answer. The timeout runs only while the worker says that a call does."""
         running: Running | None = None
         deadline = None
+        payload: Any
         while True:
             if cancelled():
                 self.stop()

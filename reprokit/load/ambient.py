@@ -58,11 +58,15 @@ class Ambient:
     """Made before the script starts, so that it can tell what the script changed."""
 
     def __init__(self) -> None:
-        self._defaults = _state()
+        self._defaults = self._current = _state()
+
+    def look(self) -> None:
+        """Before a compiled call, since Dynamo changes settings of its own during one."""
+        self._current = _state()
 
     def changes(self, spell: Callable[[Any], str], note: Callable[[str], None]) -> list[Statement]:
         statements = []
-        for template, value in _state().items():
+        for template, value in self._current.items():
             with contextlib.suppress(Exception):  # such as a tensor, which has no one truth value
                 if template in self._defaults and value == self._defaults[template]:
                     continue

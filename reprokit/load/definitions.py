@@ -1,20 +1,19 @@
-"""Carry the user's functions, classes and objects into a repro, with all that they refer to."""
+"""Carry the user's source into a repro, with all that it refers to."""
 
 from __future__ import annotations
 
 import ast
 import builtins
 import copy
-import dataclasses
-import enum
-import functools
 import inspect
 import re
 import symtable
 import sys
+import textwrap
 import types
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,309 +21,244 @@ import torch
 from reprokit import compat
 from reprokit.case import Statement
 from reprokit.errors import Unsupported
-from reprokit.graph import Build, Code, Device
+from reprokit.graph import Namer
 from reprokit.load.callables import torch_path
-from reprokit.load.constants import to_data
-from reprokit.load.project import Function, Project, Scope, closure_of, find_function, first_line, names_bound_by, parse
+from reprokit.load.objects import Objects, is_record
+from reprokit.load.project import Function, Project, Scope, closure_of, find_class, find_function, names_bound_by
 from reprokit.render.expressions import Expressions
-from reprokit.runtime.snapshot import device_name
 
 # What a repro defines itself. The user's names step aside for these.
-_TAKEN = ("Repro", "run", "make_args", "rebuild", "DATA", "on_fake_tensors", "compiled", "expected", "actual", "call")
+_TAKEN = frozenset(
+    {"torch", "Repro", "run", "make_args", "rebuild", "DATA", "on_fake_tensors", "compiled", "expected", "actual"}
+    | {"call", "error", "watchdog", "attempt", "status", "give_up"}
+)
 _COMPILE_DECORATOR = re.compile(r"\b(compile|optimize)\b")
-_MAX_LITERAL = 256
-
-
-def travelling_name(name: str) -> str:
-    return f"{name}_" if name in _TAKEN else name
+_LOADED_WITH_TORCH = re.compile(r"torch\.(nn.*|_C.*|ops.*|[a-z]\w*|\w+\.config)")
 
 
 def free_names(source: str) -> list[str]:
-    """The module-level names that this code reads."""
+    """The module-level names that this code uses."""
 
     def collect(table: symtable.SymbolTable) -> list[str]:
-        own = [symbol.get_name() for symbol in table.get_symbols() if symbol.is_referenced() and symbol.is_global()]
+        symbols = table.get_symbols()
+        own = [s.get_name() for s in symbols if s.is_global() and (s.is_referenced() or table.get_type() != "module")]
         return own + [name for child in table.get_children() for name in collect(child)]
 
     return list(dict.fromkeys(collect(symtable.symtable(source, "definition", "exec"))))
 
 
-class Standalone(ast.NodeTransformer):
-    """Make a piece of source fit to stand at the top of a repro."""
+def renamed(tree: Any, names: Mapping[str, str]) -> Any:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name):
+            node.id = names.get(node.id, node.id)
+        elif isinstance(node, ast.Global):
+            node.names = [names.get(name, name) for name in node.names]
+        elif isinstance(node, ast.arg):
+            node.arg = names.get(node.arg, node.arg)
+    if isinstance(tree, Function | ast.ClassDef):
+        tree.name = names.get(tree.name, tree.name)
+    return tree
 
-    def __init__(self, rename: Callable[[str], str] = lambda name: name) -> None:
-        self.rename = rename
-        self.depth = 0
 
-    def visit_Name(self, node: ast.Name) -> ast.AST:
-        node.id = self.rename(node.id)
-        return node
-
-    def visit_arg(self, node: ast.arg) -> ast.AST:
-        node.arg, node.annotation = self.rename(node.arg), node.annotation if self.annotated else None
-        return self.generic_visit(node)
-
-    annotated = False
-
-    def visit_Nonlocal(self, node: ast.Nonlocal) -> ast.AST:
-        return ast.Global(node.names) if self.depth == 1 else node
-
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        node.decorator_list = [d for d in node.decorator_list if not _COMPILE_DECORATOR.search(ast.unparse(d))]
-        node.body = node.body[bool(ast.get_docstring(node)) :] or [ast.Pass()]
-        self.depth += 1
-        self.generic_visit(node)
-        self.depth -= 1
-        return node
+def _standalone(node: Any) -> Any:
+    """A copy without docstrings and compile decorators, fit to stand at the top of a module."""
+    node = copy.deepcopy(node)
+    for function in (inner for inner in ast.walk(node) if isinstance(inner, Function)):
+        function.decorator_list = [d for d in function.decorator_list if not _COMPILE_DECORATOR.search(ast.unparse(d))]
+        function.body = function.body[bool(ast.get_docstring(function)) :] or [ast.Pass()]
+    if isinstance(node, Function):
+        node.body = [ast.Global(line.names) if isinstance(line, ast.Nonlocal) else line for line in node.body]
+    return node
 
 
 class Definitions:
     def __init__(self, project: Project, scopes: list[Scope]) -> None:
         self.project, self.scopes = project, scopes
         self.statements: list[Statement] = []
+        # All scopes flow into one module, so a name that means two things gets a second spelling.
+        self._aliases: dict[Hashable, str] = {("torch", id(torch)): "torch"}
         self._bound: set[str] = {"torch"}
         self._carried: set[int] = set()
-        self._building: set[int] = set()
+        self._open_closures: set[int] = set()
 
-    def copy(self) -> Definitions:
-        other = copy.copy(self)
-        other.statements, other._bound, other._carried = list(self.statements), set(self._bound), set(self._carried)
-        return other
-
-    def attempt(self, action: Callable[[Definitions], Any]) -> None:
+    def attempt(self, action: Callable[[], Any]) -> Any:
         """Do all of it or, if it is not supported, none."""
-        trial = self.copy()
+        before = {name: copy.copy(value) for name, value in vars(self).items() if name != "project"}
         try:
-            action(trial)
+            return action()
         except (Unsupported, SyntaxError):
-            return
-        vars(self).update(vars(trial))
+            vars(self).update(before)
+            return None
 
     def add(self, text: str, role: str = "definition") -> None:
         if Statement(text, role) not in self.statements:
             self.statements.append(Statement(text, role))
 
-    # Source
+    def spell(self, value: Any) -> str:
+        """An expression for a live value."""
+        return Expressions().value(Objects(self).data(value))
+
+    def alias(self, name: str, scope: Scope) -> str:
+        key = (name, id(scope.values[name]) if name in scope.values else scope.file)
+        if key not in self._aliases:
+            self._aliases[key] = Namer([*_TAKEN, *self._aliases.values()]).fresh(name)
+        return self._aliases[key]
 
     def carry(self, statement: ast.stmt, scope: Scope) -> None:
         """Add a statement of the user's, after all that it needs."""
         if id(statement) not in self._carried:
             self._carried.add(id(statement))
-            self._bound |= names_bound_by(statement)
-            self.add(self.source(statement, scope))
+            own = {name: self.alias(name, scope) for name in names_bound_by(statement)}
+            self._bound.update(own.values())
+            self.add(self.source(statement, scope, own))
 
-    def source(self, node: Any, scope: Scope) -> str:
+    def source(self, node: Any, scope: Scope, own: Mapping[str, str] | None = None) -> str:
         """The code as it stands in a repro. What it refers to is added."""
-        plain = Standalone()
-        plain.annotated = True  # custom ops take their schema from annotations
-        node = plain.visit(copy.deepcopy(node))
-        self.require(node, free_names(ast.unparse(node)), scope)
-        renaming = Standalone(travelling_name)
-        renaming.annotated = True
-        if isinstance(node, Function | ast.ClassDef):
-            node.name = travelling_name(node.name)
-        return ast.unparse(renaming.visit(node))
+        node = _standalone(node)
+        return ast.unparse(renamed(node, {**self.require(node, free_names(ast.unparse(node)), scope), **(own or {})}))
 
-    def require(self, tree: ast.AST, names: list[str], scope: Scope) -> None:
-        for name in names:
-            self.bind(name, scope)
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Attribute) and re.fullmatch(r"[\w.]+", path := ast.unparse(node)):
-                root, *rest = path.split(".")
-                if root in names and isinstance(module := scope.values.get(root), types.ModuleType):
-                    self._reach_into(root, module, rest)
+    def require(self, tree: ast.AST, names: list[str], scope: Scope) -> dict[str, str]:
+        """Bind the names that this code uses, and return their spellings."""
+        wanted = [n for n in names if not n.startswith("__") and (n in scope.values or not hasattr(builtins, n))]
+        aliases = {name: self.bind(name, scope) for name in wanted}
+        paths = {ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        for root, *path in sorted(text.split(".") for text in paths if re.fullmatch(r"[\w.]+", text)):
+            if root in aliases:
+                self._reach_into(aliases[root], scope.values.get(root), path)
+        return aliases
 
-    def _reach_into(self, root: str, module: types.ModuleType, path: list[str]) -> None:
-        value = functools.reduce(lambda owner, name: getattr(owner, name, None), path, module)
-        owner = functools.reduce(lambda owner, name: getattr(owner, name, None), path[:-1], module)
+    def _reach_into(self, root: str, owner: Any, path: list[str]) -> None:
+        """Make an attribute of a module available."""
+        for name in path[:-1]:
+            owner = getattr(owner, name, None) if isinstance(owner, types.ModuleType) else None
         if not isinstance(owner, types.ModuleType):
             return
-        if not self.project.is_local(owner.__name__):
-            # A submodule is only there if something imports it.
-            lazy = isinstance(value, types.ModuleType) and value.__name__ == ".".join([module.__name__, *path])
-            if lazy and not re.fullmatch(r"torch\.(nn.*|_C.*|ops.*|[a-z]\w*|\w+\.config)", value.__name__):  # type: ignore[union-attr]
-                self.add(f"import {value.__name__}", "import")  # type: ignore[union-attr]
-        elif isinstance(value, types.ModuleType) and self.project.is_local(value.__name__):
-            self.add(f"{'.'.join([root, *path])} = types.SimpleNamespace()")
-        else:
-            self.bind(path[-1], Scope.of_module(owner))
-            self.add(f"{'.'.join([root, *path])} = {travelling_name(path[-1])}")
+        value, dotted = getattr(owner, path[-1], None), ".".join([root, *path])
+        is_submodule = isinstance(value, types.ModuleType) and value.__name__ == f"{owner.__name__}.{path[-1]}"
+        if self.project.is_local(owner.__name__):
+            member = "types.SimpleNamespace()" if is_submodule else self.bind(path[-1], Scope.of_module(owner))
+            self.add(f"{dotted} = {member}")
+        elif is_submodule and not _LOADED_WITH_TORCH.fullmatch(name := f"{owner.__name__}.{path[-1]}"):
+            self.add(f"import {name}", "import")  # a submodule is only there if something imports it
 
-    def bind(self, name: str, scope: Scope) -> None:
-        if name in self._bound or name.startswith("__") or (name not in scope.values and hasattr(builtins, name)):
-            return
-        statement = scope.binding(name)
-        if name not in scope.values:  # a local of a function that has returned
-            if statement is None:
-                raise Unsupported(f"the name {name} cannot be resolved")
-            return (
-                self._carry_import(statement)
-                if isinstance(statement, ast.Import | ast.ImportFrom)
-                else self.carry(statement, scope)
-            )
-        value, alias = scope.values[name], travelling_name(name)
-        local = self.project.is_local(scope.values.get("__name__"))
+    def bind(self, name: str, scope: Scope) -> str:
+        """Make the name mean in the repro what it means here, and return its spelling."""
+        alias = self.alias(name, scope)
+        if alias in self._bound:
+            return alias
+        self._bound.add(alias)
+        statement, value = scope.binding(name), scope.values.get(name)
+        home = sys.modules.get(scope.values.get("__name__", ""))
         if isinstance(value, types.ModuleType):
             self._bind_module(alias, value)
-        elif isinstance(statement, ast.ImportFrom) and self._bind_imported(name, statement, scope):
-            pass
-        elif not local and name in vars(sys.modules.get(scope.values.get("__name__", ""), builtins)):
-            self.add(f"from {scope.values['__name__']} import {name}" + f" as {alias}" * (alias != name), "import")
+        elif name not in scope.values:  # a local of a function that has returned
+            if statement is None:
+                raise Unsupported(f"the name {name} cannot be resolved")
+            self.carry(statement, scope)
+        elif origin := _imported_from(name, statement, scope):
+            self._bind_member(alias, *origin)
+        elif home and not self.project.is_local(home.__name__) and vars(home).get(name, ...) is value:
+            self._bind_member(alias, home, name)
         elif isinstance(statement, Function | ast.ClassDef):
             self.carry(statement, _with_closure(scope, value))
         else:
-            self._bound.add(name)
             self._bind_value(alias, value, statement, scope)
-        self._bound.add(name)
+        return alias
 
-    def _carry_import(self, statement: ast.stmt) -> None:
-        self.add(ast.unparse(statement), "import")
-
-    def _bind_module(self, name: str, module: types.ModuleType) -> None:
+    def _bind_module(self, alias: str, module: types.ModuleType) -> None:
         if self.project.is_local(module.__name__):
             self.add("import types", "import")
-            self.add(f"{name} = types.SimpleNamespace()")
+            self.add(f"{alias} = types.SimpleNamespace()")
         else:
-            self.add(f"import {module.__name__}" + f" as {name}" * (name != module.__name__), "import")
+            self.add(f"import {module.__name__}" + f" as {alias}" * (alias != module.__name__), "import")
 
-    def _bind_imported(self, name: str, statement: ast.ImportFrom, scope: Scope) -> bool:
-        package = scope.values.get("__package__") or ""
-        parent = package.rsplit(".", statement.level - 1)[0] if statement.level else ""
-        module = sys.modules.get(".".join(filter(None, [parent, statement.module])))
-        original = next(alias.name for alias in statement.names if (alias.asname or alias.name) == name)
-        if module is None or getattr(module, original, None) is not scope.values[name]:
-            return False
-        alias = travelling_name(name)
+    def _bind_member(self, alias: str, module: types.ModuleType, name: str) -> None:
         if not self.project.is_local(module.__name__):
-            self.add(f"from {module.__name__} import {original}" + f" as {alias}" * (alias != original), "import")
-            return True
-        self.bind(original, Scope.of_module(module))
-        if original != name:
-            self.add(f"{alias} = {travelling_name(original)}")
-        return True
+            self.add(f"from {module.__name__} import {name}" + f" as {alias}" * (alias != name), "import")
+            return
+        self._bound.discard(alias)  # under one name, the two are the same binding
+        if (original := self.bind(name, Scope.of_module(module))) != alias:
+            self._bound.add(alias)
+            self.add(f"{alias} = {original}")
 
-    def _bind_value(self, name: str, value: Any, statement: ast.stmt | None, scope: Scope) -> None:
+    def _bind_value(self, alias: str, value: Any, statement: ast.stmt | None, scope: Scope) -> None:
         """Plain data goes as it is now. Other objects are made the way the user made them."""
-        try:
-            text = self.spell(value, objects=statement is None or _is_record(value))
-        except Unsupported:
-            if statement is None:
-                raise
+        objects = Objects(self, plain_only=statement is not None and not is_record(value))
+        text = self.attempt(lambda: Expressions().value(objects.data(value)))
+        if text not in (None, alias):
+            self.add(f"{alias} = {text}")
+        elif statement is not None and (text is None or not isinstance(value, types.FunctionType | type)):
             self.carry(statement, scope)
-        else:
-            if text != name:
-                self.add(f"{name} = {text}")
+        elif text is None:
+            raise Unsupported(f"{alias}, a {type(value).__name__}, cannot be copied into a repro")
 
-    # Live values
-
-    def spell(self, value: Any, objects: bool = True) -> str:
-        def other(item: Any) -> Any:
-            if objects or isinstance(item, (types.FunctionType, types.BuiltinFunctionType, type)) or torch_path(item):
-                return self._object(item, _inline_tensor, rebuild=False)
-            raise Unsupported(f"a value of type {type(item).__name__} is not supported")
-
-        return Expressions().value(to_data(value, _inline_tensor, other))
-
-    def data(self, value: Any, tensor: Callable[[Any], Any], rebuild: bool = True) -> Any:
-        """An argument of a call. Its tensors go through `tensor`."""
-        return to_data(value, tensor, lambda item: self._object(item, tensor, rebuild))
-
-    def _object(self, value: Any, tensor: Callable[[Any], Any], rebuild: bool) -> Any:
-        value = compat.uncompiled(value)
-        if id(value) in self._building:
-            raise Unsupported(f"a {type(value).__name__} that contains itself is not supported")
-        self._building.add(id(value))
-        try:
-            return self._build(value, lambda item: self.data(item, tensor, rebuild), rebuild)
-        finally:
-            self._building.discard(id(value))
-
-    def _build(self, value: Any, data: Callable[[Any], Any], rebuild: bool) -> Any:
-        kind = type(value)
-        if isinstance(value, types.MethodType):
-            return Build("getattr", (data(value.__self__), value.__name__))
-        if isinstance(value, (types.FunctionType, types.BuiltinFunctionType, type)) or torch_path(value):
-            return Code(self.reference(value))
-        if isinstance(value, enum.Enum):
-            return Code(f"{self.reference(kind)}.{value.name}")
-        if isinstance(value, functools.partial):
-            return Build(self.reference(kind), data((value.func, *value.args)), data(value.keywords))
-        if kind.__module__ == "numpy":
-            self.add("import numpy", "import")
-            return Build(
-                "numpy.array" if kind.__name__ == "ndarray" else f"numpy.{kind.__name__}",
-                (data(value.tolist()),),
-                {"dtype": str(value.dtype)} if kind.__name__ == "ndarray" else {},
-            )
-        if isinstance(value, tuple):
-            return Build(self.reference(kind), data(tuple(value)) if hasattr(kind, "_fields") else (data(list(value)),))
-        if _is_record(value) and not hasattr(kind, "__post_init__"):
-            fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else None
-            state = (
-                {field.name: getattr(value, field.name) for field in fields if field.init} if fields else vars(value)
-            )
-            return Build(self.reference(kind), (), data(dict(state)))
-        if isinstance(value, dict):
-            return Build(self.reference(kind), (), data(dict(value)))
-        if isinstance(value, torch.nn.Module):
-            if compat.has_hooks(value):
-                raise Unsupported("a module with hooks is not supported")
-            if standard := _standard_module(value):
-                return standard
-        if (name := self._variable_holding(value)) and not (rebuild and isinstance(value, torch.nn.Module)):
-            return Code(name)
-        if not rebuild or not hasattr(value, "__dict__"):
-            raise Unsupported(f"a value of type {kind.__name__} is not supported")
-        state = compat.module_state(value) if isinstance(value, torch.nn.Module) else vars(value)
-        return Build("rebuild", (Code(self.reference(kind)),), data(dict(state)))
-
-    def _variable_holding(self, value: Any) -> str | None:
+    def variable_holding(self, value: Any) -> str | None:
         """For callable objects, such as custom ops and backends, which only their own statement can make."""
-        if callable(value) and not isinstance(value, torch.nn.Module):
-            for scope in [*self.scopes, *map(Scope.of_module, self.project.modules())]:
-                for name, held in list(scope.values.items()):
-                    if held is value and scope.binding(name):
-                        self.bind(name, scope)
-                        return travelling_name(name)
+        for scope in [*self.scopes, *map(Scope.of_module, self.project.modules())]:
+            for name, held in list(scope.values.items()):
+                if held is value and scope.binding(name):
+                    return self.bind(name, scope)
         return None
 
     def reference(self, value: Any) -> str:
         """An expression for a function or a class."""
         path = torch_path(value)
-        if path and (not path.startswith("torch.") or path.count(".") < 3 or path.startswith("torch.ops.")):
+        if path and (
+            not path.startswith("torch.") or path.count(".") < 3 or path.startswith(("torch.ops.", "torch.nn.f"))
+        ):
             return f"torch.Tensor{path}" if path.startswith(".") else path
         if getattr(torch.nn, name := getattr(value, "__name__", ""), None) is value:
             return f"torch.nn.{name}"
-        module_name = getattr(value, "__module__", None) or ""
-        module = sys.modules.get(module_name)
-        if module and not self.project.is_local(module_name) and getattr(module, name, None) is value:
-            self.add(f"import {module_name}", "import")
-            return f"{module_name}.{name}"
-        if module and self.project.is_local(module_name):
-            if vars(module).get(name) is value:
-                self.bind(name, Scope.of_module(module))
-                return travelling_name(name)
-            if text := self._nested(inspect.unwrap(value), module):
-                return text
-        if text := self._variable_holding(value):
+        module = sys.modules.get(getattr(value, "__module__", None) or "")
+        local = module is not None and self.project.is_local(module.__name__)
+        if module and vars(module).get(name) is value:
+            if local:
+                return self.bind(name, Scope.of_module(module))
+            self.add(f"import {module.__name__}", "import")
+            return f"{module.__name__}.{name}"
+        if module and local and isinstance(value, type):
+            return self._carry_nested(*find_class(value, module), value)
+        if module and local and isinstance(function := inspect.unwrap(value), types.FunctionType):
+            node, scope = find_function(function.__code__), Scope.of_function(function)
+            return self.attempt(lambda: self._closure(function, node, scope)) or self._carry_nested(node, scope, value)
+        if text := self.variable_holding(value):
             return text
         raise Unsupported(f"{name or type(value).__name__} cannot be imported or copied into a repro")
 
-    def _nested(self, value: Any, module: types.ModuleType) -> str | None:
-        """A lambda, or a function or class that was defined inside a function."""
-        if isinstance(value, types.FunctionType) and value.__code__.co_filename == module.__file__:
-            node: Any = find_function(value.__code__)
-            scope = Scope.of_function(value)
-        elif isinstance(value, type):
-            classes = (n for n in ast.walk(parse(module.__file__ or "")) if isinstance(n, ast.ClassDef))
-            node = next((n for n in classes if n.name == value.__name__), None)
-            scope = _with_closure(Scope(module.__file__ or "", first_line(node) if node else 0, vars(module)), value)
-        else:
-            return None
-        if node is None or isinstance(node, ast.Lambda):
-            return node and f"({self.source(node, scope)})"
+    def _carry_nested(self, node: Any, scope: Scope, value: Any) -> str:
+        """Something that was defined inside a function moves to the top, and the variables around it too."""
+        if isinstance(node, ast.Lambda):
+            return f"({self.source(node, scope)})"
+        scope = _with_closure(replace(scope, values=ChainMap({node.name: value}, scope.values)), value)  # type: ignore[arg-type]
         self.carry(node, scope)
-        return travelling_name(node.name)
+        return self.alias(node.name, scope)
+
+    def _closure(self, function: types.FunctionType, node: Function | ast.Lambda, scope: Scope) -> str:
+        """A function that closes over variables comes from a factory, since one definition can give several."""
+        cells = {name: value for name, value in closure_of(function).items() if value is not function}
+        if not cells or id(function) in self._open_closures:
+            raise Unsupported("it needs no factory, or cannot have one")
+        self._open_closures.add(id(function))
+        arguments = ", ".join(f"{name}={self.spell(value)}" for name, value in cells.items())
+        self._open_closures.discard(id(function))
+        outside = replace(scope, values=function.__globals__)
+        if isinstance(node, ast.Lambda):
+            factory = ast.parse(f"lambda {', '.join(cells)}: {ast.unparse(node)}", mode="eval").body
+            return f"({self.source(factory, outside)})({arguments})"
+        name = self.alias(f"make_{node.name}", replace(scope, values={}))
+        inner = textwrap.indent(f"{ast.unparse(node)}\nreturn {node.name}", "    ")
+        self.add(self.source(ast.parse(f"def {name}({', '.join(cells)}):\n{inner}").body[0], outside))
+        return f"{name}({arguments})"
+
+
+def _imported_from(name: str, statement: ast.stmt | None, scope: Scope) -> tuple[types.ModuleType, str] | None:
+    if not isinstance(statement, ast.ImportFrom):
+        return None
+    package = scope.values.get("__package__") or ""
+    parent = package.rsplit(".", statement.level - 1)[0] if statement.level else ""
+    module = sys.modules.get(".".join(filter(None, [parent, statement.module])))
+    original = next(alias.name for alias in statement.names if (alias.asname or alias.name) == name)
+    return (module, original) if module and getattr(module, original, None) is scope.values[name] else None
 
 
 def _with_closure(scope: Scope, value: Any) -> Scope:
@@ -333,39 +267,4 @@ def _with_closure(scope: Scope, value: Any) -> Scope:
     )
     functions = [f for f in (inspect.unwrap(compat.uncompiled(value)), *members) if isinstance(f, types.FunctionType)]
     closures = [closure_of(function) for function in functions if function.__code__.co_filename == scope.file]
-    return dataclasses.replace(scope, values=ChainMap(*closures, scope.values))  # type: ignore[arg-type]
-
-
-def _is_record(value: Any) -> bool:
-    is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type)
-    return is_dataclass or type(value).__name__ in ("Namespace", "SimpleNamespace")
-
-
-def _inline_tensor(tensor: torch.Tensor) -> Build:
-    """A tensor that a definition refers to. Large ones become random: the repro is tested either way."""
-    placement = {"dtype": Code(str(tensor.dtype)), "device": Device(device_name(tensor.device))}
-    if tensor.numel() <= _MAX_LITERAL:
-        return Build("torch.tensor", (tensor.tolist(),), placement)
-    return Build("torch.randn" if tensor.is_floating_point() else "torch.zeros", (tuple(tensor.shape),), placement)
-
-
-def _standard_module(module: torch.nn.Module) -> Code | None:
-    """A layer of torch.nn as the call that makes it, with fresh weights, if its repr is such a call."""
-    if getattr(torch.nn, type(module).__name__, None) is not type(module) or any(module.children()):
-        return None
-    text = f"torch.nn.{module!r}"
-    try:
-        call = ast.parse(text, mode="eval").body
-        assert isinstance(call, ast.Call)
-        args = map(ast.literal_eval, call.args)
-        with torch.device("meta"):
-            made = type(module)(*args, **{str(key.arg): ast.literal_eval(key.value) for key in call.keywords})
-    except (SyntaxError, ValueError, TypeError):
-        return None
-    ours, theirs = module.state_dict(), made.state_dict()
-    if {key: tensor.shape for key, tensor in ours.items()} != {key: tensor.shape for key, tensor in theirs.items()}:
-        return None
-    for tensor in list(ours.values())[:1]:
-        if (tensor.device.type, tensor.dtype) != ("cpu", torch.float32):
-            text += f".to({device_name(tensor.device)!r}, {tensor.dtype})"
-    return Code(text + ".eval()" * (not module.training))
+    return replace(scope, values=ChainMap(*closures, scope.values))  # type: ignore[arg-type]

@@ -21,8 +21,9 @@ import reprokit
 from reprokit import compat
 from reprokit.case import Call, Source
 from reprokit.errors import Unsupported
-from reprokit.graph import Location
-from reprokit.load.definitions import Definitions, Standalone, free_names, travelling_name
+from reprokit.graph import Location, Namer
+from reprokit.load.definitions import Definitions, free_names, renamed
+from reprokit.load.objects import Objects
 from reprokit.load.project import Scope, find_function
 from reprokit.runtime.observe import tensors_in
 from reprokit.runtime.snapshot import Snapshots
@@ -74,17 +75,14 @@ def frame_as_source(frame: types.FrameType, definitions: Definitions, store: Sto
     names = free_names(f"def function({', '.join(values)}):\n{text}")
     # Global tensors and modules become arguments, so that every run gets its own.
     values.update({name: scope.values[name] for name in names if _holds_state(scope.values.get(name))})
-    definitions.require(ast.Module(body, []), [name for name in names if name not in values], scope)
+    aliases = definitions.require(ast.Module(body, []), [name for name in names if name not in values], scope)
     read = {node.id for statement in body for node in ast.walk(statement) if isinstance(node, ast.Name)}
     values = {name: value for name, value in values.items() if name in read}
-
-    def rename(name: str) -> str:
-        return ("module_" if "module" in read else "module") if name == "self" else travelling_name(name)
-
-    body = [Standalone(rename).visit(statement) for statement in body]
+    aliases["self"] = Namer(read).fresh("module")
+    body = renamed(ast.Module(body, []), aliases).body
     simple = (n for s in body for n in ast.walk(s) if isinstance(n, ast.stmt) and not hasattr(n, "body"))
     origins = tuple(Location(scope.file, getattr(node, "lineno", scope.line), ast.unparse(node)) for node in simple)
-    source = Source(tuple(map(rename, values)), ast.unparse(ast.Module(body, [])), origins)
+    source = Source(tuple(aliases.get(name, name) for name in values), ast.unparse(ast.Module(body, [])), origins)
     return source, _record(list(values.values()), definitions, store)
 
 
@@ -105,4 +103,4 @@ def _holds_state(value: Any) -> bool:
 def _record(values: list[Any], definitions: Definitions, store: Store) -> Call:
     snapshots = Snapshots(store)
     snapshots.expect(tensors_in("", values).values())
-    return tuple(definitions.data(values, lambda tensor: replace(snapshots.take(tensor), leaf=True)))
+    return tuple(Objects(definitions, lambda tensor: replace(snapshots.take(tensor), leaf=True)).data(values))

@@ -14,7 +14,7 @@ from torch import fx
 from reprokit import compat
 from reprokit.case import Call
 from reprokit.errors import Unsupported
-from reprokit.graph import Graph, Location, Namer, Node, Ref
+from reprokit.graph import Build, Graph, Location, Namer, Node, Ref
 from reprokit.load.callables import normalised, target_of
 from reprokit.load.constants import refuse, to_data
 from reprokit.render.expressions import IN_PLACE
@@ -22,6 +22,8 @@ from reprokit.runtime.snapshot import Snapshots
 from reprokit.store import Store
 
 _CHECKPOINT = "torch.ops.higher_order.tag_activation_checkpoint"
+_FLEX_ATTENTION = "torch.ops.higher_order.flex_attention"
+_WITH_LAST_ARGUMENTS = "(lambda function, *last: lambda *first: function(*first, *last))"
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*\n\s*(?!File ")(.*)')
 
 
@@ -50,7 +52,7 @@ class ConvertedGraph:
         values = []
         for source in self._inputs.values():
             live = source.constant if source.position is None else args[source.position]
-            value = float(live) if source.boxed_float else to_data(live, snapshots.take)
+            value: Any = float(live) if source.boxed_float else to_data(live, snapshots.take)
             if isinstance(live, torch.Tensor) and not source.boxed_float:
                 static = (
                     self.all_dynamic
@@ -131,11 +133,31 @@ class ConvertedGraph:
             if "_checkpoint_context_fn" in compat.subgraph_meta(node):
                 raise Unsupported("selective activation checkpointing is not supported")
             target = "torch.utils.checkpoint.checkpoint"
+        elif target == _FLEX_ATTENTION:
+            args = _flex_arguments(*args)
         elif "triton_kernel_wrapper" in target:
             raise Unsupported("a user-defined Triton kernel is not supported in a graph")
         elif target in IN_PLACE and not isinstance(compat.example_value(node.args[0]), torch.Tensor):
             target = "operator." + {"iand": "and_", "ior": "or_"}.get(op := target.removeprefix("operator."), op[1:])
         return normalised(Node(node.name, target, args, kwargs, _location(node), _dynamic_dims(example)))
+
+
+def _flex_arguments(*args: Any) -> tuple[Any, ...]:
+    """Dynamo reads the op only in the form without the captured tensors, so the functions capture them again."""
+    query, key, value, score_mod, (*blocks, mask_mod), scale, options, score_captures, mask_captures = args
+
+    def capturing(function: Graph, captures: Any) -> Any:
+        return Build(_WITH_LAST_ARGUMENTS, (function, *captures)) if captures else function
+
+    return (
+        query,
+        key,
+        value,
+        capturing(score_mod, score_captures),
+        (*blocks, capturing(mask_mod, mask_captures)),
+        scale,
+        options,
+    )
 
 
 def _dynamic_dims(example: Any) -> tuple[int, ...]:

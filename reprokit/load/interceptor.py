@@ -120,6 +120,7 @@ class Interceptor:
             digest, rng_before = self._note_inputs(number, watched), rng_state()
         channel.emit(CallStarted(site.stage, digest, where))
         compat.surface_errors()
+        self.ambient.look()
         channel.emit(Running(number, "forward"))
         try:
             outputs = self.closeup.run(number, site, original, function, args, kwargs)
@@ -154,7 +155,7 @@ class Interceptor:
 
     def _watch_gradient(self, leaf: torch.Tensor, call: int, path: str) -> None:
         if leaf not in self._leaves:
-            place = self._leaves[leaf] = []
+            place: list[Any] = self._leaves.setdefault(leaf, [])
 
             def report(gradient: torch.Tensor | None) -> None:
                 if gradient is not None and not unsupported_kind(gradient):

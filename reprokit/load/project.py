@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import dis
 import inspect
 import os
+import re
 import sys
 import types
 from collections import ChainMap
@@ -32,11 +34,40 @@ def first_line(node: Any) -> int:
 
 
 def find_function(code: types.CodeType) -> Function | ast.Lambda:
-    for node in ast.walk(parse(code.co_filename)):
-        named = getattr(node, "name", "<lambda>") == code.co_name
-        if isinstance(node, Function | ast.Lambda) and named and first_line(node) == code.co_firstlineno:
-            return node
-    raise Unsupported(f"the source of {code.co_name} cannot be found")
+    nodes = (node for node in ast.walk(parse(code.co_filename)) if isinstance(node, Function | ast.Lambda))
+    found = [
+        n for n in nodes if getattr(n, "name", "<lambda>") == code.co_name and first_line(n) == code.co_firstlineno
+    ]
+    if len(found) > 1:  # several lambdas on a line
+        found = [node for node in found if _compiles_to(node, code)]
+    if not found:
+        raise Unsupported(f"the source of {code.co_name} cannot be found")
+    return found[0]
+
+
+def _compiles_to(node: Function | ast.Lambda, code: types.CodeType) -> bool:
+    def traits(code: types.CodeType) -> Any:
+        constants = [traits(value) if isinstance(value, types.CodeType) else repr(value) for value in code.co_consts]
+        # A method call on an imported module compiles differently in its own file, so only operators are compared.
+        operators = [
+            step.opname + step.argrepr
+            for step in dis.get_instructions(code)
+            if re.match("BINARY|UNARY|COMPARE", step.opname)
+        ]
+        return code.co_varnames, code.co_names, constants, operators
+
+    inner: Any = compile(f"lambda {', '.join(code.co_freevars)}: {ast.unparse(node)}", "", "eval")
+    for _ in range(2):
+        inner = [value for value in inner.co_consts if isinstance(value, types.CodeType)][-1]
+    return bool(traits(inner) == traits(code))
+
+
+def find_class(cls: type, module: types.ModuleType) -> tuple[ast.ClassDef, Scope]:
+    file = module.__file__ or ""
+    for node in ast.walk(parse(file)):
+        if isinstance(node, ast.ClassDef) and node.name == cls.__name__:
+            return node, Scope(file, first_line(node), vars(module))
+    raise Unsupported(f"the source of {cls.__name__} cannot be found")
 
 
 def statements_of(block: list[ast.stmt]) -> Iterator[ast.stmt]:

@@ -26,7 +26,7 @@ def carry_registrations(definitions: Definitions) -> None:
         reached = scope.line or running.get(scope.file, sys.maxsize)
         for statement in statements_of(scope.blocks()[0]):
             if (statement.end_lineno or 0) < reached and _changes_torch(statement, scope):
-                definitions.attempt(partial(Definitions.carry, statement=statement, scope=scope))
+                definitions.attempt(partial(definitions.carry, statement, scope))
 
 
 def import_packages(definitions: Definitions) -> None:

@@ -78,9 +78,8 @@ def _attempt(target: Target, action: Callable[[], Any]) -> Ended:
 def _driver(target: Target, names: dict[str, Any]) -> Callable[[], Any] | None:
     """For a file that makes no compiled call itself, the call to make."""
     if target.factory:
-        if not callable(names.get(target.factory)):
-            return None
-        return lambda: _call_compiled(*_model_and_inputs(target, names[target.factory]()))
+        factory = names.get(target.factory)
+        return (lambda: _call_compiled(*_model_and_inputs(target, factory()))) if callable(factory) else None
     if target.is_repro and {"run", "Repro"} <= names.keys():
         return lambda: names["run"](torch.compile(names["Repro"]()))
     inputs = next((names[key] for key in ("inputs", "args") if _are_inputs(names.get(key))), None)

@@ -59,7 +59,11 @@ def shorten_lists(case: Case, context: Context) -> Iterator[Edit]:
                 half = len(items) // 2
                 gaps = [(half, len(items)), (0, half)] * (half > 1) + [(i, i + 1) for i in reversed(range(len(items)))]
                 for start, end in gaps:
-                    args = (*node.args[:position], items[:start] + items[end:], *node.args[position + 1 :])
+                    args = (
+                        *node.args[:position],
+                        type(items)([*items[:start], *items[end:]]),
+                        *node.args[position + 1 :],
+                    )
                     needs = f"{len(items)} tensors in {node.op}" if end - start == 1 else None
                     key = (node.name, position, repr(items[start:end]), len(items))
                     yield Edit(key, ready(_swapping(case, replace(node, args=args))), needs=needs)

@@ -22,5 +22,5 @@ PHASES: tuple[tuple[Pass, ...], ...] = (
     (values.randomise, values.plant),
     (arguments.shorten_lists, arguments.drop_arguments, layout.simplify_layouts),
     (shapes.shrink_everything, arguments.infer_sizes, shapes.shrink_sizes, shapes.drop_dimensions),
-    (values.write_literals, values.blank_halves, layout.simplify_dtypes),
+    (values.write_literals, values.blank_halves, layout.simplify_dtypes, settings.move_to_cpu),
 )

@@ -34,8 +34,6 @@ def drop_settings(case: Case, context: Context) -> Iterator[Edit]:
     def without(what: str, **plain: object) -> Edit:
         return Edit(("setting", what), ready(case.with_settings(**plain)), what, what)
 
-    if case.uses_cuda and not context.device_pinned:
-        yield Edit("cpu", ready(case.on_device("cpu")), "CUDA", "CUDA")
     if settings.backward:
         yield without("the backward pass", backward=False, no_gradient=())
     if settings.no_gradient:
@@ -58,18 +56,21 @@ def drop_settings(case: Case, context: Context) -> Iterator[Edit]:
         yield without(f"{name}={value}", env=tuple(entry for entry in settings.env if entry[0] != name))
 
 
+def move_to_cpu(case: Case, context: Context) -> Iterator[Edit]:
+    if case.uses_cuda and not context.device_pinned:
+        yield Edit("cpu", ready(case.on_device("cpu")), "CUDA", "CUDA")
+
+
 def drop_setup(case: Case, context: Context) -> Iterator[Edit]:
     """Config changes and carried code, with whatever only they refer to."""
     setup = case.setup
     if not setup:
         return
-    bare = replace(case, setup=())
-    referred = "\n".join([render.runnable(bare).body, render.compile_call(bare, case.settings.backend)])
 
     def without(dropped: tuple[Statement, ...]) -> Case:
         return replace(case, setup=tuple(statement for statement in setup if statement not in dropped))
 
-    needed = _reachable(setup, referred)
+    needed = [*used_by_program(case), *used_by_compiler(case)]
     optional = [statement for statement in setup if statement not in needed]
     length = len(optional)
     while length > 1 and (length == len(optional) or len(optional) > _ONE_BY_ONE):
@@ -85,6 +86,14 @@ def drop_setup(case: Case, context: Context) -> Iterator[Edit]:
 
 def _config_name(statement: Statement) -> str | None:
     return re.split(r"[ (]", statement.text)[0] if statement.role == "config" else None
+
+
+def used_by_program(case: Case) -> list[Statement]:
+    return _reachable(case.setup, render.runnable(replace(case, setup=())).body)
+
+
+def used_by_compiler(case: Case) -> list[Statement]:
+    return _reachable(case.setup, render.compile_call(case, case.settings.backend))
 
 
 def _reachable(setup: tuple[Statement, ...], text: str) -> list[Statement]:

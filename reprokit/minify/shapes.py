@@ -38,7 +38,9 @@ def shrink_sizes(case: Case, context: Context) -> Iterator[Edit]:
         name = tuple(sorted((slot.owner, slot.index) for slot in group))
         unit = group[0].value
         for from_end in (False, True)[: 1 + _has_data(case, group)]:
-            passed = [key[3] for key in context.rejected if _is_size_key(key, name, from_end)]
+            passed = [
+                key[3] for key in context.rejected if isinstance(key, tuple) and key[:3] == ("size", name, from_end)
+            ]
             for size in _search_path(max((size for size in passed if size < unit), default=0), unit, context.sweep):
                 sizes = {slot: slot.value // unit * size for slot in group}
                 build = partial(_first_valid, case, sizes, context, from_end)
@@ -58,10 +60,6 @@ def _one_less(case: Case, group: tuple[Slot, ...], context: Context) -> Case:
     """If eager refuses this, the size must be a multiple of something, and a search by halves would stall."""
     unit = group[0].value
     return resized(case, {slot: slot.value // unit * (unit - 1) for slot in group}, context.probes.store)
-
-
-def _is_size_key(key: Any, name: Any, from_end: bool) -> bool:
-    return isinstance(key, tuple) and key[:3] == ("size", name, from_end)
 
 
 def _search_path(low: int, high: int, sweep: int) -> Iterator[int]:
@@ -122,27 +120,21 @@ def _clamped(tensor: Tensor, limit: int) -> Tensor:
 
 
 def drop_dimensions(case: Case, context: Context) -> Iterator[Edit]:
-    """Take out dimensions of size 1, counted from the end as broadcasting does. Vectors stay vectors."""
-    tensors = dict(case.all_tensors())
+    """Take out dimensions that are 1 in every tensor, counted from the end as broadcasting does."""
     if case.program.ops > MAX_OPS:
         return
-    leading = {label: tuple(range(_leading_ones(tensor))) for label, tensor in tensors.items()}
-    yield Edit("leading dimensions", partial(_without_dims, case, leading, context))
-    for back in range(max((len(tensor.shape) for tensor in tensors.values()), default=0), 0, -1):
-        having = {
-            label: (len(t.shape) - back,)
-            for label, t in tensors.items()
-            if len(t.shape) >= max(back, 2) and t.shape[-back] == 1
+    shapes = {label: tensor.shape for label, tensor in case.all_tensors()}
+    rank = max(map(len, shapes.values()), default=0)
+    trivial = [
+        back for back in range(rank, 0, -1) if all(shape[-back] == 1 for shape in shapes.values() if len(shape) >= back)
+    ]
+    for chosen in dict.fromkeys([tuple(trivial[: rank - 1]), *((back,) for back in trivial)]):
+        # Vectors stay vectors.
+        dims = {
+            label: tuple(len(s) - back for back in chosen if len(s) >= back)[: len(s) - 1]
+            for label, s in shapes.items()
         }
-        for dims in (
-            [having, *({label: dim} for label, dim in having.items() if 1 < len(having) <= 2)] if having else ()
-        ):
-            key = ("dimension", back, *((label, tensors[label].shape) for label in dims))
-            yield Edit(key, partial(_without_dims, case, dims, context))
-
-
-def _leading_ones(tensor: Tensor) -> int:
-    return next((dim for dim, size in enumerate(tensor.shape[:-1]) if size != 1), max(len(tensor.shape) - 1, 0))
+        yield Edit(("dimensions", chosen, rank), partial(_without_dims, case, dims, context))
 
 
 def _without_dims(case: Case, dims: dict[str, tuple[int, ...]], context: Context) -> Case | None:

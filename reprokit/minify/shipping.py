@@ -14,13 +14,14 @@ from reprokit.execution.lab import Lab
 from reprokit.execution.verify import PlainRun, run_alone
 from reprokit.minify.explain import Explanation
 from reprokit.minify.output import Output
-from reprokit.outcome import BUILTIN_STAGES, EAGER, FAKE, Divergence
+from reprokit.outcome import EAGER, FAKE, Divergence
 from reprokit.report import Report
 
 _MISS_CHANCE = 0.01
 _MAX_ATTEMPTS = 40
 _DOUBTFUL_RUNS = 4
 _COLD_START = 40  # seconds that a first Inductor compilation may take with an empty cache
+_FIRST_CALL = 5  # seconds for the imports that any first compiled call makes
 _START_UP = 300
 
 Rate = tuple[int, int]  # failures, runs
@@ -49,10 +50,8 @@ class Shipper:
         header += [f"needs: {'; '.join(explanation.needs)}"] * bool(explanation.needs)
         header += [f"does not matter: {', '.join(explanation.irrelevant)}"] * bool(explanation.irrelevant)
         header += [f"shows in {rate[0]} of {rate[1]} runs"] if rate else []
-        builds_kernels = (
-            failure.stage not in (EAGER, FAKE, *BUILTIN_STAGES[:-1]) and "inductor" in f"{failure.stage} {case.setup}"
-        )
-        watchdog = (self.lab.options.timeout or self.timeout) + (_COLD_START if builds_kernels else 5)
+        spare = _COLD_START if render.uses_inductor(case, failure.stage) else _FIRST_CALL
+        watchdog = (self.lab.options.timeout or self.timeout) + spare
         return render.repro(
             case, failure, header, watchdog=watchdog, attempts=attempts_for(rate), eager_raises=self.eager_raises
         )
@@ -72,11 +71,7 @@ class Shipper:
                 return self._refuse("it also fails with the compiler turned off", off), rate
             runs = [first.result()]
             # What damaged memory does depends on the process, and all workers are forks of one.
-            by_chance = failure.signature.exception == "memory error" and failure.stage not in (
-                EAGER,
-                FAKE,
-                *BUILTIN_STAGES[:-1],
-            )
+            by_chance = failure.signature.exception == "memory error" and render.uses_inductor(case, failure.stage)
             if rate is None and (by_chance or not runs[0].shows(failure)):
                 runs += threads.map(lambda _: self._run(files, None), range(_DOUBTFUL_RUNS - 1))
         shown = sum(run.shows(failure) for run in runs)

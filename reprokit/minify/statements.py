@@ -13,6 +13,7 @@ from typing import Any
 from reprokit.case import Case, Source, Statement
 from reprokit.graph import Build
 from reprokit.minify.edit import Context, Edit, ready
+from reprokit.minify.settings import used_by_compiler, used_by_program
 
 Variant = tuple[str, str]  # what was changed, and the text after it
 
@@ -29,9 +30,12 @@ def reduce_statements(case: Case, context: Context) -> Iterator[Edit]:
 
 
 def reduce_definitions(case: Case, context: Context) -> Iterator[Edit]:
-    """Only for source-level cases. A backend or a custom op stays as its author wrote it."""
-    for index, statement in enumerate(case.setup if isinstance(case.program, Source) else ()):
-        if statement.role == "definition" and "\n" in statement.text:
+    """The model's own functions and classes. A backend or a custom op stays as its author wrote it."""
+    if not isinstance(case.program, Source):
+        return
+    editable = set(used_by_program(case)) - set(used_by_compiler(case))
+    for index, statement in enumerate(case.setup):
+        if statement in editable and statement.text.startswith(("def ", "class ")):
             for change, text in (
                 *_without_statements(statement.text, nested_only=True),
                 *_simpler_expressions(statement.text),

@@ -17,10 +17,10 @@ from reprokit.tensors import Filled, Tensor, contiguous_strides
 # Ops with sizes among their arguments, and the positional arguments of theirs that are something else.
 _SIZED: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(
-        """view reshape _unsafe_view expand broadcast_to repeat tile as_strided getitem setitem pad layer_norm rms_norm
-        native_layer_norm group_norm arange iota eye zeros ones empty empty_strided rand randn randint randperm new_zeros
-        new_ones new_empty one_hot interpolate adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
-        adaptive_max_pool1d adaptive_max_pool2d resize_ constant_pad_nd""".split(),  # noqa: SIM905
+        """view reshape _unsafe_view expand broadcast_to repeat tile as_strided getitem pad layer_norm rms_norm
+        native_layer_norm group_norm arange iota eye zeros ones empty empty_strided rand randn randint randperm
+        new_zeros new_ones new_empty one_hot interpolate adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
+        adaptive_max_pool1d adaptive_max_pool2d resize_""".split(),  # noqa: SIM905
         (),
     ),
     **dict.fromkeys(("unflatten", "narrow", "slice", "select", "full"), (1,)),

@@ -11,7 +11,7 @@ import jinja2
 
 from reprokit.case import Case, Source
 from reprokit.graph import Code, Ref
-from reprokit.outcome import DYNAMO, EAGER, FAKE, Divergence, Probe
+from reprokit.outcome import DYNAMO, EAGER, FAKE, INDUCTOR, Divergence, Probe, ladder
 from reprokit.render.expressions import Expressions, quote
 from reprokit.render.forward import spell_forward
 from reprokit.render.inputs import data_name, spell_call
@@ -22,6 +22,7 @@ REPRO_FORMAT = 1
 REPRO_MARK = "# reprokit repro, format "
 ALIGN_RNG = "torch._inductor.config.fallback_random = True"
 
+_NO_GRAPH_CACHES = (("TORCHINDUCTOR_FX_GRAPH_CACHE", "0"), ("TORCHINDUCTOR_AUTOGRAD_CACHE", "0"))
 _STANDARD_MODULES = ("faulthandler", "math", "operator", "os", "pathlib", "subprocess", "sys", "threading")
 _TORCH_IMPORTS = {
     "rand_strided(": "from torch._dynamo.testing import rand_strided",
@@ -94,6 +95,11 @@ def compile_call(case: Case, stage: str) -> str:
     return Expressions().call("torch.compile", (Code("Repro()"),), kwargs)
 
 
+def uses_inductor(case: Case, stage: str) -> bool:
+    """A user's backend may wrap it."""
+    return stage == INDUCTOR or (stage not in ladder(INDUCTOR) and "inductor" in str(case.setup))
+
+
 def data_names(case: Case) -> list[str]:
     """What the repro reads from inputs.pt."""
     return sorted({data_name(tensor) for _, tensor in case.all_tensors() if isinstance(tensor.data, Recorded)})
@@ -126,8 +132,11 @@ def repro(
         eager_raises=eager_raises,
     )
     program = _program(case, failure.probe)
-    definitions = [text for text in _setup(case, without="import")]
-    imports = _imports_for("\n".join([*definitions, program, check, "sys.", "os." * bool(case.settings.env)]))
+    # Torch's graph caches do not know of carried code: they would hide its effect, or keep it for other programs.
+    carries_code = any(statement.role != "config" for statement in case.setup)
+    env = (*case.settings.env, *_NO_GRAPH_CACHES * (carries_code and uses_inductor(case, failure.stage)))
+    definitions = _setup(case, without="import")
+    imports = _imports_for("\n".join([*definitions, program, check, "sys.", "os." * bool(env)]))
     imports += ["import pathlib"] * bool(data_names(case))
     standard = sorted({line for line in imports if "torch" not in line})
     wanted = [statement.text for statement in case.setup if statement.role == "import"]
@@ -135,7 +144,7 @@ def repro(
         "repro.py",
         mark=f"{REPRO_MARK}{REPRO_FORMAT}",
         header=header,
-        env=case.settings.env,
+        env=env,
         standard_imports=standard,
         imports=[line for line in dict.fromkeys(["import torch", *imports, *wanted]) if line not in standard],
         definitions=definitions,

@@ -59,7 +59,7 @@ def describe(error: BaseException, stage: str, call: int = 0, phase: str = "forw
         call,
         phase,
         exception=name,
-        frame=_raising_frame(root),
+        frame="" if text.startswith("CUDA error") else _raising_frame(root),  # raised by whatever comes next
         gist=gist(text),
         marker=next(candidate for candidate in markers if candidate and candidate in whole),
         detail=whole

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import importlib
 import io
+import os
 import platform
 from pathlib import Path
 
@@ -31,6 +32,7 @@ def preload(_: None) -> bool:
         importlib.import_module(f"reprokit.{name}")
     compat.load_compiler()
     compat.build_kernels_atomically()
+    compat.share_instruction_set_checks(os.environ["TMPDIR"])
     gc.freeze()  # so that forked workers share these pages
     gc.enable()
     return bool(torch.cuda.is_available())

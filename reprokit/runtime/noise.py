@@ -27,12 +27,12 @@ _TF32_EPS = 2.0**-11
 # These move or choose values and round nothing, so a tie in them is the same tie everywhere.
 _EXACT = frozenset(
     """abs neg sign sgn clone copy fill zero cat stack index index_select gather scatter embedding where masked_fill
-    masked_select masked_scatter clamp clamp_min clamp_max hardtanh relu threshold maximum minimum fmax fmin max min amax
-    amin aminmax floor ceil round trunc floor_divide remainder fmod copysign nan_to_num constant_pad_nd flip roll repeat
-    tril triu lift_fresh lift_fresh_copy _unsafe_view _unsafe_index full full_like new_full zeros zeros_like new_zeros
-    ones ones_like new_ones scalar_tensor eye hardtanh_backward threshold_backward select_backward slice_backward
-    select_scatter slice_scatter max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d nextafter
-    _local_scalar_dense equal rand rand_like randn randn_like uniform normal bernoulli set resize""".split()  # noqa: SIM905
+    masked_select masked_scatter clamp clamp_min clamp_max hardtanh relu threshold maximum minimum fmax fmin max min
+    amax amin aminmax floor ceil round trunc floor_divide remainder fmod copysign nan_to_num constant_pad_nd flip roll
+    repeat tril triu lift_fresh lift_fresh_copy _unsafe_view _unsafe_index full full_like new_full zeros zeros_like
+    new_zeros ones ones_like new_ones scalar_tensor eye hardtanh_backward threshold_backward select_backward
+    slice_backward select_scatter slice_scatter max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
+    nextafter _local_scalar_dense equal rand rand_like randn randn_like uniform normal bernoulli set resize""".split()  # noqa: SIM905
 )
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _BREAKS_TIES = ("argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "nanmedian", "mode")

@@ -48,19 +48,17 @@ def _watch(job: StageJob, call: int, before_line: BeforeLine) -> None:
     retire_if_spoilt(job, modes)
 
 
-def describe_values(job: TraceJob) -> dict[str, ValueInfo]:
-    """What each input and node of a graph holds, and which nodes change their operands."""
-    infos: dict[str, ValueInfo] = {}
+def describe_values(job: TraceJob) -> None:
+    """Tell what each input and node of a graph holds. One at a time, since the next op may crash."""
     operands: list[tuple[torch.Tensor, int]] = []  # of the line that ran last, with their versions before it
 
     def before_line(line: int, variables: dict[str, Any]) -> None:
         for name in [job.nodes[line - 1][0]] if line else job.inputs:
-            infos[name] = _info(variables.get(job.variables.get(name, "")), operands)
+            channel.emit({name: _info(variables.get(job.variables.get(name, "")), operands)})
         values = [variables[job.variables[name]] for name in job.nodes[line][1]] if line < len(job.nodes) else []
         operands[:] = [(value, compat.version_of(value)) for value in values if isinstance(value, torch.Tensor)]
 
     _watch(job.run, job.run.runnable.calls - 1, before_line)
-    return infos
 
 
 def _info(value: Any, operands: list[tuple[torch.Tensor, int]]) -> ValueInfo:
@@ -86,6 +84,8 @@ def record_values(job: RecordJob) -> dict[str, Any]:
         for name in names:
             with contextlib.suppress(Unsupported):
                 recorded[name] = to_data(variables[name], snapshots.take)
+        if line == max(job.wanted, default=0):
+            raise _Enough
 
     _watch(job.run, job.call, before_line)
     return recorded

@@ -34,7 +34,9 @@ def compare_calls(job: CallsJob) -> Divergence | None:
         items = getattr(job.expected, facts).items()
         return {key: fact for key, fact in items if all(getattr(run, facts).get(key) == fact for run in job.reruns)}
 
-    expected = replace(live(job.expected), **{facts: steady(facts) for facts in ("form", "scalars", "input_form")})
+    expected = replace(
+        live(job.expected), form=steady("form"), scalars=steady("scalars"), input_form=steady("input_form")
+    )
     same_draws = job.expected.rng_after == job.actual.rng_after and not (job.gross_only and job.expected.uses_rng)
     found = Comparison(job.stage, Tolerance(job.rtol, job.atol), measure_noise).divergences(
         expected, live(job.actual), same_draws

@@ -1,0 +1,99 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from reprokit import checking
+from reprokit.execution.environment import case_env
+from reprokit.execution.pool import Pool
+from reprokit.load.target import read_target
+from reprokit.minify.run import Request, minify
+from reprokit.options import Options
+from reprokit.progress import Progress
+
+ROOT = Path(__file__).parent.parent
+FAULTS = (Path(__file__).parent / "faults.py").read_text()
+
+
+@pytest.fixture(scope="session")
+def pool():
+    """One import of torch serves every test."""
+    with Pool() as pool:
+        yield pool
+
+
+@pytest.fixture
+def needs_cuda(pool):
+    if not pool.nursery(case_env()).has_gpu:
+        pytest.skip("needs a CUDA device")
+
+
+class User:
+    """Somebody in an empty folder with a script. `faults` lies beside it, as a module of their own."""
+
+    def __init__(self, pool, folder):
+        self.pool, self.folder = pool, folder
+        self.write(FAULTS, "faults.py")
+
+    def write(self, source, name="model.py"):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source))
+        return name
+
+    def script(self, source):
+        return self.write("import torch\nimport faults\nfrom torch import nn\n" + textwrap.dedent(source))
+
+    def check(self, source, **options):
+        return self.check_file(self.script(source), **options)
+
+    def check_file(self, spec, arguments=(), expect=None, **options):
+        options.setdefault("repeat", 1)
+        return checking.check(self.pool, read_target(spec, arguments), Options(**options), Progress(), expect)
+
+    def minify(self, source, **options):
+        report = self.minify_file(self.script(source), **options)
+        assert report.error is None
+        assert report.reduction.verified
+        return report
+
+    def minify_file(self, spec, folder="out", progress=None, **given):
+        request = {
+            name: given.pop(name) for name in ("reduce", "level", "time_limit", "resume", "force") if name in given
+        }
+        target = read_target(spec)
+        return minify(self.pool, target, Options(**given), Request(Path(folder), **request), progress or Progress())
+
+    def start(self, *arguments, **popen):
+        environment = {**os.environ, "PYTHONPATH": str(ROOT), **popen.pop("env", {})}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen([sys.executable, *arguments], env=environment, **{**pipes, **popen})
+
+    def python(self, *arguments, **popen):
+        process = self.start(*arguments, **popen)
+        stdout, stderr = process.communicate(timeout=400)
+        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+    def cli(self, *arguments, **popen):
+        return self.python("-m", "reprokit", *arguments, **popen)
+
+
+@pytest.fixture
+def user(pool, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return User(pool, tmp_path)
+
+
+def ops_of(report):
+    return [node.op for node in report.table.case.graph.all_nodes()]
+
+
+def tensors_of(report):
+    return list(report.table.case.tensors().values())
+
+
+def statuses(report):
+    return {outcome.stage: outcome.status for outcome in report.table.outcomes}

@@ -1,0 +1,58 @@
+import pytest
+from conftest import ops_of, statuses
+
+pytestmark = pytest.mark.usefixtures("needs_cuda")
+
+
+def test_a_triton_bug_needs_cuda(user):
+    report = user.minify("""
+        torch._inductor.config.triton.inject_relu_bug_TESTING_ONLY = "accuracy"
+        torch.compile(lambda x: x.sin().relu().cos())(torch.randn(8, 8, device="cuda"))
+    """)
+    assert (report.verdict.label, ops_of(report)) == ("inductor/values", ["relu"])
+    assert "CUDA" in report.reduction.needs
+    assert user.python("out/repro.py", env={"CUDA_VISIBLE_DEVICES": ""}).returncode == 125
+
+
+def test_a_bug_moves_to_the_cpu_unless_the_device_is_pinned(user):
+    source = "torch.compile(lambda x: x.erf(), backend=faults.on_op('erf', faults.off_by_one))(torch.randn(4, device='cuda'))"
+    assert user.minify(source).table.case.devices == {"cpu"}
+    assert user.minify(source, device="cuda", folder="pinned").table.case.devices == {"cuda"}
+
+
+def test_device_moves_a_cpu_script(user):
+    source = """
+        backend = faults.on_op("erf", faults.off_by_one, lambda x: x.is_cuda)
+        torch.compile(lambda x: (x + torch.ones(4, device=x.device) + torch.arange(4)).erf(), backend=backend)(torch.randn(4))
+    """
+    assert user.check(source).verdict is None
+    assert user.check(source, device="cuda").verdict.kind == "values"
+
+
+def test_a_device_side_assert_costs_one_worker(user):
+    report = user.minify("""
+        def out_of_range(result, x):
+            return result.flatten()[torch.tensor([10**6], device=x.device)].expand_as(result)
+
+        torch.compile(faults.Stack().cuda(), backend=faults.on_op("erf", out_of_range))(torch.randn(4, 8, device="cuda"))
+    """)
+    assert (report.verdict.kind, ops_of(report)) == ("error", ["erf"])
+    assert "device-side assert" in report.verdict.message
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_healthy_training(user, mode, dtype):
+    report = user.check(f"""
+        torch.set_float32_matmul_precision("high")
+        model = nn.Sequential(nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), nn.Linear(64, 4)).cuda()
+        optimizer, compiled = torch.optim.SGD(model.parameters(), 0.1), torch.compile(model, mode={mode!r})
+        for _ in range(4):
+            with torch.autocast("cuda", torch.{dtype}, enabled={dtype != "float32"}):
+                loss = compiled(torch.randn(8, 16, 64, device="cuda")).float().square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """)
+    assert report.findings == []
+    assert set(statuses(report).values()) == {"ok"}

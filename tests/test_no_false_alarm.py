@@ -1,0 +1,85 @@
+"""Rounding and open results are no divergence, and do not hide one that is there."""
+
+import pytest
+
+HEALTHY = {
+    "cancelling sum": ("lambda x: torch.cat([x, -x]).sum()", "torch.randn(200_000) * 1e3"),
+    "empty": ("lambda x: (torch.empty_like(x), torch.empty(64, dtype=torch.int64), x + 1)", "torch.randn(64)"),
+    "ties": ("lambda x: (x.topk(5).indices, x.sort().indices, x.argmax())", "torch.randint(3, (64,)).float()"),
+    "thresholds in bfloat16": (
+        "lambda x: ((x * 1.7 + 0.3).floor(), x * 3.1 > x.flip(0), (x.sin() * 2.5).argmax(-1))",
+        "torch.randn(64, 64).bfloat16()",
+    ),
+    "dropout": ("lambda x: nn.functional.dropout(x.t().sin(), 0.5) + torch.rand_like(x.t())", "torch.randn(16, 24)"),
+    "special values": ("lambda x: x.log() / x", "torch.tensor([0.0, -1.0, float('inf'), float('nan'), 2.0])"),
+}
+
+
+@pytest.mark.parametrize(("function", "data"), HEALTHY.values(), ids=HEALTHY)
+def test_inductor_is_not_blamed(user, function, data):
+    assert user.check(f"torch.compile({function})({data})", stages=("inductor",)).findings == []
+
+
+@pytest.mark.parametrize(
+    ("op", "function", "other_answer"),
+    [
+        ("sum", "lambda x: x.sum()", "lambda y, x: x[::2].sum() + x[1::2].sum()"),
+        ("topk", "lambda x: x.topk(4)[1]", "lambda y, x, k: (y[0], len(x) - 1 - x.flip(0).topk(k)[1])"),
+        ("empty_like", "lambda x: torch.empty_like(x) * 2", "lambda y, x: y.fill_(7)"),
+    ],
+)
+def test_another_honest_answer_is_accepted(user, op, function, other_answer):
+    data = "torch.tensor([1e8, 1.0, -1e8, -1.0] * 64)"
+    source = f"torch.compile({function}, backend=faults.on_op({op!r}, {other_answer}))({data})"
+    assert user.check(source).findings == []
+
+
+@pytest.mark.parametrize(
+    ("function", "data", "fault"),
+    [
+        ("lambda x: x.erf() * 1e-9", "torch.randn(8)", "lambda y, x: y * 1.01"),
+        ("lambda x: x.erf() * x.exp()", "torch.tensor([80.0, 1.0])", "lambda y, x: y * torch.tensor([1, 1.01])"),
+        ("lambda x: x.erf()", "torch.randn(64).bfloat16()", "lambda y, x: y * 1.15"),
+        ("lambda x: (x.erf(), torch.empty_like(x))", "torch.randn(8)", "faults.off_by_one"),
+        ("lambda x: nn.functional.dropout(x.erf(), 0.5)", "torch.randn(64)", "lambda y, x: y * 1.01"),
+        ("lambda x: (x.erf() * 100).long()", "torch.randn(64)", "lambda y, x: y + 0.01"),
+        ("lambda x: x.to(torch.float16).erf().float()", "torch.randn(64)", "lambda y, x: y * 1.05"),
+        ("faults.Stack(12)", "torch.randn(4, 8)", "lambda y, x: y * 1.001"),
+    ],
+    ids=["tiny", "beside a huge one", "bfloat16", "beside empty", "under dropout", "integers", "casts", "deep"],
+)
+def test_a_small_fault_is_seen(user, function, data, fault):
+    source = f"torch.compile({function}, backend=faults.on_op('erf', {fault}))({data})"
+    assert user.check(source, stages=("faulty",)).verdict.kind == "values"
+
+
+def test_training_under_autocast(user):
+    report = user.check("""
+        model = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.2), nn.Linear(32, 4))
+        optimizer, compiled = torch.optim.SGD(model.parameters(), 0.1), torch.compile(model)
+        for _ in range(3):
+            with torch.autocast("cpu"):
+                loss = compiled(torch.randn(8, 16)).float().square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """)
+    assert (report.findings, report.calls) == ([], 3)
+
+
+def test_a_script_that_never_repeats_itself(user):
+    report = user.check("""
+        import os
+        shift = torch.tensor(list(os.urandom(8))).float()
+        torch.compile(lambda x: (x + shift, os.getpid()), backend="aot_eager")(torch.ones(8))
+    """)
+    assert report.findings == []
+
+
+def test_a_scripts_own_assertion_is_no_divergence(user):
+    report = user.check("""
+        f = lambda x: x.erf()
+        nearly = faults.on_op("erf", lambda y, x: y * (1 + 2**-23))
+        assert torch.equal(torch.compile(f, backend=nearly)(torch.ones(3)), f(torch.ones(3)))
+    """)
+    assert report.findings == []
