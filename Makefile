@@ -11,7 +11,7 @@ demo: $(INSTALLED)
 	$(BIN)/reprokit minify examples/attention_over_heads.py
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -17,6 +17,7 @@ import click
 import reprokit
 
 if TYPE_CHECKING:
+    from reprokit.execution.pool import Pool
     from reprokit.report import Report
 
 NO_DIVERGENCE, DIVERGES, NOTHING_TO_MINIFY, CANNOT_TEST, INTERRUPTED = 0, 1, 3, 125, 130
@@ -158,6 +159,17 @@ def _minifier(**request: Any) -> Callable[..., Report]:
     return run
 
 
+def _interrupt_on_signals(pool: Pool) -> None:
+    def interrupt(*_: object) -> None:
+        if not (pool.interrupted or pool.closed):  # a second one must not cut the cleaning up short
+            pool.interrupted = True
+            raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number == signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, interrupt)
+
+
 def _execute(
     run: Callable[..., Report],
     status_of: Callable[[Report], int],
@@ -173,13 +185,12 @@ def _execute(
     from reprokit.options import Options
     from reprokit.report import Report
 
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-        signal.signal(number, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         getattr(stream, "reconfigure", dict)(errors="backslashreplace")
     try:
         loaded = read_target(target, arguments)
         with terminal.TerminalProgress() as progress, Pool() as pool:
+            _interrupt_on_signals(pool)
             report = run(pool, loaded, Options(**options), progress)
     except KeyboardInterrupt:
         report = Report(interrupted=True)

@@ -132,13 +132,10 @@ def config_values() -> dict[str, Any]:
 
 
 def load_compiler() -> None:
-    for name in (*CONFIG_MODULES, "torch._dynamo.testing", "torch._inductor.compile_fx"):
+    for name in (*CONFIG_MODULES, "torch._dynamo.testing", "torch._inductor.compile_fx", "torch.export._trace"):
         importlib.import_module(name)
-
-
-def load_configs() -> None:
-    for name in CONFIG_MODULES:
-        importlib.import_module(name)
+    # Dynamo flushes the CPU's caches to time its guards for a log, which costs more than a small compilation.
+    torch._dynamo.guards.profile_guard_manager = lambda *args: 0.0
 
 
 def reset_compiler() -> None:

@@ -24,6 +24,7 @@ class Reduction:
     graph_queries: int  # until the last op was gone
     repro: Path
     text: str
+    timing: dict[str, float] = field(default_factory=dict)
     verified: bool = False
     complete: bool = False  # it reached a fixed point
     needs: tuple[str, ...] = ()
@@ -100,6 +101,7 @@ class Report:
                 "after": reduction.after,
                 "queries": reduction.queries,
                 "graph_queries": reduction.graph_queries,
+                "timing": {name: round(seconds, 1) for name, seconds in reduction.timing.items()},
                 "verified": reduction.verified,
                 "complete": reduction.complete,
                 "repro": str(reduction.repro),

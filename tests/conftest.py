@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,9 @@ import pytest
 from reprokit import checking
 from reprokit.execution.environment import case_env
 from reprokit.execution.pool import Pool
+from reprokit.execution.verify import run_in_worker
 from reprokit.load.target import read_target
+from reprokit.minify import shipping
 from reprokit.minify.run import Request, minify
 from reprokit.options import Options
 from reprokit.progress import Progress
@@ -54,8 +57,12 @@ class User:
         options.setdefault("repeat", 1)
         return checking.check(self.pool, read_target(spec, arguments), Options(**options), Progress(), expect)
 
-    def minify(self, source, **options):
-        report = self.minify_file(self.script(source), **options)
+    def minify(self, source, plain_python=False, **options):
+        """Importing torch takes longer than most reductions here, so the last run is in a worker unless asked."""
+        with pytest.MonkeyPatch.context() as patch:
+            if not plain_python:
+                patch.setattr(shipping, "run_alone", partial(run_in_worker, environment={}))
+            report = self.minify_file(self.script(source), **options)
         assert report.error is None
         assert report.reduction.verified
         return report

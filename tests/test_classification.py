@@ -100,7 +100,7 @@ def test_a_right_fake_raises_no_alarm(user):
 
 
 def test_a_fake_repro_carries_its_op_and_is_classified_again(user):
-    report = user.minify(CUSTOM_OP.format(fake="x.new_empty(x.shape[::-1]).t()"))
+    report = user.minify(CUSTOM_OP.format(fake="x.new_empty(x.shape[::-1]).t()"), plain_python=True)
     assert (report.verdict.label, report.reduction.after) == (
         "fake/metadata",
         {"ops": 1, "inputs": 1, "input_bytes": 16},

@@ -129,8 +129,8 @@ def test_render_keeps_the_whole_graph(user):
 
 
 def test_the_repro_is_the_same_for_any_jobs(user):
-    user.script(ERF.format("faults.off_by_one, lambda x: x.numel() > 5"))
-    one, four = (user.minify_file("model.py", folder=f"out{jobs}", jobs=jobs).reduction for jobs in (1, 4))
+    source = ERF.format("faults.off_by_one, lambda x: x.numel() > 5")
+    one, four = (user.minify(source, folder=f"out{jobs}", jobs=jobs).reduction for jobs in (1, 4))
     assert (one.text, one.queries) == (four.text, four.queries)
 
 
@@ -143,7 +143,9 @@ def test_a_failure_that_needs_the_workers_is_not_shipped(user):
 
 
 def test_a_flaky_failure(user):
-    report = user.minify("import os\n" + ERF.format("faults.off_by_one, lambda x: os.urandom(1)[0] < 150"), repeat=30)
+    report = user.minify(
+        "import os\n" + ERF.format("faults.off_by_one, lambda x: os.urandom(1)[0] < 150"), repeat=30, plain_python=True
+    )
     failures, runs = report.reduction.rate
     assert 0 < failures < runs
     assert report.reduction.after["ops"] == 1

@@ -145,11 +145,14 @@ def test_an_op_defined_in_main_travels_and_a_packages_op_is_imported(user, monke
 
 
 def test_a_patched_lowering_travels(user):
-    report = user.minify("""
+    report = user.minify(
+        """
         from torch._inductor import lowering
         lowering.lowerings[torch.ops.aten.erf.default] = lowering.lowerings[torch.ops.aten.tanh.default]
         torch.compile(lambda x: x.erf() * 2)(torch.randn(8))
-    """)
+    """,
+        plain_python=True,
+    )
     assert (report.verdict.label, report.reduction.after["ops"]) == ("inductor/values", 1)
     # The patched compilation must not stay in the user's cache, nor a healthy one hide it.
     assert "TORCHINDUCTOR_FX_GRAPH_CACHE" in report.reduction.text

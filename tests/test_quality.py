@@ -100,10 +100,13 @@ def test_one_value_in_a_tensor_that_must_stay_large(user, value):
 
 
 def test_data_that_is_all_needed_is_shipped_and_said_so(user):
-    report = user.minify("""
+    report = user.minify(
+        """
         when = lambda x: len(x) == 100 and (x[1:] > x[:-1]).all()
         torch.compile(lambda x: x.erf(), backend=faults.on_op("erf", faults.off_by_one, when))(torch.arange(100.0) / 99)
-    """)
+    """,
+        plain_python=True,
+    )
     assert (user.folder / "out/inputs.pt").exists()
     assert "weights_only=True" in report.reduction.text
     assert any("inputs.pt holds values" in note for note in report.notes)
@@ -185,7 +188,10 @@ def test_subgraphs_are_inlined(user, call):
 
 
 def test_a_subgraph_that_is_needed_is_reduced_inside(user):
-    assert ops_of(user.minify(INSIDE.format(skip=1, call=SUBGRAPHS["checkpoint"]))) == ["checkpoint", "erf"]
+    assert ops_of(user.minify(INSIDE.format(skip=1, call=SUBGRAPHS["checkpoint"]), plain_python=True)) == [
+        "checkpoint",
+        "erf",
+    ]
 
 
 def test_flex_attention_is_reduced_inside(user):
@@ -222,7 +228,8 @@ def test_level_aten_goes_on_in_the_backward_graph(user):
 
 
 def test_a_dynamo_failure_is_reduced_in_the_source(user):
-    report = user.minify("""
+    report = user.minify(
+        """
         class Part(nn.Module):
             def __init__(self):
                 super().__init__()
@@ -236,7 +243,9 @@ def test_a_dynamo_failure_is_reduced_in_the_source(user):
                 return y.cos()
 
         torch.compile(nn.Sequential(faults.Stack(), Part(), faults.Stack()), backend="aot_eager")(torch.randn(4, 8))
-    """)
+    """,
+        plain_python=True,
+    )
     program = report.table.case.program
     assert report.verdict.label == "dynamo/values"
     assert isinstance(program, Source)

@@ -54,6 +54,9 @@ class Lab:
     options: Options
     stop: threading.Event = field(default_factory=threading.Event)
 
+    def cancelled(self) -> bool:
+        return self.stop.is_set() or self.pool.interrupted
+
     @property
     def has_gpu(self) -> bool:
         return self.pool.nursery(case_env()).has_gpu
@@ -121,7 +124,7 @@ class Lab:
                         name or "reprokit.stages:run_compiled",
                         job,
                         timeout=timeout,
-                        cancelled=lambda: self.stop.is_set() or ask.cancelled(),
+                        cancelled=lambda: self.cancelled() or ask.cancelled(),
                     )
                 except TimedOut as hang:
                     return Outcome.diverged(death_as_divergence(stage, hang), seconds=timeout)
@@ -191,7 +194,7 @@ class Lab:
             lease.reusable = not _may_leave_traces(case)
             try:
                 timeout = self.options.timeout or FIRST_TIMEOUT
-                return lease.worker.call(name, argument, timeout=timeout, on_event=collect, cancelled=self.stop.is_set)
+                return lease.worker.call(name, argument, timeout=timeout, on_event=collect, cancelled=self.cancelled)
             except (Died, TimedOut):
                 return None
 

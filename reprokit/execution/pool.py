@@ -80,6 +80,7 @@ class Pool:
     def __init__(self) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="reprokit-"))
         self.closed = False
+        self.interrupted = False  # set from a signal handler: whoever waits for a query stops waiting
         self._lock = threading.RLock()
         self._nurseries: dict[Env, _Nursery] = {}
         self._workers: list[Worker] = []
@@ -93,7 +94,9 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self.closed = True
-        for worker in reversed(self._workers):
+        for worker in self._workers:
+            worker.kill()
+        for worker in self._workers:
             worker.stop()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
@@ -140,13 +143,7 @@ class Pool:
                 self._idle += [] if done else [lease]
                 surplus = [lease] if done else [self._idle.pop(0)] if len(self._idle) > _MAX_IDLE else []
             for old in surplus:
-                old.worker.stop()
-
-    def dismiss_idle(self) -> None:
-        with self._lock:
-            idle, self._idle = self._idle, []
-        for lease in idle:
-            lease.worker.stop()
+                in_background(old.worker.stop)
 
     def _take_idle(self, key: tuple[Env, str], inductor: bool) -> Lease | None:
         with self._lock:

@@ -111,7 +111,7 @@ class Worker:
         payload: Any
         while True:
             if cancelled():
-                self.stop()
+                self.kill()
                 raise Cancelled
             try:
                 ready = wait([self._connection, self._status], _POLL_SECONDS)
@@ -144,12 +144,17 @@ class Worker:
         finally:
             self.stop()
 
-    def stop(self) -> None:
-        """Kill the worker and all that it started, and wait until they are gone."""
+    def kill(self) -> None:
+        """Have the monitor kill the worker and all that it started."""
         self.retiring = True
+        with contextlib.suppress(OSError):
+            self._status.shutdown(socket.SHUT_WR)
+
+    def stop(self) -> None:
+        """Kill it, and wait until all is gone."""
+        self.kill()
         with self._stopping:
             with contextlib.suppress(OSError):
-                self._status.shutdown(socket.SHUT_WR)
                 while self._status.recv(32):
                     pass
             self._status.close()

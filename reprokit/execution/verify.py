@@ -32,44 +32,44 @@ class PlainRun:
         return self.status == 1 and (f"REPRODUCED: {failure.label}" in self.output or held_the_gil)
 
 
-def run_alone(lab: Lab, files: list[Path], timeout: float, *, compiler_off: bool = False) -> PlainRun:
-    """Started from a worker, whose monitor ends it even if the supervisor is killed.
-
-    The run with the compiler off only checks the script's logic, so the worker itself does it and saves the imports.
-    """
-    with tempfile.TemporaryDirectory(dir=lab.pool.scratch) as folder:
-        for file in files:
-            shutil.copy(file, folder)
-        with lab.pool.lease(case_env(), fresh=True) as lease:
-            lease.reusable = False
-            job = f"{__name__}:{'_run_without_compiler' if compiler_off else '_run'}"
-            try:
-                script = Path(folder, files[0].name)
-                return lease.worker.call(job, (script, plain_environment()), timeout=timeout, cancelled=lab.stop.is_set)
-            except (Died, TimedOut):
-                return PlainRun(None, "")
+def run_alone(lab: Lab, files: list[Path], timeout: float) -> PlainRun:
+    """Started from a worker, whose monitor ends it even if the supervisor is killed."""
+    return _in_empty_folder(lab, files, timeout, "_start_python", plain_environment())
 
 
-def _run(job: tuple[Path, dict[str, str]]) -> PlainRun:
+def run_in_worker(lab: Lab, files: list[Path], timeout: float, environment: dict[str, str]) -> PlainRun:
+    """Saves the imports. That is enough for checking a script's logic, but proves nothing about the bug."""
+    return _in_empty_folder(lab, files, timeout, "_run_as_main", environment)
+
+
+def _in_empty_folder(lab: Lab, files: list[Path], timeout: float, job: str, environment: dict[str, str]) -> PlainRun:
+    with tempfile.TemporaryDirectory(dir=lab.pool.scratch) as folder, lab.pool.lease(case_env(), fresh=True) as lease:
+        lease.reusable = False
+        script, *_ = (Path(shutil.copy(file, folder)) for file in files)
+        try:
+            status = lease.worker.call(
+                f"{__name__}:{job}", (script, environment), timeout=timeout, cancelled=lab.cancelled
+            )
+        except (Died, TimedOut) as death:
+            status = death.status if isinstance(death, Died) else None
+        return PlainRun(status, lease.log.read_text(errors="replace"))
+
+
+def _start_python(job: tuple[Path, dict[str, str]]) -> int:
     script, environment = job
     channel.emit(Running(0, "forward"))
-    with tempfile.TemporaryFile(dir=os.environ["TMPDIR"]) as output:  # not a pipe, which its children could hold open
-        command = [sys.executable, script.name]
-        status = subprocess.call(command, cwd=script.parent, env=environment, stdout=output, stderr=output)
-        output.seek(0)
-        return PlainRun(status, output.read().decode(errors="replace"))
+    return subprocess.call([sys.executable, script.name], cwd=script.parent, env=environment)
 
 
-def _run_without_compiler(job: tuple[Path, dict[str, str]]) -> PlainRun:
-    script, _ = job
+def _run_as_main(job: tuple[Path, dict[str, str]]) -> int:
+    script, environment = job
     channel.emit(Running(0, "forward"))
     os.chdir(script.parent)
-    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    os.environ.update(environment)
     sys.argv = [script.name, "--once"]
     try:
         runpy.run_path(str(script), run_name="__main__")
-    except SystemExit as ending:
-        return PlainRun(int(bool(ending.code)), str(ending.code))
-    except Exception as error:
-        return PlainRun(1, f"{type(error).__name__}: {error}")
-    return PlainRun(0, "")
+    except (Exception, SystemExit) as error:
+        print(f"{type(error).__name__}: {error}")
+        return int(getattr(error, "code", 1) not in (0, None))
+    return 0

@@ -93,7 +93,7 @@ class ScriptRun:
             self._start(replace(self.job, until=until))
         try:
             timeout = self.lab.options.timeout or FIRST_TIMEOUT
-            answer = self._worker.result(timeout, self._take, self.lab.stop.is_set)
+            answer = self._worker.result(timeout, self._take, self.lab.cancelled)
         except (Died, TimedOut) as death:
             answer = self._died(death)
         if isinstance(answer, events.EnvChanged):

@@ -103,6 +103,7 @@ class _Minification:
         self.rate: Rate | None = None
         self.explanation = Explanation()
         self.complete = False
+        self.timing = {"diagnosis": time.monotonic() - start}
         self._written: tuple[int, ...] | None = None
         lab.use_all_gpus(report.table.case)
         self._pin(self._made_renderable(report.table))
@@ -150,10 +151,11 @@ class _Minification:
         try:
             self._keep_on_disk()
             if self.request.reduce:
+                start = time.monotonic()
                 self._reduce_in_time()
+                self.timing["reduction"] = time.monotonic() - start
             self._finish()
         except KeyboardInterrupt:
-            self.lab.stop.set()
             self.report.interrupted = True
             self._keep_on_disk()
             self._describe(self.reducer.history[-1], verified=False)
@@ -290,6 +292,7 @@ class _Minification:
             + next(s.queries for s in history if s.case.program.ops <= case.program.ops),
             repro=self.output.repro,
             text=self.output.repro.read_text(),
+            timing={**self.timing, "supervisor_cpu": time.process_time()},
             verified=verified,
             complete=self.complete,
             needs=self.explanation.needs,

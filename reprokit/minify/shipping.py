@@ -11,7 +11,7 @@ from pathlib import Path
 from reprokit import render
 from reprokit.case import Case
 from reprokit.execution.lab import Lab
-from reprokit.execution.verify import PlainRun, run_alone
+from reprokit.execution.verify import PlainRun, run_alone, run_in_worker
 from reprokit.minify.explain import Explanation
 from reprokit.minify.output import Output
 from reprokit.outcome import EAGER, FAKE, Divergence
@@ -67,7 +67,7 @@ class Shipper:
         with ThreadPoolExecutor(self.lab.jobs_for(case)) as threads:
             first = threads.submit(self._run, files, rate)
             compiles = failure.stage not in (EAGER, FAKE)
-            if compiles and (off := threads.submit(self._run, files, None, True).result()).status != 0:
+            if compiles and (off := self._run_without_compiler(files)).status != 0:
                 return self._refuse("it also fails with the compiler turned off", off), rate
             runs = [first.result()]
             # What damaged memory does depends on the process, and all workers are forks of one.
@@ -79,8 +79,11 @@ class Shipper:
             return self.verify(case, failure, explanation, (shown, len(runs)))
         return bool(shown) or self._refuse("it does not show the failure under plain python", runs[0]), rate
 
-    def _run(self, files: list[Path], rate: Rate | None, compiler_off: bool = False) -> PlainRun:
-        return run_alone(self.lab, files, (_START_UP + self.timeout) * attempts_for(rate), compiler_off=compiler_off)
+    def _run(self, files: list[Path], rate: Rate | None) -> PlainRun:
+        return run_alone(self.lab, files, (_START_UP + self.timeout) * attempts_for(rate))
+
+    def _run_without_compiler(self, files: list[Path]) -> PlainRun:
+        return run_in_worker(self.lab, files, _START_UP + self.timeout, {"TORCHDYNAMO_DISABLE": "1"})
 
     def _refuse(self, reason: str, run: PlainRun) -> bool:
         last_line = run.output.strip().rpartition("\n")[2][:200]

@@ -28,7 +28,7 @@ def public(text: str) -> str:
 
 
 def one_line(text: str, limit: int = 300) -> str:
-    text = "".join(char for char in " ".join(text.split()) if char.isprintable())
+    text = " ".join("".join(char if char.isprintable() else " " for char in text).split())
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
