@@ -25,7 +25,7 @@ class Router(nn.Module):
         self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
 
     def forward(self, h):
-        q, k, v = self.qkv(h).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        q, k, v = self.qkv(h).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4).contiguous()
         scores = q @ k.transpose(-2, -1) / 4.0
         routed = scores.softmax(1) @ v
         return h + routed.transpose(1, 2).flatten(2)

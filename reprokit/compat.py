@@ -189,12 +189,21 @@ def share_instruction_set_checks(folder: str) -> None:
     """Inductor starts a Python for each vector instruction set that it probes. One worker's answers serve all."""
     from torch._inductor.cpu_vec_isa import VecISA
 
-    check = VecISA.check_build
+    check, load_with_torch = VecISA.check_build, VecISA._avx_py_load
+    # Before 2.13 each probe imports torch. Loading its libraries is enough, and a failure gets the full probe.
+    libraries = [os.path.join(TORCH_FOLDER, "lib", name) for name in ("libc10.so", "libtorch_cpu.so")]
+    load_quickly = f"import ctypes\nfor path in {[*libraries, '__lib_path__']}: ctypes.CDLL(path)"
+
+    loaders = [load_quickly] * ("import torch" in load_with_torch) + [load_with_torch]
+
+    def probe(isa: Any, code: str, loader: str) -> bool:
+        VecISA._avx_py_load = loader
+        return bool(check(isa, code))
 
     def check_once(self: Any, code: str) -> bool:
         answer = Path(folder, "isa-" + key_of(f"{self.build_arch_flags()} {code}".encode()))
         if not answer.exists():
-            write_atomically(answer, b"1" if check(self, code) else b"")
+            write_atomically(answer, b"1" if any(probe(self, code, loader) for loader in loaders) else b"")
         return bool(answer.read_bytes())
 
     VecISA.check_build = check_once
@@ -230,6 +239,29 @@ def intercept_compile(replacement: Callable[..., Any]) -> None:
         return replacement(optimize, backend, **options)
 
     torch._dynamo.optimize = intercepted
+
+
+_entry_wrappers: list[Callable[[Any, Any], Any]] = []
+
+
+def wrap_compiled_module(compiled: Any, wrap: Callable[[Any, Any], Any]) -> None:
+    """Put `wrap(module, entry)` in place of a compiled module's entry, and of any copy's."""
+    vars(compiled)["_reprokit_wrapper"] = len(_entry_wrappers)  # a number, so that the module can still be pickled
+    _entry_wrappers.append(wrap)
+    compiled.forward = wrap(compiled._orig_mod, compiled.forward)
+
+
+def intercept_module_copies() -> None:
+    """A deep copy of a compiled module builds its entry anew."""
+    module_class = torch._dynamo.eval_frame.OptimizedModule
+    initialize = module_class._initialize
+
+    def initialize_and_wrap(self: Any) -> None:
+        initialize(self)
+        if vars(self).get("_reprokit_wrapper", len(_entry_wrappers)) < len(_entry_wrappers):
+            self.forward = _entry_wrappers[vars(self)["_reprokit_wrapper"]](self._orig_mod, self.forward)
+
+    module_class._initialize = initialize_and_wrap
 
 
 def unwrap_backend(backend: Any) -> tuple[Any, str | None, dict[str, Any]]:

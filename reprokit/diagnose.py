@@ -83,7 +83,8 @@ class _Examination:
             if self._first_blame() or recording.ended or len(recording.calls) == self.lab.options.max_calls:
                 return self._conclude()
             first = len(recording.calls)
-            self._clear_window()
+            if recording.paused:
+                self._clear_window()
             self.progress.step(f"no divergence in {first} calls; going on")
             recording.advance()
 
@@ -115,12 +116,14 @@ class _Examination:
             if isinstance(graph.template, str):
                 raise Unsupported(graph.template)
             count = sum(limit is None or position < limit for position in graph.positions)
-            case = replace(graph.case(), calls=graph.case().calls[:count])
+            case = graph.case()
+            case = replace(case, calls=case.calls[:count])
             if case.digest not in self._digests:
                 self._digests.add(case.digest)
                 table = self._classify(case, graph)
                 position = graph.positions[table.verdict.call if table.verdict else 0]
                 uses_transforms = any("_functorch" in node.target for node in case.graph.nodes)
+                uses_transforms &= not any(node.op == "flex_attention" for node in case.graph.nodes)  # for its mask
                 if table.blames_compiler and uses_transforms and not self.every_stage:
                     table = self.whole.in_public_terms(self.recording.calls[position[0]], table)
                 self.tables.append((position, table))
@@ -185,6 +188,11 @@ class _Examination:
         chosen = self._first_blame() or next(iter(diverged), None)
         if not chosen and self.not_tested:
             raise CannotTest(self.not_tested[0])
+        if not chosen and recording.ended and recording.ended.failure and self.whole.script_goes_on():
+            raise CannotTest(
+                f"{recording.ended.where} fails only while it is recorded ({recording.ended.failure.message}), so its "
+                "later calls cannot be tested. Recording does not run the backend: remove what relies on that."
+            )
         if not self.tables:
             raise CannotTest(
                 "Dynamo captured no graph, so nothing was compiled and nothing can be compared. "

@@ -9,5 +9,9 @@ class Unsupported(CannotTest):
     """The program holds something that cannot be written into a repro."""
 
 
+class OutOfMemory(CannotTest):
+    """Perhaps only because other queries ran at the same time."""
+
+
 class Cancelled(Exception):
     """The answer to a query is no longer wanted."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import os
 import time
 import traceback
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from reprokit import compat
 from reprokit.compare import Comparison, Yardsticks, add_run
 from reprokit.errors import Unsupported
 from reprokit.execution import channel
+from reprokit.execution.environment import available_cores
 from reprokit.execution.jobs import Running, StageJob
 from reprokit.observation import Observation
 from reprokit.outcome import DYNAMO, EAGER, NUMERIC_KINDS, Divergence, Outcome
@@ -49,10 +49,10 @@ def run_eager(job: StageJob) -> Outcome:
 
 def run_compiled(job: StageJob) -> Outcome:
     if job.warm_first:
-        warm_up("cuda" if job.runnable.cuda else "cpu")
+        warm_up("cuda")
     program, start, modes = Program(job.runnable, job.store), time.monotonic(), compat.mode_state()
     # Worker processes for Triton take longer to start than a kernel takes to build; C++ builds only need threads.
-    compat.set_compile_threads(1 if job.runnable.cuda else min(os.cpu_count() or 1, 8))
+    compat.set_compile_threads(1 if job.runnable.cuda else min(available_cores(), 8))
     # Lining up the random numbers changes what is compiled, so it serves for comparing numbers only.
     needs_aligning = job.eager.uses_rng and job.stage not in _DRAW_AS_EAGER and not job.eager.divergence
     outcome = Outcome(job.stage, "ok")

@@ -40,6 +40,8 @@ class WholeCalls:
         )
         self.eager, self.live = start(Mode.EAGER), start(Mode.LIVE)
         self.notes: list[str] = []
+        # Once a run has rounded differently from eager, its weights drift, and only its failures can be compared.
+        self._drifted: set[Mode] = set()
 
     def forget_window(self) -> None:
         self.eager.forget_window()
@@ -91,7 +93,7 @@ class WholeCalls:
         """Whether the script, under the real compiler, fails in or just after this call."""
         run = self._rerun(Mode.LIVE, call)
         live = self._same_call(run, call)
-        return live is None or bool(live.failure or _backward_failure(run, live))
+        return live is None or self._failure(run, live) is not None
 
     def _compiling_stages(self, call: CompiledCall) -> list[str]:
         return [stage for stage in self.lab.options.selected(call.backend) if stage not in (EAGER, FAKE)]
@@ -110,22 +112,26 @@ class WholeCalls:
     def _compare(
         self, stage: str, eager: CompiledCall, call: CompiledCall, run: ScriptRun, gross_only: bool
     ) -> Divergence | None:
-        failure, in_eager = (
-            call.failure or _backward_failure(run, call),
-            eager.failure or _backward_failure(self.eager, eager),
-        )
+        failure, in_eager = self._failure(run, call), self._failure(self.eager, eager)
         if failure and (not in_eager or (in_eager.kind == "error" and failure.kind != "error")):
             return replace(failure, stage=stage)
         if eager.failure and not failure:
             message = f"eager raises {eager.failure.message}; compiled, it returns"
             return replace(eager.failure, stage=stage, kind="missing_error", message=message)
-        if (
-            not (isinstance(eager.result, Observation) and isinstance(call.result, Observation))
-            or eager.result == call.result
-        ):
+        expected, actual, options = eager.result, call.result, self.lab.options
+        if not (isinstance(expected, Observation) and isinstance(actual, Observation)) or expected == actual:
             return None
-        options = self.lab.options
-        job = CallsJob(self.lab.store, stage, eager.result, call.result, options.rtol, options.atol, gross_only)
+        # A compiler draws other random numbers, and gradients carry those of later calls back to earlier ones.
+        draws = gross_only and any(isinstance(c.result, Observation) and c.result.uses_rng for c in self.eager.calls)
+        drifted = run.job.mode in self._drifted
+        self._drifted.add(run.job.mode)
+        if drifted and not gross_only:
+            self._note_unrepeatable(call)
+        if drifted or draws:
+            return None
+        if options.backward is False:
+            expected = replace(expected, gradients={})
+        job = CallsJob(self.lab.store, stage, expected, actual, options.rtol, options.atol, gross_only)
         if not self.lab.job("reprokit.runtime.whole_calls:compare_calls", job):
             return None
         reruns = [self._same_call(self._rerun(Mode.SHAKEN, call, variant), call) for variant in (0, 1)]
@@ -134,6 +140,16 @@ class WholeCalls:
             self._note_unrepeatable(call)
             return None
         return self.lab.job("reprokit.runtime.whole_calls:compare_calls", replace(job, reruns=tuple(results)))
+
+    def _failure(self, run: ScriptRun, call: CompiledCall) -> Divergence | None:
+        """In the call, or in the backward pass after it. The script's own assertions do not count."""
+        ending = run.ended.failure if run.ended and call.number == len(run.calls) - 1 else None
+        in_backward = ending and ending.phase == "backward" and self.lab.options.backward is not False
+        return call.failure or (ending if in_backward else None)
+
+    def script_goes_on(self) -> bool:
+        """Whether another run of the script got to a call that the recorded one never made."""
+        return self.eager.paused or self.live.paused
 
     # Explaining
 
@@ -230,10 +246,3 @@ class WholeCalls:
             run.job = replace(run.job, variant=variant)
             run.advance(call.number + 1)
         return run
-
-
-def _backward_failure(run: ScriptRun, call: CompiledCall) -> Divergence | None:
-    """How the script ended, if that was in the backward pass after this call. Its own assertions do not count."""
-    failure = run.ended and run.ended.failure
-    is_last = call.number == len(run.calls) - 1
-    return failure if failure and is_last and failure.phase == "backward" else None

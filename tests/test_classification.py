@@ -163,6 +163,12 @@ def test_backward_and_dynamic_can_be_asked_for(user):
     """
     assert user.check(source).verdict is None
     assert user.check(source, backward=True).verdict.kind == "gradients"
+    assert (
+        user.check(
+            source.replace("randn(5))", "randn(5, requires_grad=True)).sum().backward()"), backward=False
+        ).verdict
+        is None
+    )
     assert user.check(source, dynamic=True).verdict.kind == "error"
 
 

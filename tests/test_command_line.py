@@ -130,7 +130,7 @@ def test_render_keeps_the_whole_graph(user):
 
 def test_the_repro_is_the_same_for_any_jobs(user):
     source = ERF.format("faults.off_by_one, lambda x: x.numel() > 5")
-    one, four = (user.minify(source, folder=f"out{jobs}", jobs=jobs).reduction for jobs in (1, 4))
+    one, four = (user.minify(source, folder=f"out{jobs}", jobs=jobs, stages=("faulty",)).reduction for jobs in (1, 4))
     assert (one.text, one.queries) == (four.text, four.queries)
 
 
@@ -143,8 +143,12 @@ def test_a_failure_that_needs_the_workers_is_not_shipped(user):
 
 
 def test_a_flaky_failure(user):
+    source = "torch.compile(lambda x: x.sin().erf().cos(), backend=faults.on_op('erf', faults.off_by_one, {}))(torch.ones(1))"
     report = user.minify(
-        "import os\n" + ERF.format("faults.off_by_one, lambda x: os.urandom(1)[0] < 150"), repeat=30, plain_python=True
+        "import os\n" + source.format("lambda x: os.urandom(1)[0] < 150"),
+        repeat=30,
+        plain_python=True,
+        stages=("faulty",),
     )
     failures, runs = report.reduction.rate
     assert 0 < failures < runs
@@ -208,7 +212,7 @@ def test_resume_after_kill_9_repeats_no_query(user):
     before = len(gated.compiled())
     with pytest.raises(CannotTest, match="--seed changed"):
         user.minify_file("model.py", resume=True, stages=("gated",), seed=1)
-    report = user.minify_file("model.py", resume=True, stages=("gated",))
+    report = user.minify_file("model.py", resume=True, stages=("gated",), jobs=1)
     assert (report.reduction.verified, report.reduction.after["ops"]) == (True, 1)
     assert set(gated.compiled()[before:]) == {"1"}  # the larger graphs were all answered before
     assert not (user.folder / "out/.reprokit").exists()

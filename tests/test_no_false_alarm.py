@@ -83,3 +83,50 @@ def test_a_scripts_own_assertion_is_no_divergence(user):
         assert torch.equal(torch.compile(f, backend=nearly)(torch.ones(3)), f(torch.ones(3)))
     """)
     assert report.findings == []
+
+
+def test_weights_that_drift_apart_by_rounding(user):
+    report = user.check("""
+        state = torch.full((4,), 0.3)
+        nearly = faults.on_op("mul", lambda y, *_: y * (1 + 2**-23))
+        step = torch.compile(lambda: 3.99 * state * (1 - state), backend=nearly)
+        for _ in range(60):
+            state.copy_(step())
+    """)
+    assert report.findings == []
+
+
+def test_a_whole_training_step_adds_no_graphs_of_reprokits_own(user):
+    report = user.check("""
+        @torch.compile(backend="aot_eager")
+        def step(model, x):
+            model(x).sum().backward()
+
+        step(nn.Linear(3, 3), torch.ones(3))
+    """)
+    assert (report.findings, report.graphs) == ([], 1)
+
+
+def test_checkpointing_around_a_compiled_block(user):
+    report = user.check("""
+        from torch.utils.checkpoint import checkpoint
+        block = torch.compile(lambda x: torch.compiler.disable(torch.tanh)(x.sin()), backend="aot_eager")
+        checkpoint(block, torch.ones(3, requires_grad=True), use_reentrant=False).sum().backward()
+    """)
+    assert (report.findings, report.calls) == ([], 1)
+
+
+def test_running_out_of_memory_once_is_no_bug(user):
+    report = user.check(f"""
+        import os
+
+        def crowded(result, x):
+            if not os.path.exists({str(user.folder / "tried")!r}):
+                os.mkdir({str(user.folder / "tried")!r})
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return result
+
+        torch.compile(lambda x: x.erf(), backend=faults.on_op("erf", crowded))(torch.ones(2))
+    """)
+    assert report.findings == []
+    assert (user.folder / "tried").exists()

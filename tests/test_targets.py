@@ -21,9 +21,10 @@ BACKEND = "backend = faults.on_op('erf', faults.off_by_one)\n"
         "torch.compile(lambda x: inner(x) * 2, backend=backend)(torch.ones(8))",
         "f = lambda d, *, k: {'y': d['a'][0].erf() * k}\n"
         "torch.compile(f, backend=backend)({'a': [torch.ones(3), 'text']}, k=2)",
+        "import copy\ncopy.deepcopy(torch.compile(faults.Stack(), backend=backend))(torch.ones(8))",
         "import sys\ntorch.compile(torch.erf, backend=backend)(torch.ones(3))\nsys.exit(4)",
     ],
-    ids=["function", "module", "decorator", "in place", "optimize", "method", "nested", "containers", "exit"],
+    ids=["function", "module", "decorator", "in place", "optimize", "method", "nested", "containers", "copy", "exit"],
 )
 def test_forms_of_compile(user, source):
     assert user.check(BACKEND + source).verdict.label == "faulty/values"
@@ -101,6 +102,11 @@ def test_a_failure_after_a_pause_is_found(user):
     assert "calls after the first 5 were not tested" in limited.notes
 
 
+def test_a_script_that_never_ends(user):
+    source = BACKEND + "torch.compile(lambda x: x.erf(), backend=backend)(torch.ones(3))\nfaults.hangs(None)"
+    assert user.check(source, timeout=3, stages=("faulty",)).verdict.kind == "values"
+
+
 def test_a_failure_that_only_a_recompilation_shows(user):
     report = user.minify("""
         compilations = []
@@ -130,6 +136,12 @@ def test_a_failure_that_only_a_recompilation_shows(user):
         ("import no_such_module", "line 4 fails before any model is called: ModuleNotFoundError.*Install"),
         ("def f(:", "line 4: SyntaxError"),
         ("1 / 0", "ZeroDivisionError.*plain python"),
+        ("model, inputs = torch.sin, [torch.ones(2)]\nopen('absent.pt')", "line 5 fails before any model is called"),
+        (
+            "seen = []\nf = torch.compile(lambda x: x + 1, backend=lambda gm, _: seen.append(gm) or gm)\n"
+            "f(torch.ones(1))\nassert seen\nf(torch.ones(2))",
+            "line 7 fails only while it is recorded",
+        ),
         ("import sys; sys.exit(2)", "put them after --"),
         ("faults.segfaults(None)", "before any model is called.*SIGSEGV"),
         ("torch.compile(lambda x: 1)(2)", "Dynamo captured no graph"),

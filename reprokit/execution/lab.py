@@ -5,18 +5,20 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from reprokit import render
 from reprokit.case import Case, Source
-from reprokit.errors import CannotTest
-from reprokit.execution.environment import case_env
+from reprokit.errors import CannotTest, OutOfMemory
+from reprokit.execution.environment import available_cores, available_memory, case_env
 from reprokit.execution.jobs import IsolateJob, Machine, RecordJob, StageJob, TraceJob, ValueInfo
-from reprokit.execution.pool import Pool, in_background
+from reprokit.execution.pool import Lease, Pool, in_background
 from reprokit.execution.process import Died, TimedOut
+from reprokit.execution.turns import Turns
 from reprokit.options import Options
 from reprokit.outcome import EAGER, FAKE, INDUCTOR, Divergence, Outcome, Signature
 from reprokit.render.forward import spell_forward
@@ -53,6 +55,7 @@ class Lab:
     store: Store
     options: Options
     stop: threading.Event = field(default_factory=threading.Event)
+    _turns: Turns = field(default_factory=Turns)
 
     def cancelled(self) -> bool:
         return self.stop.is_set() or self.pool.interrupted
@@ -63,14 +66,14 @@ class Lab:
 
     @cached_property
     def machine(self) -> Machine:
-        return self.job("reprokit.runtime.machine:describe", self.has_gpu)
+        return self.job("reprokit.runtime.machine:describe", self.has_gpu, gpu=True)
 
     def jobs_for(self, case: Case) -> int:
         """How many queries to run side by side: as asked, else what cores and memory allow."""
         if self.options.jobs:
             return self.options.jobs
         each = _WORKER_BYTES + _COPIES_OF_INPUTS * case.measure()["input_bytes"]
-        memory = _available_memory()
+        memory = available_memory()
         if case.uses_cuda:
             memory = min(memory, self.machine.free_gpu_bytes * len(self.machine.gpus))
         return max(1, min(available_cores(), memory // each, _MAX_JOBS))
@@ -82,19 +85,29 @@ class Lab:
             self.pool.spread_over(visible.split(",") if visible else list(map(str, range(len(self.machine.gpus)))))
 
     def warm_up_workers(self, case: Case) -> None:
-        """With a GPU each worker must warm itself, so all start on that now and not at their first query."""
+        """On a GPU each worker must warm itself, so all start on that now and not at their first query."""
 
-        def warm_up(device: str) -> None:
-            with self.pool.lease(case.settings.env, render.runnable(case).setup, inductor=True, fresh=True) as lease:
-                lease.worker.call("reprokit.stages:warm_up", device)
+        def warm_up() -> None:
+            with self._lease(case, render.runnable(case), inductor=True, fresh=True) as lease:
+                lease.worker.call("reprokit.stages:warm_up", "cuda")
 
-        if self.has_gpu and case.settings.backend == INDUCTOR and INDUCTOR in self.options.selected(INDUCTOR):
-            devices = ["cuda" if case.uses_cuda else "cpu"] * (self.jobs_for(case) - 1)
-            for device in devices + ["cpu"] * (case.uses_cuda and not self.options.device):
-                in_background(partial(warm_up, device))
+        if case.uses_cuda and INDUCTOR in self.options.selected(case.settings.backend):
+            for _ in range(self.jobs_for(case) - 1):
+                in_background(warm_up)
+
+    def _lease(self, case: Case, runnable: render.Runnable, **how: bool) -> AbstractContextManager[Lease]:
+        may_use_gpu = runnable.cuda or "cuda" in runnable.setup + runnable.body
+        return self.pool.lease(case.settings.env, runnable.setup, gpu=may_use_gpu, **how)
 
     def run(self, case: Case, stage: str, eager: Outcome | None = None, ask: Ask = Ask()) -> Outcome:
         """Run one stage. All but eager need eager's outcome."""
+        with suppress(OutOfMemory), self._turns.shared():
+            return self._run(case, stage, eager, ask)
+        with self._turns.alone():
+            self.pool.dismiss_idle()
+            return self._run(case, stage, eager, ask)
+
+    def _run(self, case: Case, stage: str, eager: Outcome | None, ask: Ask) -> Outcome:
         job = self._stage_job(case)
         inductor = render.uses_inductor(case, stage)
         name = {EAGER: "reprokit.stages:run_eager", FAKE: "reprokit.fake_check:run_fake"}.get(stage)
@@ -109,15 +122,14 @@ class Lab:
                 atol=self.options.atol,
                 only_kind=pinned.kind if pinned else None,
                 stop_at_build=pinned.builds if pinned else None,
-                # Start-up does not count as time. Without a GPU, the nursery has seen to it.
-                warm_first=inductor and self.has_gpu and (self.options.timeout is not None or not case.uses_cuda),
+                warm_first=inductor and case.uses_cuda and self.options.timeout is not None,  # start-up does not count
             )
         timeout = self.options.timeout or ask.timeout or _first_timeout(case, eager)
         # A backend or op that the user defined may keep state, and a crash may come from an earlier case's damage.
         stateful = name is None and any(statement.role != "config" for statement in case.setup)
         fresh = ask.fresh or (ask.pinned is not None and ask.pinned.kind == "crash")
         for last_try in (False, True):
-            with self.pool.lease(case.settings.env, job.runnable.setup, inductor=inductor, fresh=fresh) as lease:
+            with self._lease(case, job.runnable, inductor=inductor, fresh=fresh) as lease:
                 lease.reusable = not (stateful or fresh or _may_leave_traces(case))
                 try:
                     return lease.worker.call(
@@ -170,10 +182,10 @@ class Lab:
     def save_data(self, names: list[str], path: Path) -> None:
         self.job("reprokit.runtime.machine:save_data", (self.store, names, path))
 
-    def job(self, name: str, argument: Any) -> Any:
+    def job(self, name: str, argument: Any, gpu: bool = False) -> Any:
         """Run a job that involves no code of the user's."""
         for last_try in (False, True):
-            with self.pool.lease(case_env(), fresh=last_try) as lease:
+            with self.pool.lease(case_env(), gpu=gpu, fresh=last_try) as lease:
                 try:
                     return lease.worker.call(name, argument)
                 except Died as death:
@@ -190,7 +202,7 @@ class Lab:
             if parts is not None and isinstance(event, dict):
                 parts.update(event)
 
-        with self.pool.lease(case.settings.env, render.runnable(case).setup) as lease:
+        with self._lease(case, render.runnable(case)) as lease:
             lease.reusable = not _may_leave_traces(case)
             try:
                 timeout = self.options.timeout or FIRST_TIMEOUT
@@ -213,15 +225,3 @@ def _first_timeout(case: Case, eager: Outcome | None) -> float:
 
 def _killed(death: Died) -> str:
     return f"a worker was ended by {death.cause}, twice. If memory ran out, free some or pass --jobs 1."
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _available_memory() -> int:
-    meminfo = Path("/proc/meminfo")
-    for line in meminfo.read_text().splitlines() if meminfo.exists() else ():
-        if line.startswith("MemAvailable:"):
-            return int(line.split()[1]) * 1024
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2

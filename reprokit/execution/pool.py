@@ -19,14 +19,16 @@ from reprokit.execution.environment import Env, worker_environment
 from reprokit.execution.process import Died, Worker
 
 _JOBS_PER_WORKER = 100  # torch keeps a little of every compilation
-_MAX_IDLE = 16
+_MAX_IDLE = 10
+# CUDA is slow to start and does not survive a fork. Where it is hidden, a warm worker can be forked again.
+_HIDE_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 @dataclass
 class Lease:
     worker: Worker
     log: Path
-    key: tuple[Env, str]
+    key: tuple[Env, str, bool]  # its environment and set-up code, and whether it sees the GPU
     warm: bool  # Inductor has run in it, or in what it was forked from
     jobs: int = 0
     reusable: bool = True
@@ -44,7 +46,7 @@ class _Nursery:
         with self._log.open("ab") as log:
             self._cold = pool.adopt(Worker.spawn(worker_environment(env), pool.scratch, log.fileno()))
         self._has_gpu = in_background(lambda: self._cold.call("reprokit.runtime.machine:preload", None))
-        self._warm: Future[Worker | None] | None = None
+        self._warm: Future[Worker] | None = None
 
     @property
     def has_gpu(self) -> bool:
@@ -54,15 +56,14 @@ class _Nursery:
             tail = self._log.read_text(errors="replace")[-500:]
             raise CannotTest(f"Python died of {death.cause} while importing torch. {tail}".strip()) from None
 
-    def start_warming(self) -> Future[Worker | None]:
+    def start_warming(self) -> Future[Worker]:
         self._warm = self._warm or in_background(self._make_warm)
         return self._warm
 
-    def _make_warm(self) -> Worker | None:
-        if self.has_gpu:  # any compilation there starts CUDA, which does not survive a fork
-            return None
+    def _make_warm(self) -> Worker:
+        _ = self.has_gpu
         with self._log.open("ab") as log:
-            warm = self._pool.adopt(self._cold.fork(log.fileno(), {}))
+            warm = self._pool.adopt(self._cold.fork(log.fileno(), _HIDE_GPUS))
         warm.call("reprokit.stages:warm_up", "cpu")
         return warm
 
@@ -125,13 +126,22 @@ class Pool:
             return self.nursery(env).fork(output, environment, warm)
 
     def spread_over(self, gpus: list[str]) -> None:
-        """Show each new worker one of these GPUs, in turn."""
-        self._gpus = itertools.cycle(gpus)
+        """Show each new worker one of these GPUs, in turn. The first choice stands."""
+        self._gpus = self._gpus or itertools.cycle(gpus)
+
+    def dismiss_idle(self) -> None:
+        with self._lock:
+            idle, self._idle = self._idle, []
+        for lease in idle:
+            lease.worker.stop()
 
     @contextlib.contextmanager
-    def lease(self, env: Env, setup: str = "", *, inductor: bool = False, fresh: bool = False) -> Iterator[Lease]:
+    def lease(
+        self, env: Env, setup: str = "", *, gpu: bool = False, inductor: bool = False, fresh: bool = False
+    ) -> Iterator[Lease]:
         """A worker that has run this set-up code or none at all."""
-        lease = (None if fresh else self._take_idle((env, setup), inductor)) or self._new(env, setup, inductor)
+        key = (env, setup, gpu and self.nursery(env).has_gpu)
+        lease = (None if fresh else self._take_idle(key, inductor)) or self._new(key, inductor)
         os.truncate(lease.log, 0)
         try:
             yield lease
@@ -145,23 +155,26 @@ class Pool:
             for old in surplus:
                 in_background(old.worker.stop)
 
-    def _take_idle(self, key: tuple[Env, str], inductor: bool) -> Lease | None:
+    def _take_idle(self, key: tuple[Env, str, bool], inductor: bool) -> Lease | None:
         with self._lock:
             fitting = [lease for lease in self._idle if lease.key == key]
             lease = max(fitting, key=lambda lease: lease.warm == inductor, default=None)
             # A fork of the warm nursery beats an idle worker that has yet to warm up.
-            if lease is None or (inductor and not lease.warm and not self.nursery(key[0]).has_gpu):
+            if lease is None or (inductor and not lease.warm and not key[2]):
                 return None
             self._idle.remove(lease)
             return lease
 
-    def _new(self, env: Env, setup: str, inductor: bool) -> Lease:
+    def _new(self, key: tuple[Env, str, bool], inductor: bool) -> Lease:
+        env, _, gpu = key
         with self._lock:
             log = self.scratch / f"worker-{next(self._serials)}.log"
-            environment = {"CUDA_VISIBLE_DEVICES": next(self._gpus)} if self._gpus else {}
+            environment = {"CUDA_VISIBLE_DEVICES": next(self._gpus)} if gpu and self._gpus else {}
         with log.open("ab") as output:
-            worker, warm = self.fork(env, output.fileno(), inductor or None, environment)
-        return Lease(worker, log, (env, setup), warm)
+            worker, warm = self.fork(
+                env, output.fileno(), False if gpu else inductor or None, environment if gpu else _HIDE_GPUS
+            )
+        return Lease(worker, log, key, warm)
 
 
 def in_background(function: Any) -> Future[Any]:

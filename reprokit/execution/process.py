@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -104,10 +105,14 @@ class Worker:
         timeout: float | None = None,
         on_event: Callable[[Any], None] = lambda event: None,
         cancelled: Callable[[], bool] = lambda: False,
+        silence: Callable[[], float | None] = lambda: None,
     ) -> Any:
-        """Wait for the job's answer. The timeout runs only while the worker says that a call does."""
+        """Wait for the job's answer. The timeout runs only while the worker says that a call does.
+
+        Outside a call, `silence()` seconds without a word end the wait with None, and the job goes on.
+        """
         running: Running | None = None
-        deadline = None
+        deadline, last_heard = None, time.monotonic()
         payload: Any
         while True:
             if cancelled():
@@ -132,6 +137,9 @@ class Worker:
                 deadline = time.monotonic() + timeout if timeout and payload.phase else None
             if tag == "event":
                 on_event(payload)
+                last_heard = time.monotonic()
+            elif not (running and running.phase) and time.monotonic() - last_heard > (silence() or math.inf):
+                return None
             if running and timeout and deadline and time.monotonic() > deadline:
                 self.stop()
                 raise TimedOut(timeout, running)

@@ -43,7 +43,10 @@ def run_in_worker(lab: Lab, files: list[Path], timeout: float, environment: dict
 
 
 def _in_empty_folder(lab: Lab, files: list[Path], timeout: float, job: str, environment: dict[str, str]) -> PlainRun:
-    with tempfile.TemporaryDirectory(dir=lab.pool.scratch) as folder, lab.pool.lease(case_env(), fresh=True) as lease:
+    with (
+        tempfile.TemporaryDirectory(dir=lab.pool.scratch) as folder,
+        lab.pool.lease(case_env(), gpu=True, fresh=True) as lease,
+    ):
         lease.reusable = False
         script, *_ = (Path(shutil.copy(file, folder)) for file in files)
         try:
@@ -58,6 +61,8 @@ def _in_empty_folder(lab: Lab, files: list[Path], timeout: float, job: str, envi
 def _start_python(job: tuple[Path, dict[str, str]]) -> int:
     script, environment = job
     channel.emit(Running(0, "forward"))
+    if "CUDA_VISIBLE_DEVICES" in os.environ:  # the GPU that the queries had
+        environment["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"]
     return subprocess.call([sys.executable, script.name], cwd=script.parent, env=environment)
 
 

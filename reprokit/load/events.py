@@ -92,6 +92,11 @@ class OpReached:
 
 
 @dataclass(frozen=True)
+class GpusChosen:
+    visible: str  # what the script set CUDA_VISIBLE_DEVICES to
+
+
+@dataclass(frozen=True)
 class Note:
     text: str
 

@@ -60,7 +60,7 @@ class _RecordedGraph:
             live = {index: out for index, out in enumerate(outputs) if isinstance(out, torch.Tensor) and out.grad_fn}
             channel.emit(GraphReturned(self.number, frozenset(self.converted.names_at(mutated)), frozenset(live)))
             for index, output in live.items():
-                output.register_hook(unserializable_hook(partial(self._report_backward, index)))
+                output.register_hook(unserializable_hook(torch.compiler.disable(partial(self._report_backward, index))))
         return outputs
 
     def _report_call(self, args: tuple[Any, ...]) -> None:

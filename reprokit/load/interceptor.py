@@ -24,7 +24,7 @@ from reprokit.execution.environment import case_env
 from reprokit.execution.jobs import Running
 from reprokit.load.ambient import Ambient
 from reprokit.load.closeup import Closeup
-from reprokit.load.events import CallEnded, CallStarted, EnvChanged, GradientSeen, Mode, Paused, ScriptJob
+from reprokit.load.events import CallEnded, CallStarted, EnvChanged, GpusChosen, GradientSeen, Mode, Paused, ScriptJob
 from reprokit.load.graph_recorder import recording_backend
 from reprokit.load.project import Project
 from reprokit.load.site import Site
@@ -52,11 +52,13 @@ class Interceptor:
         self._until = job.until
         self._window = (0, 0.0)  # the number and time of its first call
         self._pid = os.getpid()
+        self._visible_gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._inside = threading.local()
         self._backends: list[tuple[Any, Callable[..., Any]]] = []
         self._leaves = WeakIdKeyDictionary()
         self.closeup = Closeup(job)
         compat.intercept_compile(self._optimize)
+        compat.intercept_module_copies()
 
     def _optimize(self, optimize: Callable[..., Any], backend: Any, **options: Any) -> Any:
         if options.get("disable") or _called_by_torch():
@@ -78,7 +80,7 @@ class Interceptor:
         """Equal settings share one, or Dynamo would compile anew where it really does not."""
         key = (site.backend, site.mode, site.options, site.dynamic, site.fullgraph)
         if not any(key == known for known, _ in self._backends):
-            self._backends.append((key, recording_backend(site, lambda: os.getpid() == self._pid)))
+            self._backends.append((key, recording_backend(site, self._in_call)))
         return next(backend for known, backend in self._backends if key == known)
 
     def _stand_in(self, site: Site, original: Any, context: Callable[[Any], Any]) -> Any:
@@ -88,13 +90,21 @@ class Interceptor:
         compiled = context(original)
         if compiled is original:  # Dynamo is switched off
             return original
-        is_module = isinstance(compiled, torch.nn.Module)
-        entry = compiled.forward if is_module else compiled
+        if not isinstance(compiled, torch.nn.Module):
+            return self._wrapped(site, original, compiled)
+        compat.wrap_compiled_module(compiled, lambda module, entry: self._wrapped(site, module, entry))
+        return compiled
+
+    def _in_call(self) -> bool:
+        return getattr(self._inside, "call", False) and os.getpid() == self._pid
+
+    def _wrapped(self, site: Site, original: Any, entry: Callable[..., Any]) -> Callable[..., Any]:
         chosen = entry if self.job.mode in (Mode.RECORD, Mode.LIVE) else original
 
         @functools.wraps(entry)
         def stand_in(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or getattr(self._inside, "call", False) or os.getpid() != self._pid:
+            # Nested calls, a data loader's children and checkpointing's recomputations are no calls of their own.
+            if torch.compiler.is_compiling() or self._in_call() or os.getpid() != self._pid or compat.inside_backward():
                 return chosen(*args, **kwargs)
             self._inside.call = True
             try:
@@ -104,9 +114,7 @@ class Interceptor:
 
         compat.keep_from_dynamo(stand_in)
         stand_in.stands_in = True  # type: ignore[attr-defined]
-        if is_module:
-            compiled.forward = stand_in
-        return compiled if is_module else stand_in
+        return stand_in
 
     def _call(self, site: Site, original: Any, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self._pause_if_due()
@@ -162,7 +170,7 @@ class Interceptor:
                     with contextlib.suppress(Exception), compat.unobserved():
                         channel.emit(GradientSeen(place[0], place[1], freeze(gradient, self.job.store)))
 
-            leaf.register_hook(unserializable_hook(report))
+            leaf.register_hook(unserializable_hook(torch.compiler.disable(report)))
         self._leaves[leaf][:] = call, path
 
     def _frozen(self, seen: Observation) -> Observation:
@@ -175,11 +183,13 @@ class Interceptor:
         if self.calls == 0 and (env := case_env()) != self.job.env:
             channel.answer(EnvChanged(env))  # torch has read the old values, so the script must start again
             channel.receive()
+        if self.calls == 0 and (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) != self._visible_gpus and visible:
+            channel.emit(GpusChosen(visible))
         first, started = self._window
         if self.calls == first:
             self._window = (first, time.monotonic())
             return
-        due = self.calls == self._until or self.calls == self.job.options.max_calls
+        due = (self._until is not None and self.calls >= self._until) or self.calls == self.job.options.max_calls
         if self._until is None:
             stored = sum(path.stat().st_size for path in self.job.store.folder.glob("[!.]*"))
             due |= (

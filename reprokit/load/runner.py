@@ -9,6 +9,7 @@ import traceback
 import types
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from reprokit.load.interceptor import Interceptor
 from reprokit.load.target import Target
 from reprokit.outcome import EAGER
 from reprokit.runtime import exceptions
+
+Compiler = Callable[[Any], Any]
 
 _MODEL_FILES = (
     "Call torch.compile in it, define `model` and `inputs`, or name a function that returns both: file.py:factory."
@@ -45,7 +48,12 @@ def run_script(job: ScriptJob) -> Ended:
     drive = _driver(target, vars(module))
     if drive is None and not ended.failure:
         raise CannotTest(_nothing_compiled(target, interceptor.sites))
-    return _attempt(target, drive) if drive else ended
+    if drive and ended.failure:
+        # The file is a model file only if what stopped it was its own eager call of the model.
+        in_eager = _attempt(target, partial(drive, lambda model: model)).failure
+        if not in_eager or in_eager.message != ended.failure.message:
+            return ended
+    return _attempt(target, partial(drive, _compiled)) if drive else ended
 
 
 def _seed(seed: int) -> None:
@@ -75,18 +83,19 @@ def _attempt(target: Target, action: Callable[[], Any]) -> Ended:
     return Ended()
 
 
-def _driver(target: Target, names: dict[str, Any]) -> Callable[[], Any] | None:
+def _driver(target: Target, names: dict[str, Any]) -> Callable[[Compiler], Any] | None:
     """For a file that makes no compiled call itself, the call to make."""
     if target.factory:
         factory = names.get(target.factory)
-        return (lambda: _call_compiled(*_model_and_inputs(target, factory()))) if callable(factory) else None
+        return (lambda compiler: _call(compiler, *_model_and_inputs(target, factory()))) if callable(factory) else None
     if target.is_repro and {"run", "Repro"} <= names.keys():
-        return lambda: names["run"](torch.compile(names["Repro"]()))
+        return lambda compiler: names["run"](compiler(names["Repro"]()))
     inputs = next((names[key] for key in ("inputs", "args") if _are_inputs(names.get(key))), None)
     if callable(names.get("model")) and inputs is not None:
-        return lambda: _call_compiled(names["model"], inputs)
+        return lambda compiler: _call(compiler, names["model"], inputs)
     if {"Model", "get_inputs"} <= names.keys():
-        return lambda: _call_compiled(names["Model"](*names.get("get_init_inputs", tuple)()), names["get_inputs"]())
+        init_inputs = names.get("get_init_inputs", tuple)
+        return lambda compiler: _call(compiler, names["Model"](*init_inputs()), names["get_inputs"]())
     return None
 
 
@@ -100,9 +109,13 @@ def _model_and_inputs(target: Target, made: Any) -> tuple[Any, Any]:
     return made[0], made[1] if len(made) == 2 else made[1:]
 
 
-def _call_compiled(model: Any, inputs: Any) -> None:
+def _compiled(model: Any) -> Any:
     already = hasattr(getattr(model, "forward", model), "stands_in") or compat.compiled_in_place(model)
-    compiled = model if already else torch.compile(model)
+    return model if already else torch.compile(model)
+
+
+def _call(compiler: Compiler, model: Any, inputs: Any) -> None:
+    compiled = compiler(model)
     if isinstance(inputs, dict):
         compiled(**inputs)
     else:

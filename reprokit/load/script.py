@@ -18,6 +18,8 @@ from reprokit.load.events import ScriptJob
 from reprokit.observation import Observation
 from reprokit.outcome import EAGER, Divergence
 
+_SILENCE = 30  # seconds without a compiled call, after which those so far are tested
+
 
 @dataclass
 class CompiledCall:
@@ -67,6 +69,7 @@ class ScriptRun:
         self.cases: list[Case | str] = []
         self.notes: list[str] = []
         self.ops = 0
+        self.paused = False
         self.ended: events.Ended | None = None
         self._worker: Any = None
         self._pump: threading.Thread | None = None
@@ -85,24 +88,37 @@ class ScriptRun:
             self._pump.join(1)
 
     def advance(self, until: int | None = None) -> None:
-        if self.ended:
-            return
-        if self._worker:
-            self._worker.send(until)
-        else:
+        """Also returns, with the script still running, when it has made its calls and then stays silent."""
+        wanted = until or len(self.calls) + 1
+        if self._worker is None:
             self._start(replace(self.job, until=until))
+        while not self.ended:
+            if self.paused:
+                self._worker.send(until)
+            answer = self._next_answer(wanted)
+            self.paused = isinstance(answer, events.Paused)
+            if isinstance(answer, events.EnvChanged):
+                self.stop()
+                self.job = replace(self.job, env=answer.env)
+                self._start(replace(self.job, until=until))
+            elif isinstance(answer, events.Ended):
+                self.ended = answer
+                self.stop()
+            elif len(self.calls) >= wanted:
+                return
+
+    def _next_answer(self, wanted: int) -> Any:
+        timeout = self.lab.options.timeout or FIRST_TIMEOUT
+        if self.job.mode is events.Mode.LIVE:
+            timeout += FIRST_TIMEOUT  # its calls include the compiler's start-up, which does not count
+
+        def silence() -> float | None:
+            return self.lab.options.timeout or _SILENCE if len(self.calls) >= wanted else None
+
         try:
-            timeout = self.lab.options.timeout or FIRST_TIMEOUT
-            answer = self._worker.result(timeout, self._take, self.lab.cancelled)
+            return self._worker.result(timeout, self._take, self.lab.cancelled, silence)
         except (Died, TimedOut) as death:
-            answer = self._died(death)
-        if isinstance(answer, events.EnvChanged):
-            self.stop()
-            self.job, self._worker = replace(self.job, env=answer.env), None
-            self.advance(until)
-        elif isinstance(answer, events.Ended):
-            self.ended = answer
-            self.stop()
+            return self._died(death)
 
     def forget_window(self) -> None:
         for graph in self.graphs.values():
@@ -166,6 +182,8 @@ class ScriptRun:
                 self.calls[-1].backward = True
             case events.CaseFound(case):
                 self.cases.append(case)
+            case events.GpusChosen(visible):
+                self.lab.pool.spread_over([visible])
             case events.OpReached(count):
                 self.ops = count
             case events.Note(text) if text not in self.notes:

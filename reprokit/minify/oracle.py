@@ -9,7 +9,7 @@ from typing import Any
 
 from reprokit.case import Case
 from reprokit.classify import Classification
-from reprokit.errors import Unsupported
+from reprokit.errors import OutOfMemory, Unsupported
 from reprokit.execution.jobs import ValueInfo
 from reprokit.execution.lab import Ask, Lab
 from reprokit.minify.edit import Answer, Trial
@@ -18,6 +18,7 @@ from reprokit.outcome import EAGER, FAKE, Divergence, Outcome, ladder
 
 # A search for any difference would slide towards the edge of rounding, and the repro with it.
 _CLEAR_SEVERITY = 8
+_FIXED_COST = 10  # what any compilation costs, in ops
 _SLOWER_AT_MOST, _SHORTEST_TIMEOUT = 5, 60
 
 
@@ -30,12 +31,18 @@ class Oracle:
         self.others: dict[Any, Divergence] = {}
         in_eager = table.outcome(EAGER).divergence
         self._eager_signature = in_eager.signature if in_eager and in_eager.call <= self.pinned.call else None
-        seconds = table.outcome(self.pinned.stage).seconds
-        self.timeout = seconds if self.pinned.kind == "timeout" else max(_SHORTEST_TIMEOUT, _SLOWER_AT_MOST * seconds)
+        self._first_seconds, self._first_ops = table.outcome(self.pinned.stage).seconds, table.case.program.ops
         self._previous_stage = self._stage_before(table)
         self._eager_outcomes: dict[str, Outcome | None] = {}
         self._values: tuple[str, dict[str, ValueInfo]] = ("", {})
         self._lock = threading.Lock()
+
+    def timeout(self, case: Case) -> float:
+        if self.pinned.kind != "timeout":
+            return max(_SHORTEST_TIMEOUT, _SLOWER_AT_MOST * self._first_seconds)
+        # Every hang costs the whole wait, so the wait shrinks with the graph.
+        share = (case.program.ops + _FIXED_COST) / (self._first_ops + _FIXED_COST)
+        return round(min(self._first_seconds, max(self._first_seconds * share, _SHORTEST_TIMEOUT / 2)))
 
     def _stage_before(self, table: Classification) -> str | None:
         """A failure with no exception to know it by could turn into an earlier stage's unnoticed."""
@@ -48,11 +55,11 @@ class Oracle:
         key = f"{self.pinned.label} {case.digest}"
         if known := self.journal.get(f"{key} {self.trials}"):
             return known
-        # A new worker is cheap on a CPU. With a GPU, letting a stale query finish costs less.
-        cancelled = (lambda: False) if self.lab.has_gpu else obsolete
+        # A new worker is cheap on a CPU. On a GPU, letting a stale query finish costs less.
+        cancelled = (lambda: False) if case.uses_cuda else obsolete
         queries = 0
         for number in range(self.trials):
-            trial = self._once(case, Ask(self.pinned, self.timeout, fresh=number > 0, cancelled=cancelled))
+            trial = self._once(case, Ask(self.pinned, self.timeout(case), fresh=number > 0, cancelled=cancelled))
             queries += trial.queries
             if trial.answer is not Answer.PASSES or obsolete():
                 break
@@ -66,7 +73,9 @@ class Oracle:
 
         def fails(run: int) -> bool:
             key = f"{self.pinned.label} {case.digest} run {run}"
-            trial = self.journal.get(key) or self._once(case, Ask(self.pinned, self.timeout, fresh=True), confirm=False)
+            trial = self.journal.get(key) or self._once(
+                case, Ask(self.pinned, self.timeout(case), fresh=True), confirm=False
+            )
             self.journal.put(key, trial)
             return trial.answer is Answer.FAILS
 
@@ -87,11 +96,11 @@ class Oracle:
             same = next(filter(self._is_pinned, found), None)
             if same and confirm and self._previous_stage:
                 earlier = self.lab.run(
-                    case, self._previous_stage, eager, Ask(timeout=self.timeout, cancelled=ask.cancelled)
+                    case, self._previous_stage, eager, Ask(timeout=self.timeout(case), cancelled=ask.cancelled)
                 )
                 if earlier.divergences:
                     found, same = earlier.divergences, None
-        except Unsupported:
+        except (Unsupported, OutOfMemory):
             return Trial(Answer.INVALID, queries=1)
         if same and (as_before or stage == FAKE):
             return Trial(Answer.FAILS, same, 1)
@@ -111,8 +120,8 @@ class Oracle:
         if fresh or case.digest not in self._eager_outcomes:
             try:
                 pinned = self.pinned if self.pinned.stage == EAGER else None
-                outcome = self.lab.run(case, EAGER, ask=Ask(pinned, self.timeout, fresh))
-            except Unsupported:
+                outcome = self.lab.run(case, EAGER, ask=Ask(pinned, self.timeout(case), fresh))
+            except (Unsupported, OutOfMemory):
                 outcome = None
             self._eager_outcomes[case.digest] = outcome
         return self._eager_outcomes[case.digest]

@@ -27,6 +27,7 @@ from reprokit.minify.shipping import Rate, Shipper, attempts_for, write_document
 from reprokit.options import Options
 from reprokit.outcome import EAGER, FAKE, INDUCTOR, Divergence, Outcome, Probe
 from reprokit.progress import Progress
+from reprokit.render.text import public
 from reprokit.report import Reduction, Report
 from reprokit.tensors import Literal, Recorded
 
@@ -301,10 +302,18 @@ class _Minification:
             has_recorded_values=_has_recorded_values(case),
             other_failures=list(self.oracle.others.values()),
         )
-        if self.output.data.exists():
-            self.report.notes.append("inputs.pt holds values recorded from your run. Look before you share it.")
-        elif _has_recorded_values(case):
-            self.report.notes.append("the repro holds a few values recorded from your run, as literals.")
+        self.report.notes += _privacy_notes(self.output, self.report.reduction)
+
+
+def _privacy_notes(output: Output, reduction: Reduction) -> list[str]:
+    notes = []
+    if output.data.exists():
+        notes.append("inputs.pt holds values recorded from your run. Look before you share it.")
+    elif reduction.has_recorded_values:
+        notes.append("the repro holds a few values recorded from your run, as literals.")
+    if public(reduction.text) != reduction.text:
+        notes.append("code of yours in the repro holds a path of this machine or a secret. Look before you share it.")
+    return notes
 
 
 def _has_recorded_values(case: Case) -> bool:
@@ -324,11 +333,10 @@ def _render_healthy(lab: Lab, output: Output, report: Report) -> None:
     nothing = Divergence(
         stage, "values", "no divergence was seen when this was written", probe=Probe("outputs", tolerance)
     )
-    shipper = Shipper(lab, output, 0, False)
+    shipper = Shipper(lab, output, lambda case: 0, False)
     shipper.write(case, replace(nothing, aligned_rng=report.table.outcome(EAGER).uses_rng), Explanation(), None)
     size = case.measure()
     report.reduction = Reduction(
         size, size, 0, 0, output.repro, output.repro.read_text(), has_recorded_values=_has_recorded_values(case)
     )
-    if output.data.exists():
-        report.notes.append("inputs.pt holds values recorded from your run. Look before you share it.")
+    report.notes += _privacy_notes(output, report.reduction)

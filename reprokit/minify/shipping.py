@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ _DOUBTFUL_RUNS = 4
 _COLD_START = 40  # seconds that a first Inductor compilation may take with an empty cache
 _FIRST_CALL = 5  # seconds for the imports that any first compiled call makes
 _START_UP = 300
+_COMPILER_OFF = {"TORCHDYNAMO_DISABLE": "1"}
 
 Rate = tuple[int, int]  # failures, runs
 
@@ -39,7 +41,7 @@ def attempts_for(rate: Rate | None, miss_chance: float = _MISS_CHANCE) -> int:
 class Shipper:
     lab: Lab
     output: Output
-    timeout: float
+    timeout: Callable[[Case], float]
     eager_raises: bool
     problem: str = ""  # why the last verification failed
 
@@ -51,7 +53,7 @@ class Shipper:
         header += [f"does not matter: {', '.join(explanation.irrelevant)}"] * bool(explanation.irrelevant)
         header += [f"shows in {rate[0]} of {rate[1]} runs"] if rate else []
         spare = _COLD_START if render.uses_inductor(case, failure.stage) else _FIRST_CALL
-        watchdog = (self.lab.options.timeout or self.timeout) + spare
+        watchdog = (self.lab.options.timeout or self.timeout(case)) + spare
         return render.repro(
             case, failure, header, watchdog=watchdog, attempts=attempts_for(rate), eager_raises=self.eager_raises
         )
@@ -64,26 +66,21 @@ class Shipper:
     ) -> tuple[bool, Rate | None]:
         """Whether the written file reproduces. Plain runs can show it to be flaky where forked workers did not."""
         files = self.write(case, failure, explanation, rate)
+        limit = (_START_UP + (self.lab.options.timeout or self.timeout(case))) * attempts_for(rate)
         with ThreadPoolExecutor(self.lab.jobs_for(case)) as threads:
-            first = threads.submit(self._run, files, rate)
+            first = threads.submit(run_alone, self.lab, files, limit)
             compiles = failure.stage not in (EAGER, FAKE)
-            if compiles and (off := self._run_without_compiler(files)).status != 0:
+            if compiles and (off := run_in_worker(self.lab, files, limit, _COMPILER_OFF)).status != 0:
                 return self._refuse("it also fails with the compiler turned off", off), rate
             runs = [first.result()]
             # What damaged memory does depends on the process, and all workers are forks of one.
             by_chance = failure.signature.exception == "memory error" and render.uses_inductor(case, failure.stage)
             if rate is None and (by_chance or not runs[0].shows(failure)):
-                runs += threads.map(lambda _: self._run(files, None), range(_DOUBTFUL_RUNS - 1))
+                runs += threads.map(lambda _: run_alone(self.lab, files, limit), range(_DOUBTFUL_RUNS - 1))
         shown = sum(run.shows(failure) for run in runs)
         if 0 < shown < len(runs):
             return self.verify(case, failure, explanation, (shown, len(runs)))
         return bool(shown) or self._refuse("it does not show the failure under plain python", runs[0]), rate
-
-    def _run(self, files: list[Path], rate: Rate | None) -> PlainRun:
-        return run_alone(self.lab, files, (_START_UP + self.timeout) * attempts_for(rate))
-
-    def _run_without_compiler(self, files: list[Path]) -> PlainRun:
-        return run_in_worker(self.lab, files, _START_UP + self.timeout, {"TORCHDYNAMO_DISABLE": "1"})
 
     def _refuse(self, reason: str, run: PlainRun) -> bool:
         last_line = run.output.strip().rpartition("\n")[2][:200]

@@ -15,7 +15,7 @@ from reprokit.outcome import DYNAMO, EAGER, FAKE, INDUCTOR, Divergence, Probe, l
 from reprokit.render.expressions import Expressions, quote
 from reprokit.render.forward import spell_forward
 from reprokit.render.inputs import data_name, spell_call
-from reprokit.render.text import code_block, comment, inline_code, public, table_cell, without_secrets
+from reprokit.render.text import code_block, comment, inline_code, public, table_cell
 from reprokit.tensors import Recorded
 
 REPRO_FORMAT = 1
@@ -60,7 +60,6 @@ def _templates() -> jinja2.Environment:
         quote=quote,
         comment=comment,
         public=public,
-        without_secrets=without_secrets,
         cell=table_cell,
         inline_code=inline_code,
         code_block=code_block,

@@ -11,7 +11,7 @@ _SECRET_SHAPE = re.compile(r"\b(?:hf_|gh[pousr]_|github_pat_|sk-|xox[a-z]-|AKIA)
 _ABSOLUTE_FOLDERS = re.compile(r"(?<![\w.:/)\]])/(?:[^\s/\"'`:]+/)+(?=[^\s/])")
 
 
-def without_secrets(text: str) -> str:
+def _without_secrets(text: str) -> str:
     for name, value in os.environ.items():
         if len(value) >= 8 and _SECRET_NAME.search(name):
             text = text.replace(value, "[redacted]")
@@ -20,7 +20,7 @@ def without_secrets(text: str) -> str:
 
 def public(text: str) -> str:
     """The text without secrets and without the folders of this machine."""
-    text = without_secrets(text)
+    text = _without_secrets(text)
     for folder in (str(Path.cwd()), str(Path.home())):  # by name, since they can hold spaces
         if len(folder) > 1:
             text = text.replace(folder + "/", "/home/")

@@ -8,15 +8,16 @@ import re
 import traceback
 
 from reprokit import compat
-from reprokit.errors import CannotTest
+from reprokit.errors import CannotTest, OutOfMemory
+from reprokit.execution import channel
 from reprokit.outcome import Divergence, gist, marker
 
 _MAX_DETAIL = 8000
 _REMEDIES = {
     "InvalidCxxCompiler": "Install a C++ compiler, or point CXX at one.",
     "InvalidBackend": "Name a registered backend, or give it as module:function.",
-    "OutOfMemoryError": "Free memory on the device, or pass --jobs 1.",
-    "MemoryError": "Free memory, or pass --jobs 1.",
+    "OutOfMemoryError": "Free memory on the device.",
+    "MemoryError": "Free memory.",
 }
 
 
@@ -90,7 +91,12 @@ def _refuse_setup_problem(error: BaseException, text: str) -> None:
     name = type(error).__name__
     if isinstance(error, MemoryError) or "DefaultCPUAllocator: can't allocate" in text:
         name = "MemoryError"
+    if text.startswith("CUDA error: out of memory") or "ALLOC_FAILED" in text:
+        name = "OutOfMemoryError"
     if name in compat.SETUP_ERRORS or name == "MemoryError":
-        raise CannotTest(f"{name}: {text} {_REMEDIES.get(name, '')}".strip()) from None
+        channel.retire()
+        raise (OutOfMemory if "Memory" in name else CannotTest)(
+            f"{name}: {text} {_REMEDIES.get(name, '')}".strip()
+        ) from None
     if os.strerror(errno.ENOSPC) in str(error):
         raise CannotTest("the disk is full. Free some space and run again.") from None

@@ -37,7 +37,7 @@ def compare_calls(job: CallsJob) -> Divergence | None:
     expected = replace(
         live(job.expected), form=steady("form"), scalars=steady("scalars"), input_form=steady("input_form")
     )
-    same_draws = job.expected.rng_after == job.actual.rng_after and not (job.gross_only and job.expected.uses_rng)
+    same_draws = job.expected.rng_after == job.actual.rng_after
     found = Comparison(job.stage, Tolerance(job.rtol, job.atol), measure_noise).divergences(
         expected, live(job.actual), same_draws
     )
