@@ -241,29 +241,6 @@ def intercept_compile(replacement: Callable[..., Any]) -> None:
     torch._dynamo.optimize = intercepted
 
 
-_entry_wrappers: list[Callable[[Any, Any], Any]] = []
-
-
-def wrap_compiled_module(compiled: Any, wrap: Callable[[Any, Any], Any]) -> None:
-    """Put `wrap(module, entry)` in place of a compiled module's entry, and of any copy's."""
-    vars(compiled)["_reprokit_wrapper"] = len(_entry_wrappers)  # a number, so that the module can still be pickled
-    _entry_wrappers.append(wrap)
-    compiled.forward = wrap(compiled._orig_mod, compiled.forward)
-
-
-def intercept_module_copies() -> None:
-    """A deep copy of a compiled module builds its entry anew."""
-    module_class = torch._dynamo.eval_frame.OptimizedModule
-    initialize = module_class._initialize
-
-    def initialize_and_wrap(self: Any) -> None:
-        initialize(self)
-        if vars(self).get("_reprokit_wrapper", len(_entry_wrappers)) < len(_entry_wrappers):
-            self.forward = _entry_wrappers[vars(self)["_reprokit_wrapper"]](self._orig_mod, self.forward)
-
-    module_class._initialize = initialize_and_wrap
-
-
 def unwrap_backend(backend: Any) -> tuple[Any, str | None, dict[str, Any]]:
     """The backend (a name or a callable), mode and options that the user passed."""
     if isinstance(backend, torch._TorchCompileInductorWrapper):

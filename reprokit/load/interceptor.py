@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import hashlib
 import inspect
@@ -58,7 +59,6 @@ class Interceptor:
         self._leaves = WeakIdKeyDictionary()
         self.closeup = Closeup(job)
         compat.intercept_compile(self._optimize)
-        compat.intercept_module_copies()
 
     def _optimize(self, optimize: Callable[..., Any], backend: Any, **options: Any) -> Any:
         if options.get("disable") or _called_by_torch():
@@ -92,7 +92,9 @@ class Interceptor:
             return original
         if not isinstance(compiled, torch.nn.Module):
             return self._wrapped(site, original, compiled)
-        compat.wrap_compiled_module(compiled, lambda module, entry: self._wrapped(site, module, entry))
+        compiled.forward = self._wrapped(site, original, compiled.forward)
+        # A copy is built anew from the module and Dynamo's context, and would lose the stand-in.
+        vars(compiled)["__deepcopy__"] = lambda memo: self._stand_in(site, copy.deepcopy(original, memo), context)
         return compiled
 
     def _in_call(self) -> bool:
