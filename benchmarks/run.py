@@ -82,7 +82,7 @@ def against_the_minifier(bench: Bench, names: list[str], isolated: list[str], pa
             )
             theirs = bench.measure(tool)
             ratio = theirs.seconds / ours.seconds
-            ratios[mode] += [ratio] * (theirs.outcome in ("verified", "stopped") and ours.outcome == "verified")
+            ratios[mode] += [ratio] * (theirs.outcome in ("verified", "stopped"))
             shown = f"{'over ' * (theirs.outcome == 'stopped')}{ratio:.1f}"
             row(
                 "",

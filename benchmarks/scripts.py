@@ -45,7 +45,7 @@ class Model(nn.Module):
 model, tokens, extra = Model(), torch.randint(100, (2, {tokens})), [{inputs}]
 torch.set_default_device(None)
 with torch.no_grad():
-    torch.compile(model)(tokens, *extra)
+    torch.compile(model, dynamic={dynamic})(tokens, *extra)
 """
 
 
@@ -56,19 +56,14 @@ class Bug:
     inputs: str
     wrong_values: bool  # else it raises
     device: str = "cpu"
+    dynamic: bool | None = None
 
     def script(self, layers: int = 4, width: int = 64, tokens: int = 16) -> str:
         return TEMPLATE.format(**vars(self), layers=layers, width=width, tokens=tokens)
 
 
-# The CPU bugs show with torch 2.13, the CUDA ones with 2.11. The numbers are those of PyTorch's tracker.
+# The CPU bugs show with torch 2.13, the CUDA one with 2.11. The numbers are those of PyTorch's tracker.
 BUGS = {
-    "tensor_scale": Bug(  # 191203
-        "q, k, v, bias, scale",
-        "return (q @ k.transpose(-2, -1) / scale + bias).softmax(-1) @ v",
-        "*torch.randn(3, 2, 3, 5, 4).clone().unbind(), torch.randn(5, 5), torch.tensor(2.0)",
-        wrong_values=False,
-    ),
     "index_put_softmax": Bug(  # 188228
         "x",
         "i, bias = torch.arange(16), torch.full((16, 16), -50.0)\n"
@@ -79,6 +74,9 @@ BUGS = {
     ),
     "negative_zero": Bug(  # 189799
         "x", "return (x + torch.zeros_like(x)).reciprocal()", "torch.tensor([2.0, -0.0, 0.5, -4.0])", wrong_values=True
+    ),
+    "symbolic_bool": Bug(  # 197810
+        "x", "return x * float(x.size(1) % 3 == 1)", "torch.randn(2, 7)", wrong_values=False, dynamic=True
     ),
     "softmax_over_heads": Bug(  # 196468
         "q, k, v",
@@ -94,12 +92,5 @@ BUGS = {
     ),
     "split_scan": Bug(  # 180221
         "x, bias", "return (x + bias).cumsum(1)", "torch.randn(1, 160, 64), torch.randn(64)", False, device="cuda"
-    ),
-    "pooled_sum": Bug(  # 179931
-        "x",
-        "return nn.functional.adaptive_avg_pool2d(x, 7).flatten(1).sum(1)",
-        "torch.randn(3, 65, 8, 8)",
-        wrong_values=True,
-        device="cuda",
     ),
 }

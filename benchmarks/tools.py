@@ -66,8 +66,7 @@ def run_reprokit(folder: Path, *options: str) -> Result:
         folder, result, ["-m", "reprokit", "minify", "model.py", "-o", "out", "--force", *options], 1800
     )
     if status:
-        result.outcome = f"status {status}: {output.strip().splitlines()[-1][:80]}"
-        return result
+        raise SystemExit(f"reprokit minify exits {status}. Does this torch have the bug?\n{output[-1000:]}")
     result.report = report = json.loads((folder / "out/report.json").read_text())
     result.queries, result.ops, result.input_bytes = (
         report["queries"],

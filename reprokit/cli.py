@@ -152,7 +152,8 @@ def render(folder: Path | None, force: bool, **given: Any) -> None:
 
 def _minifier(**request: Any) -> Callable[..., Report]:
     def run(pool: Any, target: Any, options: Any, progress: Any) -> Report:
-        from reprokit.minify.run import Request, minify
+        from reprokit.minify.minification import Request
+        from reprokit.minify.run import minify
 
         return minify(pool, target, options, Request(**request), progress)
 

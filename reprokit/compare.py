@@ -23,7 +23,7 @@ class Comparison:
     measure_noise: Callable[[Yardsticks], None]  # costly, so it is called only for suspects
 
     def divergences(self, expected: Observation, actual: Observation, numeric: bool = True) -> list[Divergence]:
-        """At most one of each kind."""
+        """At most one of each kind. It takes the tensors that agree out of both observations."""
         if form := differing_fact(self.stage, "metadata", expected.form, actual.form):
             return [form]
         resized = differing_fact(self.stage, "mutation", expected.input_form, actual.input_form)
@@ -44,6 +44,10 @@ class Comparison:
             for kind, path, want, got in _pairs(expected, actual)
             if judge(want, got, self.tolerance)
         }
+        # The reruns need the memory, and most tensors, such as unchanged weights, are settled.
+        for settled in {(kind, path) for kind, path, _, _ in _pairs(expected, actual)} - suspects.keys():
+            for seen in (expected, actual):
+                del seen.tensors_by_kind()[settled[0]][settled[1]]
         if suspects:
             self.measure_noise(suspects)
         found: dict[str, Divergence] = {}

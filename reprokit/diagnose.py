@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from reprokit.case import Case
+from reprokit.case import Case, Source
 from reprokit.classify import Classification, classify, second_chances
 from reprokit.errors import CannotTest, Unsupported
 from reprokit.execution.environment import case_env
@@ -40,6 +40,7 @@ class Diagnosis:
     calls: int = 0
     graphs: int = 0
     notes: list[str] = field(default_factory=list)
+    size: dict[str, int] | None = None  # of the call's graph, where the case is only one function of it
     other_findings: list[Classification] = field(default_factory=list)
 
 
@@ -204,7 +205,14 @@ class _Examination:
         table = chosen[1] if chosen else self._merged()
         others = [other for _, other in self.tables if other is not table and other.findings]
         where = chosen and f"call {chosen[0][0] + 1}, at {recording.calls[chosen[0][0]].where}"
-        return Diagnosis(table, where, len(recording.calls), len(recording.graphs), notes, others)
+        is_part = chosen and table.case and isinstance(table.case.program, Source)
+        size = self._largest_graph(chosen[0][0]) if chosen and is_part else None
+        return Diagnosis(table, where, len(recording.calls), len(recording.graphs), notes, size, others)
+
+    def _largest_graph(self, call: int) -> dict[str, int] | None:
+        graphs = (graph for graph in self.recording.graphs.values() if graph.calls and isinstance(graph.template, Case))
+        sizes = [graph.case().measure() for graph in graphs if any(number == call for number, _ in graph.positions)]
+        return max(sizes, key=lambda size: size["ops"], default=None)
 
     def _limits_of_a_clean_result(self) -> list[str]:
         ended, notes = self.recording.ended, []

@@ -101,6 +101,8 @@ def stage_of_backend(name: str) -> str:
 _NOISE = [
     (r"(?:[\w.~-]*/)+[\w.+-]+", "PATH"),
     (r"0x[0-9a-fA-F]+", "N"),
+    (r"\b[lLgG]_\w+_\b", "NAME"),  # Dynamo's inputs
+    (r"(?<=\w)(?:_\d+)+\b", ""),  # tanh_7 is plain tanh once the other six are gone
     (r"\b(?:cuda|cpu)(?::\d+)?\b", "DEVICE"),
     (r"\b(?:torch\.)?(?:b?float|u?int|complex)\d+\b", "DTYPE"),
     (r"\b[A-Za-z_]\w*?\d\w*", "NAME"),  # buf3, s27, arg0_1, tmp_acc0

@@ -13,7 +13,8 @@ from reprokit.execution.pool import Pool
 from reprokit.execution.verify import run_in_worker
 from reprokit.load.target import read_target
 from reprokit.minify import shipping
-from reprokit.minify.run import Request, minify
+from reprokit.minify.minification import Request
+from reprokit.minify.run import minify
 from reprokit.options import Options
 from reprokit.progress import Progress
 

@@ -107,6 +107,7 @@ def test_digests_tell_apart_what_equality_does_not():
 
 def test_a_gist_survives_shrinking_but_tells_errors_apart():
     assert gist("buf12 has size (4, 16, s27) in /tmp/a/b.py") == gist("buf0 has size (1,) in /home/x/c.py")
+    assert gist("cannot lower tanh_7 of l_self_weight_") == gist("cannot lower tanh of l_x_")
     assert gist("buf0 has no size") != gist("buf0 has no stride")
     assert marker("Expected 4 dimensions for the weight of buf3") == "dimensions for the weight of"
 

@@ -250,6 +250,7 @@ def test_a_dynamo_failure_is_reduced_in_the_source(user):
     assert report.verdict.label == "dynamo/values"
     assert isinstance(program, Source)
     assert len(program.body.splitlines()) == 1
+    assert report.reduction.before["ops"] > 30
     assert "Stack" not in report.reduction.text
     assert "Linear(in" not in report.reduction.text
     assert user.check_file("out/repro.py").verdict.label == "dynamo/values"

@@ -16,7 +16,9 @@ from reprokit.execution.verify import PlainRun, run_alone, run_in_worker
 from reprokit.minify.explain import Explanation
 from reprokit.minify.output import Output
 from reprokit.outcome import EAGER, FAKE, Divergence
-from reprokit.report import Report
+from reprokit.render.text import public
+from reprokit.report import Reduction, Report
+from reprokit.tensors import Literal, Recorded
 
 _MISS_CHANCE = 0.01
 _MAX_ATTEMPTS = 40
@@ -86,6 +88,21 @@ class Shipper:
         last_line = run.output.strip().rpartition("\n")[2][:200]
         self.problem = f"{reason} (status {run.status}{': ' * bool(last_line)}{last_line})"
         return False
+
+
+def privacy_notes(output: Output, reduction: Reduction) -> list[str]:
+    notes = []
+    if output.data.exists():
+        notes.append("inputs.pt holds values recorded from your run. Look before you share it.")
+    elif reduction.has_recorded_values:
+        notes.append("the repro holds a few values recorded from your run, as literals.")
+    if public(reduction.text) != reduction.text:
+        notes.append("code of yours in the repro holds a path of this machine or a secret. Look before you share it.")
+    return notes
+
+
+def has_recorded_values(case: Case) -> bool:
+    return any(isinstance(tensor.data, Recorded | Literal) or tensor.planted for _, tensor in case.all_tensors())
 
 
 def write_documents(output: Output, report: Report) -> None:

@@ -59,7 +59,7 @@ def save_start(folder: Path, same: dict[str, Any], diagnosis: Diagnosis) -> None
         "identity": same,
         "case": encode(diagnosis.table.case),
         "outcomes": encode(diagnosis.table.outcomes),
-        "diagnosis": [diagnosis.where, diagnosis.calls, diagnosis.graphs, diagnosis.notes],
+        "diagnosis": [diagnosis.where, diagnosis.calls, diagnosis.graphs, diagnosis.notes, diagnosis.size],
     }
     write_atomically(folder / "start.json", json.dumps(state).encode())
 

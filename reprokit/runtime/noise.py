@@ -61,14 +61,14 @@ def float64_ops() -> Iterator[None]:
 
 def widen_in_place(args: Any) -> Any:
     """Turn the tensors of fresh arguments to float64, keeping their layout and what they share."""
-    buffers: dict[int, tuple[Any, torch.Tensor]] = {}
+    sharing: dict[int, list[torch.Tensor]] = {}
     for tensor in tensors_in("", args).values():
         if tensor.dtype in _WIDER:
-            key = compat.storage_id(tensor)
-            if key not in buffers:
-                flat = tensor.new_empty(0).set_(tensor.untyped_storage())
-                buffers[key] = (flat, flat.to(_WIDER[tensor.dtype]))
-            wide = buffers[key][1].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            sharing.setdefault(compat.storage_id(tensor), []).append(tensor)
+    for first, *others in sharing.values():  # a storage at a time, so that the old one is freed
+        buffer = first.new_empty(0).set_(first.untyped_storage()).to(_WIDER[first.dtype])
+        for tensor in (first, *others):
+            wide = buffer.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
             tensor.data = wide.conj() if tensor.is_conj() else wide
     return args
 
