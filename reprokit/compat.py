@@ -32,6 +32,7 @@ CONFIG_MODULES = (
     "torch.compiler.config",
 )
 DATA_DEPENDENT = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+NO_FAKE_KERNEL = fake_tensor.UnsupportedOperatorException  # Dynamo runs such an op outside its graphs
 # Exceptions, by name, that speak of the machine and not of the program.
 SETUP_ERRORS = ("InvalidCxxCompiler", "TritonMissing", "GPUTooOldForTriton", "InvalidBackend", "OutOfMemoryError")
 
@@ -253,6 +254,12 @@ def unwrap_backend(backend: Any) -> tuple[Any, str | None, dict[str, Any]]:
         chosen = backend.compiler_name if named else backend.compiler_fn
         return chosen, backend.kwargs.get("mode"), dict(backend.kwargs.get("options") or {})
     return backend, None, {}
+
+
+def graph_breaks() -> int:
+    return sum(torch._dynamo.utils.counters["graph_break"].values()) + sum(
+        torch._dynamo.utils.counters["unimplemented"].values()
+    )
 
 
 def find_backend(name: str) -> Any:

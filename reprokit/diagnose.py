@@ -30,6 +30,8 @@ _COPYING_ERRORS = (
     "ModuleNotFoundError",
 )
 
+_TAPED_PLACES = 3
+
 Position = tuple[int, int]  # the compiled call, and the order within the script
 
 
@@ -75,6 +77,7 @@ class _Examination:
         self.tables: list[tuple[Position, Classification]] = []
         self.not_tested: list[str] = []
         self._digests: set[str] = set()
+        self._taped: set[str] = set()
 
     def run(self, patience: float) -> Diagnosis:
         recording, first = self.recording, 0
@@ -108,9 +111,19 @@ class _Examination:
         if missed := self.whole.first_backend_problem(calls):
             self._add((missed.call.number, 0), partial(self.whole.explain, missed))
             return
+        self._test_ops_between_graphs(calls)
         healthy = self.tables[before:]
         for index, (position, table) in enumerate(healthy, before):
             self.tables[index] = (position, second_chances(self.lab, table, patience / len(healthy)))
+
+    def _test_ops_between_graphs(self, calls: list[CompiledCall]) -> None:
+        """Each costs a run of the script, so only the first broken call of the first few places is tested."""
+        for call in calls:
+            wanted = call.broke_graph and FAKE in self.lab.options.selected(call.backend)
+            if wanted and call.where not in self._taped and len(self._taped) < _TAPED_PLACES:
+                self._taped.add(call.where)
+                if table := self.whole.on_fake_tensors(call):
+                    self.tables.append(((call.number, 0), table))
 
     def _test_graph(self, graph: RecordedGraph, limit: Position | None) -> None:
         try:
@@ -194,7 +207,8 @@ class _Examination:
                 f"{recording.ended.where} fails only while it is recorded ({recording.ended.failure.message}), so its "
                 "later calls cannot be tested. Recording does not run the backend: remove what relies on that."
             )
-        if not self.tables:
+        compiles = set(self.lab.options.selected(recording.calls[0].backend)) - {EAGER, FAKE}
+        if not self.tables or (compiles and not chosen and not recording.graphs):
             raise CannotTest(
                 "Dynamo captured no graph, so nothing was compiled and nothing can be compared. "
                 "TORCH_LOGS=graph_breaks tells why."

@@ -51,8 +51,8 @@ def run_fake(job: StageJob) -> Outcome:
     retire_if_spoilt(job, modes)
     if found:
         return Outcome.diverged(*found, seconds=time.monotonic() - start)
-    if checker.data_dependent:
-        return Outcome(FAKE, "unsupported", message=f"the result of {checker.data_dependent} depends on data")
+    if checker.unsupported:
+        return Outcome(FAKE, "unsupported", message=checker.unsupported)
     return Outcome(FAKE, "ok")
 
 
@@ -89,7 +89,7 @@ class _Checker:
         self.program, self.on_mismatch = program, on_mismatch
         self.call = 0
         self.found: dict[Any, Divergence] = {}
-        self.data_dependent: str | None = None
+        self.unsupported: str | None = None
         self._checked: set[str] = set()
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any], phase: str) -> Any:
@@ -107,8 +107,9 @@ class _Checker:
         try:
             with _no_saved_tensor_hooks(), mode, dispatched:
                 fake = func(*fake_args, **fake_kwargs)
-        except compat.DATA_DEPENDENT:
-            self.data_dependent = self.data_dependent or dispatched.name_for(func)
+        except (*compat.DATA_DEPENDENT, compat.NO_FAKE_KERNEL) as error:
+            why = "has no fake kernel" if isinstance(error, compat.NO_FAKE_KERNEL) else "depends on data"
+            self.unsupported = self.unsupported or f"{dispatched.name_for(func)} {why}"
             return real
         except Exception as error:
             divergence: Divergence | None = exceptions.describe(error, FAKE)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -31,13 +32,8 @@ class WholeCalls:
     def __init__(
         self, lab: Lab, progress: Progress, recording: ScriptRun, start: Callable[[Mode], ScriptRun], every_stage: bool
     ) -> None:
-        self.lab, self.progress, self.recording, self.start, self.every_stage = (
-            lab,
-            progress,
-            recording,
-            start,
-            every_stage,
-        )
+        self.lab, self.progress, self.recording = lab, progress, recording
+        self.start, self.every_stage = start, every_stage
         self.eager, self.live = start(Mode.EAGER), start(Mode.LIVE)
         self.notes: list[str] = []
         # Once a run has rounded differently from eager, its weights drift, and only its failures can be compared.
@@ -79,13 +75,9 @@ class WholeCalls:
         self.live.advance(len(self.recording.calls))
         for call in calls:
             in_eager, live = self._same_call(self.eager, call), self._same_call(self.live, call)
-            comparable = in_eager and live and (in_eager.inputs == live.inputs or live.failure)
-            if (
-                in_eager
-                and live
-                and comparable
-                and (found := self._compare(call.backend, in_eager, live, self.live, True))
-            ):
+            if not (in_eager and live and (in_eager.inputs == live.inputs or live.failure)):
+                continue
+            if found := self._compare(call.backend, in_eager, live, self.live, gross_only=True):
                 return Suspect(call, found, in_eager.failure)
         return None
 
@@ -197,6 +189,17 @@ class WholeCalls:
             smaller = self.explain(Suspect(call, table.verdict, eager.divergence))
             return smaller if smaller.case and smaller.verdict else table
         return table
+
+    def on_fake_tensors(self, call: CompiledCall) -> Classification | None:
+        """The fake stage for all ops of a call, those between its graphs included."""
+        for taped in self._rerun(Mode.TAPE, call).cases[:1]:
+            with contextlib.suppress(Unsupported):
+                if isinstance(taped, Case):
+                    case = self._prepared(taped, call).with_settings(backward=False)
+                    if (eager := self.lab.run(case, EAGER)).status == "ok":
+                        table = untested(self.lab, case, call.backend).with_outcome(eager)
+                        return table.with_outcome(self.lab.run(case, FAKE, eager))
+        return None
 
     def in_public_terms(self, call: CompiledCall, table: Classification) -> Classification:
         """A graph spells torch.func in private calls. A short function that fails the same way reads far better."""

@@ -142,6 +142,15 @@ def test_data_dependent_ops_are_unsupported_not_wrong(user):
     assert (report.verdict, statuses(report)["fake"]) == (None, "unsupported")
 
 
+def test_ops_between_graphs_meet_fake_tensors_too(user):
+    alone = user.check("torch.compile(lambda x: x.nonzero())(torch.ones(3))", fake=True)
+    assert (alone.verdict, statuses(alone)["fake"]) == (None, "unsupported")
+    hidden = CUSTOM_OP.format(fake="x.double()").replace(
+        "twice(x.sin())", "torch.compiler.disable(lambda x: twice(x))(x.sin())"
+    )
+    assert user.check(hidden).verdict.op == "demo.twice"
+
+
 def test_the_ladder_ends_at_the_backend_and_runs_whole(user):
     report = user.check("""
         torch._inductor.config.cpp.inject_relu_bug_TESTING_ONLY = "accuracy"

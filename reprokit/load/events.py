@@ -47,6 +47,7 @@ class CallStarted:
 @dataclass(frozen=True)
 class CallEnded:
     result: Observation | Divergence | None  # None if it could not be observed
+    broke_graph: bool = False
 
 
 @dataclass(frozen=True)

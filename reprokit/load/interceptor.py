@@ -131,6 +131,7 @@ class Interceptor:
         channel.emit(CallStarted(site.stage, digest, where))
         compat.surface_errors()
         self.ambient.look()
+        breaks = compat.graph_breaks()
         channel.emit(Running(number, "forward"))
         try:
             outputs = self.closeup.run(number, site, original, function, args, kwargs)
@@ -147,7 +148,7 @@ class Interceptor:
         seen = None
         with contextlib.suppress(Exception), compat.unobserved():
             seen = self._frozen(observe(watched, outputs, rng_before))
-        channel.emit(CallEnded(seen))
+        channel.emit(CallEnded(seen, compat.graph_breaks() > breaks))
         return outputs
 
     def _note_inputs(self, call: int, watched: list[Any]) -> str:

@@ -30,6 +30,7 @@ class CompiledCall:
     result: Observation | Divergence | None = None
     backward: bool = False  # a gradient reached one of its inputs or graphs
     graph_failed: bool = False
+    broke_graph: bool = False  # so some of its ops are in no graph
 
     @property
     def failure(self) -> Divergence | None:
@@ -156,8 +157,8 @@ class ScriptRun:
         match event:
             case events.CallStarted(backend, inputs, where):
                 self.calls.append(CompiledCall(len(self.calls), backend, inputs, where))
-            case events.CallEnded(result):
-                self.calls[-1].result = result
+            case events.CallEnded(result, broke_graph):
+                self.calls[-1].result, self.calls[-1].broke_graph = result, broke_graph
             case events.GradientSeen(number, path, gradient):
                 call = self.calls[number]
                 call.backward = True

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 import reprokit
 from reprokit import compat
@@ -30,7 +31,7 @@ class Tape:
     def __init__(self, store: Store) -> None:
         self._snapshots = Snapshots(store)
         self._namer = Namer()
-        self._known: dict[int, tuple[Ref, torch.Tensor]] = {}  # the tensor is held so that its id stays its own
+        self._known = WeakIdKeyDictionary()  # each live tensor's Ref
         self._inputs: dict[str, tuple[Any, torch.Tensor, int]] = {}
         self._nodes: list[Node] = []
 
@@ -40,7 +41,7 @@ class Tape:
             target, args = "getattr", (*args, func.__self__.__name__)
         else:
             target = target_of(func)
-        self._snapshots.expect(leaf for leaf in compat.tree_leaves((args, kwargs)) if id(leaf) not in self._known)
+        self._snapshots.expect(leaf for leaf in compat.tree_leaves((args, kwargs)) if not self._knows(leaf))
         node = Node("", target, to_data(tuple(args), self._ref), to_data(dict(kwargs), self._ref), _caller())
         node = normalised(replace(node, name=self._namer.fresh(node.op.strip("_") or "value")))
         self._nodes.append(node)
@@ -48,7 +49,7 @@ class Tape:
 
     def finish(self, node: Node, result: Any) -> None:
         if isinstance(result, torch.Tensor):
-            self._known[id(result)] = (Ref(node.name), result)
+            self._known[result] = Ref(node.name)
         elif isinstance(result, (tuple, list)) and any(map(torch.is_tensor, result)):
             for index, item in enumerate(result):
                 self._nodes.append(
@@ -62,16 +63,19 @@ class Tape:
         ):
             self._nodes.remove(node)  # a question such as size(), whose answer is now a constant
 
+    def _knows(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value in self._known
+
     def _ref(self, tensor: torch.Tensor) -> Ref:
-        if id(tensor) not in self._known:
+        if not self._knows(tensor):
             name = self._namer.fresh("weight" if isinstance(tensor, torch.nn.Parameter) else "x")
             self._inputs[name] = (self._snapshots.take(tensor), tensor, compat.version_of(tensor))
-            self._known[id(tensor)] = (Ref(name), tensor)
-        return self._known[id(tensor)][0]
+            self._known[tensor] = Ref(name)
+        return self._known[tensor]
 
     def case(self, result: Any = None, finished: bool = False) -> Case:
         """Of a finished call, or up to and including a last op that has not returned."""
-        returned = [self._known[id(leaf)][0] for leaf in compat.tree_leaves(result) if id(leaf) in self._known]
+        returned = [self._known[leaf] for leaf in compat.tree_leaves(result) if self._knows(leaf)]
         outputs = returned if finished else [Ref(node.name) for node in self._nodes[-1:] if node.op != "setitem"]
         with compat.unobserved():
             values = [
