@@ -23,6 +23,8 @@ class Bench:
     def __init__(self, root: Path) -> None:
         self.work, self.cache, self.saved = root / "work", root / "cache", root / "saved"
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.cache)
+        # Only kernels are cached: a cached graph would skip the hook by which PyTorch's minifier starts.
+        os.environ.update(TORCHINDUCTOR_FX_GRAPH_CACHE="0", TORCHINDUCTOR_AUTOGRAD_CACHE="0")
         self.saved.mkdir()
 
     def prepare(self, script: str) -> Result:
