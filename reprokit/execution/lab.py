@@ -28,6 +28,7 @@ FIRST_TIMEOUT = 600  # seconds, for a call of which nothing is known yet
 _WORKER_BYTES = 2**30
 _COPIES_OF_INPUTS = 6  # eager, compiled and float64 runs with their gradients
 _MAX_JOBS = 8
+_LARGE_INPUTS = 2**27
 
 
 def death_as_divergence(stage: str, death: Died | TimedOut, last_words: str = "") -> Divergence:
@@ -212,8 +213,9 @@ class Lab:
 
 
 def _may_leave_traces(case: Case) -> bool:
-    """Arbitrary source, or a mode that an exception leaves on, would change the answers for later cases."""
-    return isinstance(case.program, Source) or case.uses_private_calls
+    """Arbitrary source, or a mode that an exception leaves on, would change later answers. Large inputs would linger."""
+    large = case.measure()["input_bytes"] > _LARGE_INPUTS
+    return isinstance(case.program, Source) or case.uses_private_calls or large
 
 
 def _first_timeout(case: Case, eager: Outcome | None) -> float:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import gc
 import importlib
-import io
 import os
 import platform
 from pathlib import Path
 
 from reprokit.errors import CannotTest
 from reprokit.execution.jobs import Machine
-from reprokit.store import Store, write_atomically
+from reprokit.store import Store, replacing
 
 OLDEST_TORCH = "2.11"
 _JOB_MODULES = ("fake_check", "load.runner", "runtime.tracing", "runtime.whole_calls")
@@ -59,6 +58,5 @@ def save_data(job: tuple[Store, list[str], Path]) -> None:
     from reprokit.runtime.snapshot import StoredData
 
     store, names, path = job
-    buffer = io.BytesIO()
-    torch.save({name: StoredData(store)[name] for name in names}, buffer)
-    write_atomically(path, buffer.getbuffer())
+    with replacing(path) as file:
+        torch.save({name: StoredData(store)[name] for name in names}, file)
