@@ -213,7 +213,7 @@ class Lab:
 
 
 def _may_leave_traces(case: Case) -> bool:
-    """Arbitrary source, or a mode that an exception leaves on, would change later answers. Large inputs would linger."""
+    """Arbitrary source or a mode left on would change later answers, and large inputs would linger."""
     large = case.measure()["input_bytes"] > _LARGE_INPUTS
     return isinstance(case.program, Source) or case.uses_private_calls or large
 
