@@ -57,12 +57,20 @@ class Settings:
     autocast: tuple[tuple[str, str], ...] = ()  # (device type, dtype)
     backward: bool = False
     no_gradient: tuple[str, ...] = ()  # outputs that the target's backward pass did not reach
+    outside_fake_mode: bool = False  # the target also calls it on fake tensors without entering their mode
     seed: int = 0
     env: tuple[tuple[str, str], ...] = ()
 
     @property
     def complexity(self) -> int:
-        flags = (self.mode, self.fullgraph, self.dynamic is not None, self.backward, self.no_gradient)
+        flags = (
+            self.mode,
+            self.fullgraph,
+            self.dynamic is not None,
+            self.backward,
+            self.no_gradient,
+            self.outside_fake_mode,
+        )
         grad_mode = ("enable_grad", "no_grad", "inference_mode").index(self.grad_mode)
         return sum(map(bool, flags)) + grad_mode + len(self.options) + len(self.autocast) + len(self.env)
 
@@ -150,15 +158,25 @@ class Case:
         return any(device.startswith("cuda") for device in self.devices)
 
     def on_device(self, device: str) -> Case:
-        def move(leaf: Any) -> Any:
-            return Device(device) if isinstance(leaf, Device) else leaf
-
+        """From one GPU to another, what is on the CPU stays there."""
         kind = device.partition(":")[0]
-        case = self.map_tensors(lambda _, tensor: replace(tensor, device=device))
-        program = case.program
-        if isinstance(program, Graph):
-            program = program.map_args(move)
-            program = program if kind == "cpu" else _with_factories_on(program, Device(device))
+        stays = "cpu" if self.uses_cuda else None
+
+        def move(leaf: Any) -> Any:
+            return Device(device) if isinstance(leaf, Device) and leaf.name != stays else leaf
+
+        def moved(node: Node) -> Node:
+            node = node.map_args(move)
+            if node.op in ("_enter_autocast", "wrap_with_autocast") and node.args[:1] != (stays,):
+                return replace(node, args=(kind, *node.args[1:]))
+            if node.kwargs.get("pin_memory") is True and kind == "cpu":
+                return replace(node, kwargs={**node.kwargs, "pin_memory": False})
+            # A factory that names no device makes its tensor on the CPU.
+            is_factory = node.target.startswith("torch.") and node.op in _FACTORIES and not stays and kind != "cpu"
+            return replace(node, kwargs={**node.kwargs, "device": Device(device)}) if is_factory else node
+
+        case = self.map_tensors(lambda _, tensor: replace(tensor, device=move(Device(tensor.device)).name))
+        program = case.program.map_nodes(moved) if isinstance(case.program, Graph) else case.program
         case = replace(case, program=program, calls=map_leaves(case.calls, move))
         return case.with_settings(autocast=tuple((kind, dtype) for _, dtype in self.settings.autocast[-1:]))
 
@@ -195,17 +213,6 @@ class Case:
             sum(abs(constant) for constant in constants if type(constant) is int),
             len(repr([self.calls[index] for index in self.distinct_calls])),
         )
-
-
-def _with_factories_on(graph: Graph, device: Device) -> Graph:
-    """A factory that names no device makes its tensor on the CPU."""
-
-    def placed(node: Node) -> Node:
-        node = node.map_args(lambda leaf: _with_factories_on(leaf, device) if isinstance(leaf, Graph) else leaf)
-        is_factory = node.target.startswith("torch.") and node.op in _FACTORIES
-        return replace(node, kwargs={**node.kwargs, "device": device}) if is_factory else node
-
-    return replace(graph, nodes=tuple(map(placed, graph.nodes)))
 
 
 def drop_lone_labels(call: Call) -> Call:

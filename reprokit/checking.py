@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from reprokit.diagnose import Diagnosis, diagnose
+from reprokit.classify import Diagnosis
+from reprokit.diagnose import diagnose
 from reprokit.errors import CannotTest
 from reprokit.execution.lab import Lab
 from reprokit.execution.pool import Pool

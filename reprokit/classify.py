@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from reprokit.case import Case
 from reprokit.errors import CannotTest
@@ -42,6 +42,27 @@ class Classification:
 
     def with_outcome(self, changed: Outcome) -> Classification:
         return replace(self, outcomes=tuple(changed if old.stage == changed.stage else old for old in self.outcomes))
+
+
+@dataclass
+class Diagnosis:
+    table: Classification
+    where: str | None = None  # the call that diverges
+    calls: int = 0
+    graphs: int = 0
+    notes: list[str] = field(default_factory=list)
+    size: dict[str, int] | None = None  # of the call's graph, where the case is only one function of it
+    other_findings: list[Classification] = field(default_factory=list)
+
+
+def merged(tables: list[Classification]) -> Classification:
+    """One table for several graphs: each stage with the least reassuring outcome that it had."""
+    rank = ("diverged", "unsupported", "ok", "skipped")
+    outcomes: dict[str, Outcome] = {}
+    for outcome in (outcome for table in tables for outcome in table.outcomes):
+        options = (outcomes.get(outcome.stage, outcome), outcome)
+        outcomes[outcome.stage] = min(options, key=lambda o: (rank.index(o.status), o.message is None))
+    return replace(tables[0], outcomes=tuple(outcomes.values()))
 
 
 def untested(lab: Lab, case: Case | None, backend: str) -> Classification:

@@ -39,6 +39,24 @@ def _regex(context: click.Context, parameter: click.Parameter, value: str | None
     return value
 
 
+def _symbols(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[Any, ...]:
+    found = [re.fullmatch(r"(\w+)=(\d{1,18}(\.\d+)?)", item.strip()) for value in values for item in value.split(",")]
+    if not all(found):
+        raise click.BadParameter("use NAME=N, as in s0=10")
+    return tuple((match[1], (float if match[3] else int)(match[2])) for match in found if match)
+
+
+def _inputs(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    for value in values:
+        from reprokit.read.complete import given_input
+
+        try:
+            given_input(value)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+    return values
+
+
 def _with(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def apply(command: Any) -> Any:
         for decorator in reversed(decorators):
@@ -84,6 +102,22 @@ _shared = _with(
     click.option(
         "--max-calls", type=click.IntRange(min=1), metavar="N", help="Stop the script after N compiled calls."
     ),
+    click.option("--import", "imports", multiple=True, metavar="MODULE", help="Import this first, for its custom ops."),
+    click.option("--trust", is_flag=True, help="Run or unpickle what cannot be read as data, and pasted scripts."),
+    click.option("--list", "only_list", is_flag=True, help="List the printed graphs in TARGET, and stop."),
+    click.option("--graph", type=click.IntRange(min=1), metavar="N", help="Take only this printed graph."),
+    click.option("--sym", "symbols", multiple=True, metavar="NAME=N", callback=_symbols, help="A symbol's value."),
+    click.option(
+        "--default-sym", "default_symbol", type=click.IntRange(min=0), metavar="N", help="For symbols without one."
+    ),
+    click.option(
+        "--input",
+        "inputs",
+        multiple=True,
+        metavar="NAME=f32[4,8]",
+        callback=_inputs,
+        help="An input's dtype and shape.",
+    ),
     click.option("--json", "as_json", is_flag=True, help="Print the report on stdout, and nothing else there."),
 )
 _writing = _with(
@@ -104,7 +138,8 @@ _writing = _with(
 def main() -> None:
     """Turn a torch.compile failure into a few-line repro, and name the stage to blame.
 
-    TARGET is a script that calls torch.compile, a model file, file.py:factory, or a repro. It is run, more than once.
+    TARGET is a script that calls torch.compile, a model file, file.py:factory, or a repro: these are run, more
+    than once. Or it is what PyTorch printed or generated (a graph, a log, a .pt2 file): that is only read. - is stdin.
     """
 
 
@@ -171,16 +206,30 @@ def _interrupt_on_signals(pool: Pool) -> None:
             signal.signal(number, interrupt)
 
 
+def _list(target: Any, as_json: bool) -> NoReturn:
+    from reprokit import terminal
+    from reprokit.read.overview import overview
+    from reprokit.report import SCHEMA
+
+    rows = overview(target)
+    if as_json:
+        click.echo(json.dumps({"schema": SCHEMA, "listed": rows}, indent=2))
+    else:
+        terminal.show_graphs(rows)
+    sys.exit(0)
+
+
 def _execute(
     run: Callable[..., Report],
     status_of: Callable[[Report], int],
     target: str,
     arguments: tuple[str, ...],
     as_json: bool,
+    only_list: bool,
     **options: Any,
 ) -> NoReturn:
     from reprokit import terminal
-    from reprokit.errors import CannotTest
+    from reprokit.errors import CannotTest, Unreadable
     from reprokit.execution.pool import Pool
     from reprokit.load.target import read_target
     from reprokit.options import Options
@@ -189,12 +238,19 @@ def _execute(
     for stream in (sys.stdout, sys.stderr):
         getattr(stream, "reconfigure", dict)(errors="backslashreplace")
     try:
-        loaded = read_target(target, arguments)
+        loaded = read_target(target, arguments, options["trust"])
+        if only_list:
+            _list(loaded, as_json)
         with terminal.TerminalProgress() as progress, Pool() as pool:
             _interrupt_on_signals(pool)
             report = run(pool, loaded, Options(**options), progress)
     except KeyboardInterrupt:
         report = Report(interrupted=True)
+    except Unreadable as error:
+        remedy = "If it is a script that you have read and is safe, --trust runs it instead."
+        report = Report(
+            error=f"{error} {'It is not valid Python, so --trust cannot run it.' if options['trust'] else remedy}"
+        )
     except CannotTest as error:
         report = Report(error=str(error))
     except OSError as error:
@@ -215,5 +271,5 @@ def _execute(
     else:
         terminal.show(report)
     if report.error:
-        click.echo(f"reprokit: {report.error}", err=True)
+        click.echo(f"reprokit: {terminal.one_line(report.error, 2000)}", err=True)
     sys.exit(INTERRUPTED if report.interrupted else CANNOT_TEST if report.error else status_of(report))

@@ -50,6 +50,29 @@ def is_higher_order(func: Any) -> bool:
     return isinstance(func, HigherOrderOperator)
 
 
+@functools.cache
+def dispatched_names(namespace: str) -> frozenset[str]:
+    names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
+    return frozenset(name.partition(".")[0] for owner, _, name in names if owner == namespace)
+
+
+def is_dispatched(namespace: str, name: str) -> bool:
+    return name in dispatched_names(namespace)
+
+
+def block_mask_length() -> int:
+    """How many entries flex_attention's operator expects for its mask."""
+    from torch.nn.attention.flex_attention import BlockMask
+
+    blocks = torch.zeros(1, 1, 1, 1, dtype=torch.int32)
+    return len(BlockMask.from_kv_blocks(blocks[0], blocks).as_tuple())
+
+
+def skip_rank_check(layer: torch.nn.Module) -> None:
+    """Norm layers branch on their input's rank, which symbolic tracing does not know."""
+    layer._check_input_dim = lambda input: None
+
+
 def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     schema = op._schema.arguments
     defaults = {argument.name: argument.default_value for argument in schema if argument.has_default_value()}
@@ -130,6 +153,29 @@ def config_values() -> dict[str, Any]:
                 value = getattr(module, key)
                 values[f"{name}.{key}"] = copy.copy(value) if isinstance(value, (list, dict, set)) else value
     return values
+
+
+def _config_entry(path: str) -> tuple[Any, str]:
+    module = next((name for name in CONFIG_MODULES if path.startswith(f"{name}.")), "")
+    return sys.modules.get(module), path.removeprefix(f"{module}.")
+
+
+def has_config(path: str) -> bool:
+    module, key = _config_entry(path)
+    return key in getattr(module, "_config", {})
+
+
+def config_value(path: str) -> Any:
+    return getattr(*_config_entry(path))
+
+
+def arguments_of_repro(load_args: Callable[[Any], None], save_dir: str) -> list[Any]:
+    """Run the `load_args` of a generated repro."""
+    from torch._dynamo.debug_utils import InputReader
+
+    reader = InputReader(save_dir)
+    load_args(reader)
+    return list(reader.args)
 
 
 def load_compiler() -> None:

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from reprokit.case import Case, Source
-from reprokit.classify import Classification, classify, second_chances
-from reprokit.errors import CannotTest, Unsupported
+from reprokit.classify import Classification, Diagnosis, classify, merged, second_chances
+from reprokit.errors import CannotTest, Unreadable, Unsupported
 from reprokit.execution.environment import case_env
 from reprokit.execution.lab import Lab
 from reprokit.load.events import Ended, Mode, ScriptJob
 from reprokit.load.overrides import apply_overrides, check_device
 from reprokit.load.script import CompiledCall, RecordedGraph, ScriptRun
 from reprokit.load.target import Target
-from reprokit.outcome import DYNAMO, EAGER, FAKE, INDUCTOR, Outcome, ladder
+from reprokit.outcome import DYNAMO, EAGER, FAKE, INDUCTOR, ladder
 from reprokit.progress import Progress
+from reprokit.read.examine import examine
 from reprokit.tensors import Recorded
 from reprokit.whole_calls import WholeCalls
 
@@ -35,17 +38,6 @@ _TAPED_PLACES = 3
 Position = tuple[int, int]  # the compiled call, and the order within the script
 
 
-@dataclass
-class Diagnosis:
-    table: Classification
-    where: str | None = None  # the call that diverges
-    calls: int = 0
-    graphs: int = 0
-    notes: list[str] = field(default_factory=list)
-    size: dict[str, int] | None = None  # of the call's graph, where the case is only one function of it
-    other_findings: list[Classification] = field(default_factory=list)
-
-
 def diagnose(lab: Lab, target: Target, progress: Progress, *, every_stage: bool, patience: float) -> Diagnosis:
     """`patience` is the seconds to spend on a failure that may show only sometimes."""
     options, env = lab.options, case_env()
@@ -53,6 +45,18 @@ def diagnose(lab: Lab, target: Target, progress: Progress, *, every_stage: bool,
     if INDUCTOR in options.selected(options.backend or INDUCTOR):
         nursery.start_warming()
     check_device(lab, options.device)
+    if target.graphs:
+        try:
+            return examine(lab, target, progress, every_stage=every_stage, patience=patience)
+        except Unreadable as error:
+            if target.script is None:
+                raise
+            progress.step(f"{error} It is trusted, so it is run instead.")
+    elif options.graph or options.symbols or options.inputs or options.default_symbol is not None:
+        raise CannotTest(
+            f"--graph, --sym, --default-sym and --input are for printed graphs, and {target.name} is run as a script."
+        )
+    target = target.as_script(Path(tempfile.mkdtemp(dir=lab.pool.scratch)))
     with ExitStack() as stack:
 
         def start(mode: Mode, shown: bool = False) -> ScriptRun:
@@ -216,7 +220,7 @@ class _Examination:
         notes = [*recording.notes, *self.whole.notes, *self.not_tested]
         if not chosen:
             notes += self._limits_of_a_clean_result()
-        table = chosen[1] if chosen else self._merged()
+        table = chosen[1] if chosen else merged([table for _, table in self.tables])
         others = [other for _, other in self.tables if other is not table and other.findings]
         where = chosen and f"call {chosen[0][0] + 1}, at {recording.calls[chosen[0][0]].where}"
         is_part = chosen and table.case and isinstance(table.case.program, Source)
@@ -239,15 +243,6 @@ class _Examination:
         if self.lab.options.backward is None and not any(call.backward for call in self.recording.calls):
             notes.append("the target runs no backward pass, so gradients were not tested; --backward adds one")
         return notes
-
-    def _merged(self) -> Classification:
-        """One table for several graphs: each stage with the least reassuring outcome that it had."""
-        rank = ("diverged", "unsupported", "ok", "skipped")
-        merged: dict[str, Outcome] = {}
-        for outcome in (outcome for _, table in self.tables for outcome in table.outcomes):
-            options = (merged.get(outcome.stage, outcome), outcome)
-            merged[outcome.stage] = min(options, key=lambda o: (rank.index(o.status), o.message is None))
-        return replace(self.tables[0][1], outcomes=tuple(merged.values()))
 
 
 def _failed_before_any_call(target: Target, ended: Ended | None, has_gpu: bool) -> str:

@@ -9,6 +9,10 @@ class Unsupported(CannotTest):
     """The program holds something that cannot be written into a repro."""
 
 
+class Unreadable(CannotTest):
+    """A generated file cannot be taken as data. Running it might work, which only the user may decide."""
+
+
 class OutOfMemory(CannotTest):
     """Perhaps only because other queries ran at the same time."""
 

@@ -48,12 +48,45 @@ def run_fake(job: StageJob) -> Outcome:
     program, start, modes = Program(job.runnable, job.store), time.monotonic(), compat.mode_state()
     checker = _check_every_op(program)
     found = tuple(_as_the_repro_sees_it(program, divergence) for divergence in checker.found.values())
+    if job.runnable.outside_fake_mode and not job.eager.divergence:
+        found += _outside_the_mode(program, found)
     retire_if_spoilt(job, modes)
     if found:
         return Outcome.diverged(*found, seconds=time.monotonic() - start)
     if checker.unsupported:
         return Outcome(FAKE, "unsupported", message=checker.unsupported)
     return Outcome(FAKE, "ok")
+
+
+def fails_on_fakes(job: StageJob) -> bool:
+    """Whether the program raises whatever its values are."""
+    return _error_on_fakes(Program(job.runnable, job.store), enter_mode=True) is not None
+
+
+def _error_on_fakes(program: Program, enter_mode: bool) -> Exception | None:
+    def on_fakes(*args: Any) -> Any:
+        mode = compat.fake_mode()
+        fakes = compat.tree_map_only(torch.Tensor, mode.from_tensor, args)
+        with mode if enter_mode else contextlib.nullcontext():
+            program.model()(*fakes)
+        return ()
+
+    try:
+        program.run(on_fakes, 0)
+    except (*compat.DATA_DEPENDENT, compat.NO_FAKE_KERNEL):
+        return None
+    except Exception as error:
+        return error
+    return None
+
+
+def _outside_the_mode(program: Program, known: tuple[Divergence, ...]) -> tuple[Divergence, ...]:
+    error = _error_on_fakes(program, enter_mode=False)
+    found = error and program.describe(RunFailed(error, "forward"), FAKE, 0)
+    if not found or any(found.message in other.message for other in known):
+        return ()
+    message = f"only on fake tensors whose mode is not entered: {found.message}"
+    return (replace(found, message=message, outside_fake_mode=True),)
 
 
 def isolate(job: IsolateJob) -> Case | None:

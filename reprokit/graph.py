@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -29,7 +30,7 @@ class Device:
 
 @dataclass(frozen=True)
 class Build:
-    """An object made by a call, such as a dataclass or a module."""
+    """An object made by a call, such as a dataclass. A callee `.name` is a method of the first argument."""
 
     callee: str
     args: tuple[Any, ...] = ()
@@ -55,6 +56,7 @@ class Node:
     kwargs: dict[str, Any] = field(default_factory=dict)
     location: Location | None = field(default=None, repr=False, compare=False)
     dynamic_dims: tuple[int, ...] = field(default=(), repr=False, compare=False)
+    holds_many: bool = field(default=False, repr=False, compare=False)  # it is known to return several tensors
 
     @cached_property
     def op(self) -> str:
@@ -74,7 +76,7 @@ class Node:
         return replace(self, args=map_leaves(self.args, change), kwargs=map_leaves(self.kwargs, change))
 
     def rewired(self, replacements: dict[str, Any]) -> Node:
-        if replacements.keys().isdisjoint(self.operands):
+        if not any(name in replacements for name in self.operands):
             return self
         return replace(self, args=substitute(self.args, replacements), kwargs=substitute(self.kwargs, replacements))
 
@@ -105,16 +107,21 @@ class Graph:
             for subgraph in node.subgraphs:
                 yield from subgraph.all_nodes()
 
-    def with_node(self, changed: Node) -> Graph:
-        return replace(self, nodes=tuple(changed if node.name == changed.name else node for node in self.nodes))
+    def all_graphs(self) -> Iterator[Graph]:
+        yield self
+        for node in self.all_nodes():
+            yield from node.subgraphs
 
-    def map_args(self, change: Callable[[Any], Any]) -> Graph:
-        """Change every constant and reference, in subgraphs too."""
+    def map_nodes(self, change: Callable[[Node], Node]) -> Graph:
+        """Change every node, those of subgraphs first."""
 
         def descend(leaf: Any) -> Any:
-            return leaf.map_args(change) if isinstance(leaf, Graph) else change(leaf)
+            return leaf.map_nodes(change) if isinstance(leaf, Graph) else leaf
 
-        return replace(self, nodes=tuple(node.map_args(descend) for node in self.nodes))
+        return replace(self, nodes=tuple(change(n.map_args(descend) if n.subgraphs else n) for n in self.nodes))
+
+    def with_node(self, changed: Node) -> Graph:
+        return replace(self, nodes=tuple(changed if node.name == changed.name else node for node in self.nodes))
 
     def ancestors(self, names: set[str]) -> set[str]:
         """These values and all that they are computed from."""
@@ -172,3 +179,25 @@ class Namer:
             name = f"{base}_{self._next[base]}"
         self.taken.add(name)
         return name
+
+
+def inlined(body: Graph, args: Any, namer: Namer) -> tuple[list[Node], Any]:
+    """The nodes of a subgraph under new names, and what stands for its result."""
+    inner = dict(zip(body.inputs, args, strict=True))
+    inner.update({node.name: Ref(namer.fresh(node.name)) for node in body.nodes})
+    nodes = [replace(node.rewired(inner), name=inner[node.name].name) for node in body.nodes]
+    return nodes, substitute(body.outputs, inner)
+
+
+def renamed_inputs(graph: Graph, wanted: dict[str, str]) -> Graph:
+    namer = Namer([*graph.inputs, *graph.by_name])
+    refs = {old: Ref(namer.fresh(new)) for old, new in wanted.items()}
+    inputs = tuple(refs.get(name, Ref(name)).name for name in graph.inputs)
+    return Graph(inputs, tuple(node.rewired(refs) for node in graph.nodes), substitute(graph.outputs, refs))
+
+
+def plain_name(name: str) -> str:
+    """`weight` for Dynamo's l_self_modules_fc_parameters_weight_."""
+    name = re.split(r"_(?:parameters|buffers|modules)_", name)[-1]
+    name = re.sub(r"^[lg]_(self_)?|_+\d*$", "", name).strip("_")
+    return name if name.isidentifier() else "x"

@@ -23,6 +23,13 @@ class Options:
     match: str | None = None
     repeat: int | None = None
     max_calls: int | None = None
+    imports: tuple[str, ...] = ()
+    trust: bool = False
+    # For printed graphs.
+    graph: int | None = None
+    symbols: tuple[tuple[str, int | float], ...] = ()
+    default_symbol: int | None = None
+    inputs: tuple[str, ...] = ()
 
     def selected(self, backend: str) -> tuple[str, ...]:
         """The stages to run, in the ladder's order."""

@@ -47,6 +47,7 @@ class Divergence:
     probe: Probe | None = None
     severity: float = field(default=0.0, compare=False)  # the error over what rounding explains
     aligned_rng: bool = False  # seen with Inductor drawing eager's random numbers
+    outside_fake_mode: bool = False  # seen on fake tensors whose mode was not entered
     builds: int | None = None  # kernel modules that Inductor had loaded when it raised while compiling
 
     @property
@@ -77,6 +78,7 @@ class Outcome:
     message: str | None = None
     seconds: float = 0.0
     uses_rng: bool = False
+    non_finite: int = 0  # elements of eager's outputs and gradients
 
     @classmethod
     def diverged(cls, *divergences: Divergence, seconds: float = 0.0) -> Outcome:

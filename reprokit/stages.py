@@ -23,7 +23,7 @@ from reprokit.observation import Observation
 from reprokit.outcome import DYNAMO, EAGER, NUMERIC_KINDS, Divergence, Outcome
 from reprokit.runtime.noise import Shaken, float64_ops, widen_in_place
 from reprokit.runtime.program import Program, RunFailed
-from reprokit.runtime.rounding import Tolerance
+from reprokit.runtime.rounding import Tolerance, count_non_finite
 
 _NOISY_RUNS = 6
 _DRAW_AS_EAGER = (DYNAMO, "aot_eager")
@@ -35,16 +35,19 @@ class _PastTheFailure(BaseException):
 
 def run_eager(job: StageJob) -> Outcome:
     program, start, modes = Program(job.runnable, job.store), time.monotonic(), compat.mode_state()
-    uses_rng = False
+    uses_rng, non_finite = False, 0
     for call in range(job.runnable.calls):
         try:
-            uses_rng |= program.observe(program.model(), call, partial(_announce, call)).uses_rng
+            seen = program.observe(program.model(), call, partial(_announce, call))
+            uses_rng |= seen.uses_rng
+            non_finite += sum(map(count_non_finite, (*seen.outputs.values(), *seen.gradients.values())))
+            del seen
         except RunFailed as failure:
             retire_if_spoilt(job, modes)
             return Outcome.diverged(program.describe(failure, EAGER, call), seconds=time.monotonic() - start)
     if retire_if_spoilt(job, modes):
         raise Unsupported("it switches a global mode and does not switch it back")
-    return Outcome(EAGER, "ok", seconds=time.monotonic() - start, uses_rng=uses_rng)
+    return Outcome(EAGER, "ok", seconds=time.monotonic() - start, uses_rng=uses_rng, non_finite=non_finite)
 
 
 def run_compiled(job: StageJob) -> Outcome:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
+from typing import Any
 
 from rich.console import Console
 from rich.live import Live
@@ -22,10 +23,11 @@ _STYLES = {"ok": "green", "diverged": "bold red", "unsupported": "yellow", "skip
 _LONGEST_SHOWN_REPRO = 120
 
 
-def _size(size: dict[str, int]) -> str:
-    def counted(count: int, noun: str) -> str:
-        return f"{count:,} {noun}{'s' * (count != 1)}"
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
+
+def _size(size: dict[str, int]) -> str:
     return f"{counted(size['ops'], 'op')}, {counted(size['inputs'], 'input')}, {counted(size['input_bytes'], 'byte')}"
 
 
@@ -58,7 +60,7 @@ class TerminalProgress(Progress):
         return f"[{time.monotonic() - self._start:3.0f} s] {self._text}"
 
     def step(self, text: str) -> None:
-        self._text = text
+        self._text = one_line(text, 2000)
         if not self._live:
             print(self._stamped(), file=sys.stderr, flush=True)
 
@@ -114,6 +116,17 @@ def show(report: Report) -> None:
         say(
             "Wrote",
             f"{_near(str(reduction.repro))} ({state})" + ", with issue.md and test_repro.py" * reduction.verified,
+        )
+
+
+def show_graphs(rows: list[dict[str, Any]]) -> None:
+    for row in rows:
+        size = row["error"] or f"{counted(row['ops'], 'op')}, {counted(row['inputs'], 'input')}"
+        place = row["file"] + f":{row['line']}" * bool(row["line"])
+        print(
+            f"{row['number']:>{len(str(len(rows)))}}",
+            *(one_line(part) for part in (place, row["title"], size) if part),
+            sep="  ",
         )
 
 

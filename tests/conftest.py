@@ -56,7 +56,9 @@ class User:
 
     def check_file(self, spec, arguments=(), expect=None, **options):
         options.setdefault("repeat", 1)
-        return checking.check(self.pool, read_target(spec, arguments), Options(**options), Progress(), expect)
+        return checking.check(
+            self.pool, read_target(spec, arguments, options.get("trust", False)), Options(**options), Progress(), expect
+        )
 
     def minify(self, source, plain_python=False, **options):
         """Importing torch takes longer than most reductions here, so the last run is in a worker unless asked."""
@@ -72,7 +74,7 @@ class User:
         request = {
             name: given.pop(name) for name in ("reduce", "level", "time_limit", "resume", "force") if name in given
         }
-        target = read_target(spec)
+        target = read_target(spec, trust=given.get("trust", False))
         return minify(self.pool, target, Options(**given), Request(Path(folder), **request), progress or Progress())
 
     def start(self, *arguments, **popen):

@@ -177,6 +177,9 @@ class Lab:
         isolated = self._case_job(case, "reprokit.fake_check:isolate", job)
         return isolated and replace(isolated, setup=case.setup).with_settings(env=case.settings.env)
 
+    def fails_on_fakes(self, case: Case) -> bool:
+        return bool(self._case_job(case, "reprokit.fake_check:fails_on_fakes", self._stage_job(case)))
+
     def lower(self, case: Case, decompose: bool) -> list[Case]:
         return self._case_job(case, "reprokit.load.aten:lower", (self._stage_job(case), case, decompose)) or []
 

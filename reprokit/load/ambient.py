@@ -17,7 +17,7 @@ from reprokit.errors import Unsupported
 from reprokit.runtime.snapshot import dtype_name
 
 # Settings that only steer logs, caches and PyTorch's own debugging aids.
-_TOOLING = re.compile(
+TOOLING = re.compile(
     r"\.(repro_\w+|verbose\w*|debug\w*|log_\w+|trace\.\w+|suppress_errors|disable|compile_threads|worker_\w+"
     r"|\w*remote\w*cache|fx_graph_cache|enable_autograd_cache|force_disable_caches|\w+_dir(_root)?|_\w+_ignore\w*)$"
 )
@@ -40,7 +40,7 @@ _GETTERS_AND_SETTERS = {
 
 def _state() -> dict[str, Any]:
     """Each value, under the statement that sets it with `{}` in the value's place."""
-    state = {f"{name} = {{}}": value for name, value in compat.config_values().items() if not _TOOLING.search(name)}
+    state = {f"{name} = {{}}": value for name, value in compat.config_values().items() if not TOOLING.search(name)}
     state.update({f"torch.{name} = {{}}": attrgetter(name)(torch) for name in _ATTRIBUTES})
     state.update(
         {f"torch.{setter}({{}})": attrgetter(getter)(torch)() for getter, setter in _GETTERS_AND_SETTERS.items()}

@@ -14,7 +14,7 @@ from torch import fx
 from reprokit import compat
 from reprokit.case import Call
 from reprokit.errors import Unsupported
-from reprokit.graph import Build, Graph, Location, Namer, Node, Ref
+from reprokit.graph import Build, Graph, Location, Namer, Node, Ref, plain_name
 from reprokit.load.callables import normalised, target_of
 from reprokit.load.constants import refuse, to_data
 from reprokit.render.expressions import IN_PLACE
@@ -75,7 +75,7 @@ class ConvertedGraph:
             return to_data(value, other=lambda item: values[item] if isinstance(item, fx.Node) else refuse(item))
 
         placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
-        values.update({node: Ref(namer.fresh(_plain_name(node.name))) for node in placeholders})
+        values.update({node: Ref(namer.fresh(plain_name(node.name))) for node in placeholders})
         if top_level:
             nodes += self._take_inputs(placeholders, values)
         for node in module.graph.nodes:
@@ -134,7 +134,7 @@ class ConvertedGraph:
                 raise Unsupported("selective activation checkpointing is not supported")
             target = "torch.utils.checkpoint.checkpoint"
         elif target == _FLEX_ATTENTION:
-            args = _flex_arguments(*args)
+            args = flex_arguments(*args)
         elif "triton_kernel_wrapper" in target:
             raise Unsupported("a user-defined Triton kernel is not supported in a graph")
         elif target in IN_PLACE and not isinstance(compat.example_value(node.args[0]), torch.Tensor):
@@ -142,7 +142,7 @@ class ConvertedGraph:
         return normalised(Node(node.name, target, args, kwargs, _location(node), _dynamic_dims(example)))
 
 
-def _flex_arguments(*args: Any) -> tuple[Any, ...]:
+def flex_arguments(*args: Any) -> tuple[Any, ...]:
     """Dynamo reads the op only in the form without the captured tensors, so the functions capture them again."""
     query, key, value, score_mod, (*blocks, mask_mod), scale, options, score_captures, mask_captures = args
 
@@ -164,13 +164,6 @@ def _dynamic_dims(example: Any) -> tuple[int, ...]:
     if not isinstance(example, torch.Tensor) or example.is_nested:
         return ()
     return tuple(dim for dim, size in enumerate(example.shape) if compat.symbol_of(size) is not None)
-
-
-def _plain_name(name: str) -> str:
-    """`weight` for Dynamo's l_self_modules_fc_parameters_weight_."""
-    name = re.split(r"_(?:parameters|buffers|modules)_", name)[-1]
-    name = re.sub(r"^[lg]_(self_)?|_+\d*$", "", name).strip("_")
-    return name if name.isidentifier() else "x"
 
 
 def _location(node: fx.Node) -> Location | None:

@@ -18,6 +18,7 @@ from reprokit import compat
 from reprokit.errors import CannotTest
 from reprokit.load.events import Ended, ScriptJob
 from reprokit.load.interceptor import Interceptor
+from reprokit.load.site import import_modules
 from reprokit.load.target import Target
 from reprokit.outcome import EAGER
 from reprokit.runtime import exceptions
@@ -33,14 +34,16 @@ def run_script(job: ScriptJob) -> Ended:
     target = job.target
     os.chdir(target.cwd)
     interceptor = Interceptor(job)
+    import_modules(job.options.imports, target.cwd)
     _seed(job.options.seed)
     source = target.path.read_bytes()
-    drives_itself = not target.factory and not (target.is_repro and b"torch.compile(" not in source)
+    has_own_footer = (target.is_repro or target.is_generated) and b"torch.compile(" not in source
+    drives_itself = not (target.factory or has_own_footer)
     module = types.ModuleType("__main__" if drives_itself else "target")
     module.__file__ = str(target.path)
     sys.modules["__main__"] = sys.modules[module.__name__] = module
     sys.argv = [target.name, *target.arguments, *["--once"] * target.is_repro]
-    sys.path.insert(0, str(target.path.resolve().parent))
+    sys.path.insert(0, str((target.cwd / target.name).resolve().parent))
 
     ended = _attempt(target, lambda: exec(compile(source, target.path, "exec", dont_inherit=True), vars(module)))
     if interceptor.calls:
@@ -90,6 +93,8 @@ def _driver(target: Target, names: dict[str, Any]) -> Callable[[Compiler], Any] 
         return (lambda compiler: _call(compiler, *_model_and_inputs(target, factory()))) if callable(factory) else None
     if target.is_repro and {"run", "Repro"} <= names.keys():
         return lambda compiler: names["run"](compiler(names["Repro"]()))
+    if target.is_generated and callable(names.get("mod")):
+        return lambda compiler: _call(compiler, names["mod"], _generated_inputs(target, names))
     inputs = next((names[key] for key in ("inputs", "args") if _are_inputs(names.get(key))), None)
     if callable(names.get("model")) and inputs is not None:
         return lambda compiler: _call(compiler, names["model"], inputs)
@@ -97,6 +102,12 @@ def _driver(target: Target, names: dict[str, Any]) -> Callable[[Compiler], Any] 
         init_inputs = names.get("get_init_inputs", tuple)
         return lambda compiler: _call(compiler, names["Model"](*init_inputs()), names["get_inputs"]())
     return None
+
+
+def _generated_inputs(target: Target, names: dict[str, Any]) -> Any:
+    if "load_args" not in names:
+        return names.get("args", ())
+    return compat.arguments_of_repro(names["load_args"], str((target.cwd / target.name).parent / "checkpoints"))
 
 
 def _are_inputs(value: Any) -> bool:

@@ -6,6 +6,7 @@ import ast
 import importlib
 import sys
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from reprokit import compat
@@ -33,6 +34,20 @@ def chosen_backend(spec: str, cwd: str) -> Any:
         return getattr(importlib.import_module(module.removesuffix(".py")), function)
     except (ImportError, AttributeError) as error:
         raise CannotTest(f"--backend {spec} cannot be loaded ({error}). Check the module and the name.") from None
+
+
+def import_modules(specs: tuple[str, ...], cwd: Path) -> None:
+    """What --import names: modules, or files."""
+    for spec in specs:
+        sys.path.append(str((cwd / spec).parent if spec.endswith(".py") else cwd))
+        try:
+            importlib.import_module(_module_name(spec))
+        except (Exception, SystemExit) as error:
+            raise CannotTest(f"--import {spec} fails ({type(error).__name__}: {error}). Check the name.") from None
+
+
+def _module_name(spec: str) -> str:
+    return Path(spec).stem if spec.endswith(".py") else spec
 
 
 class Site:
@@ -81,6 +96,9 @@ class Site:
             env=self.job.env,
         )
         config = self.ambient.changes(definitions.spell, lambda text: channel.emit(Note(text)))
+        for name in map(_module_name, self.job.options.imports):
+            if not self.project.is_local(name):
+                definitions.add(f"import {name}", "import")
         if self._needs_packages(program):
             import_packages(definitions)
         case = Case(program, (), with_current_modes(settings), (*definitions.statements, *config))

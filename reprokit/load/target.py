@@ -1,15 +1,21 @@
-"""The file that the user named, checked before any worker starts."""
+"""What the user named: graphs to read, or a script to run. This is decided before any worker starts."""
 
 from __future__ import annotations
 
 import hashlib
 import re
+import sys
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from reprokit.errors import CannotTest
+from reprokit.errors import CannotTest, Unreadable
+from reprokit.read import documents
+from reprokit.read.documents import Document, Found
+from reprokit.read.limits import MAX_FILE_BYTES
 from reprokit.render import REPRO_FORMAT, REPRO_MARK
+
+STDIN = "-"
 
 
 @dataclass(frozen=True)
@@ -20,38 +26,87 @@ class Target:
     arguments: tuple[str, ...]
     cwd: Path
     fingerprint: str
-    is_repro: bool  # written by reprokit
-    attempts: int | None  # how often a repro of a flaky failure tries
+    is_repro: bool = False  # written by reprokit
+    attempts: int | None = None  # how often a repro of a flaky failure tries
+    graphs: tuple[Found, ...] = ()  # if there are any, they are read and nothing is run
+    script: str | None = None  # trusted code to run in place of the file
+    is_generated: bool = False  # by PyTorch
+
+    def as_script(self, folder: Path) -> Target:
+        """With its script in a file, since Dynamo and the repro need to read its source."""
+        if self.script is None:
+            return self
+        target = replace(self, graphs=(), script=None)
+        if self.path.is_file() and self.path.read_bytes().replace(b"\r\n", b"\n") == self.script.encode():
+            return target
+        (folder / "pasted.py").write_text(self.script, encoding="utf-8")
+        return replace(target, path=folder / "pasted.py")
 
 
-def read_target(spec: str, arguments: tuple[str, ...] = ()) -> Target:
+def read_target(spec: str, arguments: tuple[str, ...] = (), trust: bool = False) -> Target:
     name, _, factory = spec.rpartition(":")
     if Path(spec).exists() or not (name and factory.isidentifier()):
         name, factory = spec, ""
+    path, document = Path(name), _document(name)
+    name = document.name
+    digest = hashlib.sha1(document.source.encode(errors="replace") + repr((factory, arguments)).encode())
+    for file in sorted({found.path or path for found in document.graphs} if not document.source else ()):
+        digest.update(repr((file.name, file.stat().st_size, file.stat().st_mtime_ns)).encode())
+    target = Target(path.absolute(), name, factory or None, arguments, Path.cwd(), digest.hexdigest())
+    if document.is_generated:
+        return _generated(target, document, trust)
+    is_pasted = spec == STDIN or not path.is_file() or (not document.is_python and "```" in document.source)
+    if is_pasted and document.script is None:
+        raise CannotTest(f"{name} holds neither a graph nor a script that uses torch. Check that it is whole.")
+    if is_pasted and not trust:
+        raise CannotTest(f"{name} holds a script, which has to be run. Read it, and pass --trust if it is safe.")
+    if not is_pasted:
+        _check_syntax(name, path.read_bytes())
+    source = document.script or ""
+    mark = re.search(r"(?m)^\W{0,3}" + re.escape(REPRO_MARK[2:]) + r"(\d+)", source)
+    if mark and int(mark[1]) > REPRO_FORMAT:
+        raise CannotTest(f"{name} was written by a newer reprokit (repro format {int(mark[1])}). Upgrade reprokit.")
+    attempts = re.search(r"the last of (\d+) attempts", source) if mark else None
+    return replace(
+        target,
+        is_repro=bool(mark),
+        attempts=int(attempts[1]) if attempts else None,
+        script=source if is_pasted else None,
+    )
+
+
+def _document(name: str) -> Document:
+    if name == STDIN:
+        data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1) if sys.stdin else b""
+        if len(data) > MAX_FILE_BYTES:
+            raise documents.too_large("stdin")
+        if data.startswith(documents.ZIP_MARK):
+            return documents.read_piped_archive(data, "stdin")
+        return documents.read_text(data, "stdin")
     path = Path(name)
-    if path.is_dir():
-        raise CannotTest(f"{name} is a folder. Name the Python file to test.")
     try:
-        source = path.read_bytes()
+        return documents.read_folder(path, name) if path.is_dir() else documents.read_file(path, name)
     except FileNotFoundError:
         raise CannotTest(f"{name} does not exist. Check the path; it is taken from {Path.cwd()}.") from None
     except OSError as error:
-        raise CannotTest(f"{name} cannot be read: {error.strerror}.") from None
-    _check_syntax(name, source)
-    mark = re.search(rb"(?m)^\W{0,3}" + re.escape(REPRO_MARK[2:].encode()) + rb"(\d+)", source)
-    if mark and int(mark[1]) > REPRO_FORMAT:
-        raise CannotTest(f"{name} was written by a newer reprokit (repro format {int(mark[1])}). Upgrade reprokit.")
-    attempts = re.search(rb"the last of (\d+) attempts", source) if mark else None
-    fingerprint = hashlib.sha1(source + repr((factory, arguments)).encode()).hexdigest()
-    return Target(
-        path.absolute(),
-        name,
-        factory or None,
-        arguments,
-        Path.cwd(),
-        fingerprint,
-        bool(mark),
-        attempts and int(attempts[1]),
+        raise CannotTest(f"{error.filename or name} cannot be read: {error.strerror}.") from None
+
+
+def _generated(target: Target, document: Document, trust: bool) -> Target:
+    target = replace(target, is_generated=True, script=document.script if trust else None)
+    # The user's own script around a pasted graph does more than reading the graph would.
+    is_own_script = target.script is not None and ("torch.compile(" in target.script or target.factory)
+    if document.graphs and not (target.factory or is_own_script):
+        return replace(target, graphs=tuple(document.graphs))
+    if target.script is not None:
+        return target
+    if target.path.is_dir():
+        raise CannotTest(f"the folder {target.name} holds no printed graph or generated repro. Name the file to test.")
+    if target.factory:
+        raise Unreadable(f"{target.name} was generated by PyTorch, so it is read and {target.factory}() is not called.")
+    raise Unreadable(
+        f"{target.name}, line {document.mark}: this is PyTorch's own output, but it holds no whole graph. It may be "
+        "cut off or have lost its line breaks; a log needs TORCH_LOGS=graph_code or aot_graphs."
     )
 
 
@@ -59,12 +114,15 @@ def _check_syntax(name: str, source: bytes) -> None:
     if source[:2] in (b"\xff\xfe", b"\xfe\xff"):
         raise CannotTest(f"{name} is saved as UTF-16, which Python cannot run. Save it as UTF-8.")
     if b"\0" in source:
-        raise CannotTest(f"{name} is not a Python source file. Name a script or a model file.")
+        raise CannotTest(f"{name} is neither Python nor a printed graph. Name a script, a model file or a graph.")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             compile(source, name, "exec", dont_inherit=True)
     except SyntaxError as error:
         raise CannotTest(
-            f"{name}, line {error.lineno}: {type(error).__name__}: {error.msg}. Fix it and run again."
+            f"{name}, line {error.lineno}: {type(error).__name__}: {error.msg}. It holds no printed graph either. "
+            "Fix it and run again."
         ) from None
+    except (MemoryError, RecursionError):
+        raise CannotTest(f"{name} nests too deeply for Python, and holds no printed graph. Simplify it.") from None

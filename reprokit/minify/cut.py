@@ -89,7 +89,7 @@ def keep(case: Case, kept: Collection[str], probes: Probes, bridges: Mapping[str
         return None
     namer = Namer([*graph.inputs, *graph.by_name])
     renamed = {name: Ref(namer.fresh("x" if infos[name].shape is not None else "n")) for name in wanted}
-    mutated = _mutated(nodes, infos)
+    mutated = mutated_values(nodes, infos)
 
     def as_input(name: str, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -123,7 +123,7 @@ def _outputs(graph: Graph, nodes: list[Node], rewiring: dict[str, Ref], infos: I
     return tuple(outputs)
 
 
-def _mutated(nodes: list[Node], infos: Infos) -> set[str]:
+def mutated_values(nodes: list[Node], infos: Infos) -> set[str]:
     """The values that these nodes change, directly or through a view."""
     changed: set[str] = set()
     for node in reversed(nodes):

@@ -11,8 +11,8 @@ from dataclasses import replace
 from reprokit.store import Store
 from reprokit.tensors import Literal, Recorded, Scalar, Shape, Tensor, contiguous_strides, itemsize
 
-_FORMATS = {"bool": "?", "int8": "b", "uint8": "B", "int16": "h", "uint16": "H", "int32": "i", "uint32": "I"}
-_FORMATS |= {"int64": "q", "uint64": "Q", "float16": "e", "bfloat16": "f", "float32": "f", "float64": "d"}
+FORMATS = {"bool": "?", "int8": "b", "uint8": "B", "int16": "h", "uint16": "H", "int32": "i", "uint32": "I"}
+FORMATS |= {"int64": "q", "uint64": "Q", "float16": "e", "bfloat16": "f", "float32": "f", "float64": "d"}
 _COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
 MAX_READ = 2**20  # elements; beyond this, plain Python is too slow
 
@@ -35,11 +35,11 @@ def stored_values(tensor: Tensor, store: Store) -> list[Scalar] | None:
     if not isinstance(tensor.data, Recorded) or tensor.stored > MAX_READ:
         return None
     raw, dtype = store.get(tensor.data.key), _COMPLEX_PARTS.get(tensor.dtype, tensor.dtype)
-    if dtype not in _FORMATS:
+    if dtype not in FORMATS:
         return None
     if dtype == "bfloat16":  # the upper half of a float32
         raw = b"".join(b"\0\0" + raw[start : start + 2] for start in range(0, len(raw), 2))
-    values = [value for (value,) in struct.iter_unpack(f"<{_FORMATS[dtype]}", raw)]
+    values = [value for (value,) in struct.iter_unpack(f"<{FORMATS[dtype]}", raw)]
     return list(map(complex, values[::2], values[1::2])) if tensor.dtype in _COMPLEX_PARTS else values
 
 
@@ -62,7 +62,7 @@ def shortest(value: Scalar, dtype: str) -> Scalar:
 
 def _bits(value: float, dtype: str) -> int | None:
     try:
-        bits = int.from_bytes(struct.pack(f"<{_FORMATS[dtype]}", value), "little")
+        bits = int.from_bytes(struct.pack(f"<{FORMATS[dtype]}", value), "little")
     except OverflowError:
         return None
     return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 if dtype == "bfloat16" else bits

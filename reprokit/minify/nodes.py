@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from reprokit.case import Case
-from reprokit.graph import Graph, Ref, substitute
+from reprokit.graph import Build, Graph, Node, Ref, substitute
 from reprokit.minify.cut import bridges_over, closure, keep, mode_pairs, prune
 from reprokit.minify.edit import Context, Edit, ready
 
@@ -62,7 +63,7 @@ def _without_repeats(case: Case, context: Context) -> Iterator[Edit]:
     """Models repeat their layers. A bug is either in what is not repeated, or in the first repetition too."""
     infos = context.probes.values(case)
     kinds = {
-        node.name: (node.target, node.location, info.shape if (info := infos.get(node.name)) else None)
+        node.name: (node.target, _place(node), info.shape if (info := infos.get(node.name)) else None)
         for node in case.graph.nodes
     }
     counts = Counter(kinds.values())
@@ -70,6 +71,11 @@ def _without_repeats(case: Case, context: Context) -> Iterator[Edit]:
     if len(counts) <= len(kinds) * 2 // 3:
         yield from _keeping(case, context, [name for name, kind in kinds.items() if counts[kind] == 1])
         yield from _keeping(case, context, first_of_each)
+
+
+def _place(node: Node) -> str | None:
+    """A generated file has a line for each node, and those of repeated layers differ only in their numbers."""
+    return re.sub(r"_\d+\b", "", node.location.code) if node.location else None
 
 
 def cut_ranges(case: Case, context: Context) -> Iterator[Edit]:
@@ -156,3 +162,22 @@ def inline_scalars(case: Case, context: Context) -> Iterator[Edit]:
             yield Edit(
                 ("inline", name), ready(case.with_graph(inlined)), needs=f"{{{name}}} as an argument, not a constant"
             )
+
+
+def inline_sizes(case: Case, context: Context) -> Iterator[Edit]:
+    """A printed graph's symbols are read from its inputs, as in `x.size(0)`."""
+    if not isinstance(case.program, Graph):
+        return
+    graph, tensors = case.graph, case.tensors()
+
+    def inlined(value: Any) -> Any:
+        if isinstance(value, Build) and value.callee == ".size" and value.args[0].name in tensors:
+            return tensors[value.args[0].name].shape[value.args[1]]
+        if isinstance(value, dict):
+            return {key: inlined(item) for key, item in value.items()}
+        if isinstance(value, slice):
+            return slice(*inlined((value.start, value.stop, value.step)))
+        return type(value)(map(inlined, value)) if isinstance(value, tuple | list) else value
+
+    nodes = tuple(replace(node, args=inlined(node.args), kwargs=inlined(node.kwargs)) for node in graph.nodes)
+    yield Edit("inline sizes", ready(case.with_graph(Graph(graph.inputs, nodes, inlined(graph.outputs)))))

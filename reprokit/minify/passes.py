@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from reprokit.minify import arguments, layout, nodes, settings, shapes, statements, subgraphs, values
+from reprokit.minify import arguments, layout, nodes, recurrent, settings, shapes, statements, subgraphs, values
 from reprokit.minify.edit import Pass
 
 PHASES: tuple[tuple[Pass, ...], ...] = (
@@ -18,8 +18,14 @@ PHASES: tuple[tuple[Pass, ...], ...] = (
         statements.reduce_statements,
         statements.drop_attributes,
     ),
-    (settings.drop_setup, settings.drop_settings, statements.reduce_definitions, nodes.inline_scalars),
-    (values.randomise, values.plant),
+    (
+        settings.drop_setup,
+        settings.drop_settings,
+        statements.reduce_definitions,
+        nodes.inline_scalars,
+        nodes.inline_sizes,
+    ),
+    (recurrent.shrink_networks, values.randomise, values.plant),
     (arguments.shorten_lists, arguments.drop_arguments, layout.simplify_layouts),
     (shapes.shrink_everything, arguments.infer_sizes, shapes.shrink_sizes, shapes.drop_dimensions),
     (values.write_literals, values.blank_halves, layout.simplify_dtypes, settings.move_to_cpu),

@@ -7,7 +7,8 @@ import time
 from dataclasses import replace
 
 from reprokit.checking import lab_for, report_of
-from reprokit.diagnose import Diagnosis, diagnose
+from reprokit.classify import Diagnosis
+from reprokit.diagnose import diagnose
 from reprokit.errors import Cancelled, CannotTest
 from reprokit.execution.lab import Lab
 from reprokit.execution.pool import Pool

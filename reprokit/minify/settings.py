@@ -46,6 +46,8 @@ def drop_settings(case: Case, context: Context) -> Iterator[Edit]:
         yield Edit("static", ready(static), topic, topic or "dynamic=False")
     if settings.mode:
         yield without(f"mode={settings.mode}", mode=None)
+    if settings.outside_fake_mode:
+        yield Edit("fake mode", ready(case.with_settings(outside_fake_mode=False)), needs="not entering the fake mode")
     if settings.fullgraph:
         yield without("fullgraph", fullgraph=False)
     if settings.grad_mode != "enable_grad":

@@ -13,6 +13,7 @@ from reprokit import render
 from reprokit.case import Case
 from reprokit.execution.lab import Lab
 from reprokit.execution.verify import PlainRun, run_alone, run_in_worker
+from reprokit.graph import Graph
 from reprokit.minify.explain import Explanation
 from reprokit.minify.output import Output
 from reprokit.outcome import EAGER, FAKE, Divergence
@@ -109,7 +110,8 @@ def write_documents(output: Output, report: Report) -> None:
     reduction = report.reduction
     if reduction and reduction.verified and report.verdict and report.table and report.table.case:
         values = {"report": report, "verdict": report.verdict, "reduction": reduction, "has_data": output.data.exists()}
-        ops = list(dict.fromkeys(op for ops, _ in report.origins for op in ops.split(", ") if op))
+        program = report.table.case.program
+        ops = list(dict.fromkeys(node.op for node in program.all_nodes())) if isinstance(program, Graph) else []
         output.write("issue.md", render.fill("issue.md", ops=ops, cuda=report.table.case.uses_cuda, **values))
         output.write("test_repro.py", render.fill("test_repro.py", **values))
     output.write("report.json", json.dumps(report.as_json(), indent=2) + "\n")

@@ -8,9 +8,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from reprokit.classify import Classification
+from reprokit.classify import Classification, Diagnosis
 from reprokit.codec import decode, encode
-from reprokit.diagnose import Diagnosis
 from reprokit.errors import CannotTest
 from reprokit.minify.edit import Answer, Trial
 from reprokit.options import Options

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from reprokit.case import Case
-from reprokit.graph import Graph, Namer, Node, Ref, substitute
+from reprokit.graph import Graph, Namer, Node, Ref, inlined, substitute
 from reprokit.minify.cut import prune
 from reprokit.minify.edit import Context, Edit, ready
 
@@ -30,28 +30,25 @@ def inline_subgraphs(case: Case, context: Context) -> Iterator[Edit]:
         bodies = _bodies(node) if node.subgraphs else []
         for number, (body, args, result) in enumerate(bodies):
             if len(args) == len(body.inputs):
-                inlined = prune(_inline(case.graph, node, body, args, result), {}, case.graph)
+                flat = prune(_inline(case.graph, node, body, args, result), {}, case.graph)
                 what = "autograd.Function" if "autograd" in node.op else node.op
                 yield Edit(
                     ("inline", node.name, number),
-                    ready(case.with_graph(inlined)),
+                    ready(case.with_graph(flat)),
                     what,
                     what if len(bodies) == 1 else None,
                 )
 
 
 def _inline(graph: Graph, call: Node, body: Graph, args: Any, result: Any) -> Graph:
-    namer = Namer([*graph.inputs, *graph.by_name])
-    inner = dict(zip(body.inputs, args, strict=True))
     # The grad-mode switches in an autograd.Function's forward belong to the Function.
-    steps = [node for node in body.nodes if not (node.op == "_set_grad_enabled" and "autograd" in call.op)]
-    inner.update({node.name: Ref(namer.fresh(node.name)) for node in steps})
-    result = substitute(result, inner)
+    own = tuple(node for node in body.nodes if not (node.op == "_set_grad_enabled" and "autograd" in call.op))
+    steps, result = inlined(Graph(body.inputs, own, result), args, Namer([*graph.inputs, *graph.by_name]))
     outer: dict[str, Any] = {call.name: result}
     nodes: list[Node] = []
     for node in graph.nodes:
         if node is call:
-            nodes += [replace(step.rewired(inner), name=inner[step.name].name) for step in steps]
+            nodes += steps
         elif node.target == "operator.getitem" and node.args[0] == Ref(call.name) and isinstance(result, (tuple, list)):
             outer[node.name] = result[node.args[1]]
         else:

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from reprokit.case import Case, Source
-from reprokit.graph import Code, Ref
+from reprokit.graph import Code, Ref, names_in
 from reprokit.outcome import DYNAMO, EAGER, FAKE, INDUCTOR, Divergence, Probe, ladder
 from reprokit.render.expressions import Expressions, quote
 from reprokit.render.forward import spell_forward
@@ -32,6 +32,10 @@ _TORCH_IMPORTS = {
 }
 # `import torch` does not load these.
 _LAZY_MODULES = ("torch._inductor.config", "torch._functorch.config", "torch.utils.checkpoint", "torch.nn.attention")
+MODULES_WITH_OPS = {
+    "torch._inductor.inductor_prims": r"torch\.ops\.prims\.(inductor_|_low_memory|fma|prepare_softmax|_unsafe_index)",
+    "torch.ao.quantization.fx._decomposed": r"torch\.ops\.quantized_decomposed\.",
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Runnable:
     varies: bool  # whether `run` takes the number of the call
     cuda: bool
     env: tuple[tuple[str, str], ...]
+    outside_fake_mode: bool
 
 
 @cache
@@ -75,7 +80,15 @@ def runnable(case: Case) -> Runnable:
     body = _program(case, None)
     setup = "\n".join(["import torch", *_imports_for("\n".join(_setup(case))), *_setup(case)]) if case.setup else ""
     body = "\n".join(["import torch", *_imports_for(body), body])
-    return Runnable(setup, body, len(case.calls), len(case.distinct_calls) > 1, case.uses_cuda, case.settings.env)
+    return Runnable(
+        setup,
+        body,
+        len(case.calls),
+        len(case.distinct_calls) > 1,
+        case.uses_cuda,
+        case.settings.env,
+        case.settings.outside_fake_mode,
+    )
 
 
 def compile_call(case: Case, stage: str) -> str:
@@ -161,6 +174,7 @@ def _setup(case: Case, without: str | None = None) -> list[str]:
 def _imports_for(text: str) -> list[str]:
     lines = [f"import {name}" for name in _STANDARD_MODULES if re.search(rf"(?<![\w.]){name}\.", text)]
     lines += [f"import {name}" for name in _LAZY_MODULES if f"{name}." in text]
+    lines += [f"import {name}" for name, ops in MODULES_WITH_OPS.items() if re.search(ops, text)]
     return lines + [line for use, line in _TORCH_IMPORTS.items() if use in text]
 
 
@@ -187,7 +201,9 @@ def _program(case: Case, probe: Probe | None) -> str:
 
 def _differentiated(case: Case) -> str:
     """The outputs that the backward pass starts from."""
-    if isinstance(case.program, Source):
+    if isinstance(case.program, Source) or any(
+        name in case.graph.by_name and case.graph.by_name[name].holds_many for name in names_in(case.graph.outputs)
+    ):
         return "tree_leaves(outputs)"
     if not case.settings.no_gradient:
         return "outputs"

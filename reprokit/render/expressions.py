@@ -50,6 +50,8 @@ class Expressions:
             return "{" + ", ".join(f"{self.value(key)}: {self.value(item)}" for key, item in value.items()) + "}"
         if isinstance(value, slice):
             return self.call("slice", (value.start, value.stop, value.step))
+        if isinstance(value, Build) and value.callee.startswith("."):
+            return self.call(self._operand(value.args[0]) + value.callee, value.args[1:], value.kwargs)
         if isinstance(value, Build):
             return self.call(value.callee, value.args, value.kwargs)
         if isinstance(value, Code):

@@ -50,7 +50,9 @@ class _CallSpeller:
         if text != name:
             self.lines.append(f"{name} = {text}")
         self._finishing += [f"torch._dynamo.maybe_mark_dynamic({name}, {dim})" for dim in tensor.dynamic_dims]
-        self._finishing += [f"torch._dynamo.mark_static({name})"] * tensor.static
+        fixed = [dim for dim in range(len(tensor.shape)) if dim not in tensor.dynamic_dims]
+        which = f", {fixed}" * bool(tensor.dynamic_dims)
+        self._finishing += [f"torch._dynamo.mark_static({name}{which})"] * (tensor.static and bool(fixed))
         return name
 
     def _view(self, tensor: Tensor) -> str:

@@ -13,7 +13,7 @@ from reprokit.execution.jobs import Machine
 from reprokit.store import Store, replacing
 
 OLDEST_TORCH = "2.11"
-_JOB_MODULES = ("fake_check", "load.runner", "runtime.tracing", "runtime.whole_calls")
+_JOB_MODULES = ("fake_check", "load.runner", "read.prepare", "runtime.tracing", "runtime.whole_calls")
 
 
 def preload(_: None) -> bool:

@@ -107,6 +107,12 @@ def judge(
     return Mismatch(_summary(want, got, bad, excess), rtol, atol, min(excess.max().item(), _UNBOUNDED))
 
 
+def count_non_finite(tensor: torch.Tensor | None) -> int:
+    if tensor is None or tensor.dtype not in _FLOORS or tensor.sum().isfinite():
+        return 0
+    return tensor.numel() - int(tensor.isfinite().sum())
+
+
 def _comparable(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -28,18 +27,15 @@ class _Enough(BaseException):
 def _watch(job: StageJob, call: int, before_line: BeforeLine) -> None:
     program, modes = Program(job.runnable, job.store), compat.mode_state()
 
-    def in_forward(frame: Any, event: str, _: Any) -> Any:
-        if event == "line":
-            before_line(frame.f_lineno - frame.f_code.co_firstlineno - 1, frame.f_locals)
-        return in_forward
-
     def forward_only(*args: Any) -> None:
-        sys.settrace(lambda frame, *_: in_forward if frame.f_code is program.forward_code else None)
-        try:
-            program.model()(*args)
-        finally:
-            sys.settrace(None)
-        raise _Enough
+        # Not by sys.settrace, which copies every variable at every line.
+        code = program.forward_code
+        variables = dict(zip(code.co_varnames[1 : code.co_argcount], args, strict=True))
+        for number, line in enumerate(job.runnable.body.splitlines()[code.co_firstlineno :]):
+            before_line(number, variables)
+            if line.lstrip().startswith("return "):
+                raise _Enough
+            exec(line.lstrip(), program.namespace, variables)
 
     channel.emit(Running(call, "forward"))
     # A case that fails in eager still has the values up to its failure.
