@@ -21,6 +21,8 @@ _FACTORIES = frozenset(
     | {"empty_strided", "rand", "randn", "randint", "randperm", "tril_indices", "triu_indices", "hann_window"}
 )
 
+GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}  # of each fused recurrent op
+
 Call = tuple[Any, ...]  # one value for each input of the program
 
 
@@ -213,6 +215,11 @@ class Case:
             sum(abs(constant) for constant in constants if type(constant) is int),
             len(repr([self.calls[index] for index in self.distinct_calls])),
         )
+
+
+def recurrent_nodes(case: Case) -> list[Node]:
+    nodes = case.program.nodes if isinstance(case.program, Graph) else ()
+    return [node for node in nodes if node.op in GATES and len(node.args) == 9]
 
 
 def drop_lone_labels(call: Call) -> Call:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from reprokit.case import Case
-from reprokit.errors import CannotTest
-from reprokit.execution.lab import Ask, Lab
+from reprokit.errors import Cancelled, CannotTest
+from reprokit.execution.lab import Ask, Lab, unrolling, usual_timeout
 from reprokit.outcome import EAGER, FAKE, Divergence, Outcome
 
 _MAX_SECOND_CHANCES = 20
@@ -81,13 +82,25 @@ def classify(lab: Lab, case: Case, *, every_stage: bool = True, eager: Outcome |
     if eager.divergence and eager.divergence.kind != "error":
         return table  # nothing can be compared with a run that crashes or hangs
     stages = [stage for stage in lab.options.selected(case.settings.backend) if stage != EAGER]
-    decided = threading.Event()
+    decided, blamed = threading.Event(), threading.Event()
+    # Where a stage may take very long, it is not waited for once an earlier one has given the verdict.
+    patience = usual_timeout(case, eager) if unrolling(case) > 1 and not lab.options.timeout else math.inf
 
     def run(stage: str) -> Outcome:
-        for trial in range(lab.options.repeat or 1):
-            outcome = lab.run(case, stage, eager, Ask(fresh=trial > 0, cancelled=decided.is_set))
-            if outcome.divergences:
-                break
+        deadline = time.monotonic() + patience
+
+        def unwanted() -> bool:
+            return decided.is_set() or (blamed.is_set() and time.monotonic() > deadline)
+
+        try:
+            for trial in range(lab.options.repeat or 1):
+                outcome = lab.run(case, stage, eager, Ask(fresh=trial > 0, cancelled=unwanted))
+                if outcome.divergences:
+                    break
+        except Cancelled:
+            if lab.cancelled():
+                raise
+            return Outcome(stage, "skipped", message=f"still compiling after {patience:g} s; --timeout waits longer")
         return outcome
 
     jobs = lab.jobs_for(case)
@@ -98,8 +111,10 @@ def classify(lab: Lab, case: Case, *, every_stage: bool = True, eager: Outcome |
             running = {stage: threads.submit(run, stage) for stage in order}
             for stage in stages:
                 table = table.with_outcome(running[stage].result())
-                if table.blames_compiler and not every_stage:
-                    break
+                if table.blames_compiler:
+                    blamed.set()
+                    if not every_stage:
+                        break
         finally:
             decided.set()
     return table

@@ -62,7 +62,7 @@ class Report:
         """A fake mismatch that is still there in the minified case."""
         if not (self.table and self.verdict and self.reduction) or self.verdict.stage in (EAGER, FAKE):
             return None
-        return self.table.outcome(FAKE).divergence
+        return next((d for d in self.table.outcome(FAKE).divergences if not d.outside_fake_mode), None)
 
     @property
     def origins(self) -> list[tuple[str, Location]]:

@@ -65,6 +65,8 @@ def run_compiled(job: StageJob) -> Outcome:
         with compat.eager_random_numbers():
             outcome = _Run(job, program, numeric=True).outcome()
         outcome = replace(outcome, divergences=tuple(replace(d, aligned_rng=True) for d in outcome.divergences))
+        if outcome.divergence and outcome.divergence.kind == "error":  # of that setting, which the user did not choose
+            outcome = _Run(job, program, numeric=True).outcome()
     if job.only_kind == "crash":
         gc.collect()  # a damaged heap shows when its blocks are freed
     retire_if_spoilt(job, modes)

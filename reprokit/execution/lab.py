@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from reprokit import render
-from reprokit.case import Case, Source
+from reprokit.case import Case, Source, recurrent_nodes
 from reprokit.errors import CannotTest, OutOfMemory
 from reprokit.execution.environment import available_cores, available_memory, case_env
 from reprokit.execution.jobs import IsolateJob, Machine, RecordJob, StageJob, TraceJob, ValueInfo
@@ -125,7 +125,7 @@ class Lab:
                 stop_at_build=pinned.builds if pinned else None,
                 warm_first=inductor and case.uses_cuda and self.options.timeout is not None,  # start-up does not count
             )
-        timeout = self.options.timeout or ask.timeout or _first_timeout(case, eager)
+        timeout = self.options.timeout or ask.timeout or usual_timeout(case, eager) * unrolling(case)
         # A backend or op that the user defined may keep state, and a crash may come from an earlier case's damage.
         stateful = name is None and any(statement.role != "config" for statement in case.setup)
         fresh = ask.fresh or (ask.pinned is not None and ask.pinned.kind == "crash")
@@ -221,11 +221,16 @@ def _may_leave_traces(case: Case) -> bool:
     return isinstance(case.program, Source) or case.uses_private_calls or large
 
 
-def _first_timeout(case: Case, eager: Outcome | None) -> float:
+def usual_timeout(case: Case, eager: Outcome | None) -> float:
     if eager is None:
         return FIRST_TIMEOUT
     autotuning = "autotune" in f"{case.settings.mode} {case.settings.options} {case.setup}"
     return round((120 + 2 * case.program.ops + 20 * eager.seconds) * (10 if autotuning else 1))
+
+
+def unrolling(case: Case) -> int:
+    """How much longer it may take than its ops suggest, since a compiler unrolls a recurrent op step by step."""
+    return 20 if recurrent_nodes(case) else 1
 
 
 def _killed(death: Died) -> str:

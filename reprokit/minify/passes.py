@@ -9,6 +9,7 @@ PHASES: tuple[tuple[Pass, ...], ...] = (
     # Real values, strides and settings stay until the graph is small: giving them up early hides bugs.
     (
         settings.drop_calls,
+        recurrent.shrink_networks,  # first, since a compiler unrolls every step of them
         nodes.follow_clues,
         nodes.cut_ranges,
         nodes.cut_single_nodes,
@@ -25,7 +26,7 @@ PHASES: tuple[tuple[Pass, ...], ...] = (
         nodes.inline_scalars,
         nodes.inline_sizes,
     ),
-    (recurrent.shrink_networks, values.randomise, values.plant),
+    (values.randomise, values.plant),
     (arguments.shorten_lists, arguments.drop_arguments, layout.simplify_layouts),
     (shapes.shrink_everything, arguments.infer_sizes, shapes.shrink_sizes, shapes.drop_dimensions),
     (values.write_literals, values.blank_halves, layout.simplify_dtypes, settings.move_to_cpu),

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from reprokit.case import Case
-from reprokit.graph import Graph, Node, Ref, names_in
+from reprokit.case import GATES, Case, recurrent_nodes
+from reprokit.graph import Node, Ref, names_in
+from reprokit.minify.cut import keep
 from reprokit.minify.edit import Context, Edit
 from reprokit.tensors import Random, Shape, Tensor, contiguous_strides
 
-_GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
+_MAX_NETWORKS = 4
 
 
 @dataclass(frozen=True)
@@ -26,21 +27,23 @@ class _Network:
 
 
 def shrink_networks(case: Case, context: Context) -> Iterator[Edit]:
-    for node in case.graph.nodes if isinstance(case.program, Graph) else ():
-        if network := _network(node, case.tensors()):
+    for node in recurrent_nodes(case)[:_MAX_NETWORKS]:
+        alone = keep(case, {node.name}, context.probes) if len(case.graph.nodes) > 1 else case
+        if alone and (network := _network(alone.graph.nodes[0], alone.tensors())):
             least = {"layers": 1, "directions": 1, "biases": 0}
             sizes = ("hidden", "features", "steps", "batch")
-            together = [{**least, **dict.fromkeys(sizes, size)} for size in (1, 2)] + [dict.fromkeys(sizes, 2)]
-            alone = [{name: value} for name, value in least.items()] + [{name: n} for name in sizes for n in (1, 2, 8)]
-            for change in together + alone:
+            changes = [{**least, **dict.fromkeys(sizes, size)} for size in (1, 2)] + [dict.fromkeys(sizes, 2)]
+            if alone is case:
+                changes += [{name: n} for name, n in least.items()] + [{name: n} for name in sizes for n in (1, 2, 8)]
+            for change in changes:
                 smaller = replace(network, **{name: min(n, getattr(network, name)) for name, n in change.items()})
                 if smaller != network:
-                    yield Edit((node.name, smaller), partial(_rebuilt, case, node, network, smaller))
+                    yield Edit((node.name, smaller), partial(_rebuilt, alone, alone.graph.nodes[0], network, smaller))
 
 
 def _network(node: Node, tensors: dict[str, Tensor]) -> _Network | None:
     """For the form (input, state, weights, biases, layers, dropout, train, bidirectional, batch_first)."""
-    if node.op not in _GATES or len(node.args) != 9 or not isinstance(node.args[3], bool):
+    if not isinstance(node.args[3], bool):
         return None
     source, state, weights, biases, layers, _, _, bidirectional, batch_first = node.args
     if not all(name in tensors for name in node.operands) or len(set(weights)) != len(weights):
@@ -54,7 +57,7 @@ def _network(node: Node, tensors: dict[str, Tensor]) -> _Network | None:
 
 def _rebuilt(case: Case, node: Node, old: _Network, new: _Network) -> Case:
     source, state, weights, *_, batch_first = node.args
-    rows, each = _GATES[node.op] * new.hidden, 2 + 2 * old.biases
+    rows, each = GATES[node.op] * new.hidden, 2 + 2 * old.biases
     shapes: dict[str, Shape] = dict.fromkeys(names_in(state), (new.layers * new.directions, new.batch, new.hidden))
     shapes[source.name] = (*((new.batch, new.steps) if batch_first else (new.steps, new.batch)), new.features)
     kept: list[Ref] = []

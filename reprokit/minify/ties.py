@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from reprokit.case import Case
+from reprokit.case import Case, recurrent_nodes
 from reprokit.graph import Graph, Node, leaves, map_leaves
 from reprokit.minify.data import rearranged, similar_strides
 from reprokit.minify.edit import Probes
@@ -59,7 +59,9 @@ def slots_of(case: Case) -> list[Slot]:
         found |= {
             Slot(v, node.name, i, True) for i, (v, is_size) in enumerate(values) if is_size and type(v) is int and v > 1
         }
-    return sorted(found)
+    # A fused recurrent op does not check its sizes, and reads out of bounds. It has a pass of its own.
+    unchecked = {name for node in recurrent_nodes(case) for name in node.operands}
+    return sorted(slot for slot in found if slot.owner not in unchecked)
 
 
 def resized(case: Case, sizes: Mapping[Slot, int], store: Store, from_end: bool = False) -> Case:

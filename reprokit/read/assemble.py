@@ -70,9 +70,9 @@ class _Attempt:
     def run(self) -> Assembled:
         self._check_room()
         case, eager = self._with_best_values()
-        if eager.divergence and self.lacks_strides and "view size is not compatible" in eager.divergence.message:
+        if eager.divergence and "view size is not compatible" in eager.divergence.message:
             self.case = replace(self.case, program=self.case.graph.map_nodes(_view_as_reshape))
-            self.notes.append("its views do not fit contiguous inputs, so they became reshapes")
+            self.notes.append("its views do not fit the strides that eager has, so they became reshapes")
             case, eager = self._with_best_values()
         if eager.divergence:
             self._refuse_unless_the_file_fails(case, eager.divergence)
@@ -86,8 +86,8 @@ class _Attempt:
         if absent := sorted(self.case.devices - here):
             other = "cuda" if gpus or self.lab.has_gpu else "cpu"
             raise CannotTest(
-                f"{self.listing.at()}: the graph is for {absent[0].replace('cuda', 'CUDA device cuda', 1)}, which this "
-                f"machine lacks. Pass --device {other} to try it there."
+                f"{self.listing.at()}: the graph needs the {absent[0].partition(':')[0].upper()} device {absent[0]!r}, "
+                f"which this machine lacks. Pass --device {other} to try it there."
             )
         size = self.case.measure()["input_bytes"]
         if size > max(available_memory(), self.lab.machine.free_gpu_bytes if gpus else 0):
@@ -146,8 +146,8 @@ class _Attempt:
 
     def _what_was_invented(self) -> list[str]:
         names = [name for name in self.case.graph.inputs if name in self.invented]
-        more = f" and {len(names) - 5} more" * (len(names) > 5)
-        parts = [f"values for {', '.join(names[:5])}{more}"] * bool(names)
+        few = ", ".join(names) if len(names) <= 5 else f"{names[0]} and {len(names) - 1} more inputs"
+        parts = [f"values for {few}"] * bool(names)
         parts += ["contiguous strides"] * self.lacks_strides + [_assignments(self.guessed)] * bool(self.guessed)
         return [f"invented, since the file lacks them: {'; '.join(parts)}"] * bool(parts)
 
@@ -167,5 +167,8 @@ def _view_as_reshape(node: Node) -> Node:
 
 
 def _with_plain_names(case: Case) -> Case:
-    names = {name: plain_name(name.lower()) for name in case.graph.inputs if re.match("[LG]_", name)}
+    """Dynamo names an input after the whole path to it."""
+    long = [name for name in case.graph.inputs if re.match("[LG]_|self_", name)]
+    names = {name: "_".join(plain_name(name.lower()).rstrip("_0123456789").split("_")[-2:]) for name in long}
+    names = {old: new if new.isidentifier() else "x" for old, new in names.items()}
     return replace(case, program=renamed_inputs(case.graph, names)) if names else case

@@ -57,6 +57,9 @@ def examine(lab: Lab, target: Target, progress: Progress, *, every_stage: bool, 
         for number in ([first] if first else notes)
         for note in notes[number]
     ]
+    if sum(": invented, " in note for note in shown) > 2:  # every graph of a log has this note
+        shown = [note for note in shown if ": invented, " not in note]
+        shown.insert(0, "what the graphs lack, such as their values, was invented; --graph N says what")
     shown = _abridged(shown) + _abridged(problems)
     if first is None:
         if lab.options.backward is None and not any(t.case and t.case.settings.backward for t in tables.values()):

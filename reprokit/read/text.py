@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -21,18 +20,19 @@ _BOMS = (
 )
 # Where a colour code went through a web page or a pager, its escape character is spelled out or lost.
 _COLOUR = re.compile(r"(?:\x1b|\u241b|\ufffd|\^\[)\[[0-9;?]{0,32}[A-Za-z]")
+_LINE = re.compile(r"[^\r\n]*(?:\r{0,2}\n|\r)|[^\r\n]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\ufeff\u200b]")
 _TYPOGRAPHY = str.maketrans({"\xa0": " ", "\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'"})
 _QUOTING = re.compile(r"(?:\s{0,8}> ?){1,8}")
 _FENCE = re.compile(r"\s*(?:[-*] |\d+\. )?(?:```|~~~|</?(?:pre|code|details)\b|Traceback \(most recent call last\))")
 # What launchers, CI services and pytest put before each line of a process.
 _TAGS = re.compile(
-    r"(?:\d{4}-\d\d-\d\dT[\d:.]+Z "
+    r"(?:\d{4}-\d\d-\d\dT[\d:.]+Z ?"
     r"|\([\w .:=,-]{0,60}pid=\d+[\w .:=,-]{0,60}\) ?"
     r"|\[(?:rank|default|trainer)[ _]?\d+\]: ?"
     r"|\[\d+,\d+\]<std(?:out|err)>:"
-    r"|\d{1,5}: "
-    r"|[\w-]{1,60} {1,30}\| (?=\D)"
+    r"|\d{1,5}:(?: |$)"
+    r"|[\w-]{1,60} {1,30}\|(?: |$)"
     r"|E(?= {3}|$)){1,4}"
 )
 _RECORD = re.compile(
@@ -43,7 +43,7 @@ _RECORD = re.compile(
 )
 _RANK = re.compile(r"(?:rank|default|trainer)[ _]?(\d+)")
 _PAYLOAD = re.compile(r'\{"(?:artifact": \{"name": ")?(\w+)"')
-_TIME = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+Z ")
+_TIME = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+Z ?")
 _TRIPLE_QUOTE = re.compile("\"\"\"|'''")
 
 
@@ -66,8 +66,8 @@ def decode(data: bytes) -> str:
 
 def plain_lines(text: str) -> Iterator[Line]:
     """Without colours, typography and quoting."""
-    for number, line in enumerate(io.StringIO(text.replace("\r\r\n", "\n"), newline=None), 1):
-        line = line.rstrip()
+    for number, found in enumerate(_LINE.finditer(text), 1):
+        line = found[0].rstrip()
         if not (line.isascii() and line.isprintable()) or "^[" in line:
             line = _CONTROL.sub("", _COLOUR.sub("", line)).translate(_TYPOGRAPHY)
         quoting = _QUOTING.match(line)
