@@ -23,6 +23,6 @@ benchmark: $(INSTALLED)
 
 $(INSTALLED): setup.cfg pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -c "$(CONSTRAINTS)" -e ".[dev]"
+	$(BIN)/python -m pip install -c "$(CONSTRAINTS)" -e ".[dev,sweep]"
 	rm -f $(VENV)/.installed-*
 	touch $@

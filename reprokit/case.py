@@ -51,6 +51,8 @@ class Statement:
 class Settings:
     backend: str = "inductor"  # the name of the last stage
     backend_code: str | None = None  # the expression for a backend that has no registered name
+    predicate_code: str | None = None  # the expression for the user's own test of failure
+    strict_export: bool = False
     mode: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
     fullgraph: bool = False
@@ -65,14 +67,8 @@ class Settings:
 
     @property
     def complexity(self) -> int:
-        flags = (
-            self.mode,
-            self.fullgraph,
-            self.dynamic is not None,
-            self.backward,
-            self.no_gradient,
-            self.outside_fake_mode,
-        )
+        compiling = (self.mode, self.fullgraph, self.dynamic is not None, self.strict_export)
+        flags = (*compiling, self.backward, self.no_gradient, self.outside_fake_mode)
         grad_mode = ("enable_grad", "no_grad", "inference_mode").index(self.grad_mode)
         return sum(map(bool, flags)) + grad_mode + len(self.options) + len(self.autocast) + len(self.env)
 
@@ -184,6 +180,10 @@ class Case:
 
     def measure(self) -> dict[str, int]:
         """The size as reports give it. Tensors that share memory count once."""
+        return dict(self._measured)
+
+    @cached_property
+    def _measured(self) -> dict[str, int]:
         storages: dict[str, int] = {}
         for label, tensor in self.tensors().items():
             key = tensor.storage or label

@@ -5,10 +5,13 @@ from __future__ import annotations
 import json
 import tempfile
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from reprokit.analysis import dump
+from reprokit.analysis.errors import ErrorTable, errors_along_graph
+from reprokit.analysis.halves import halves_of
 from reprokit.classify import Diagnosis
 from reprokit.diagnose import diagnose
 from reprokit.errors import CannotTest
@@ -23,11 +26,32 @@ from reprokit.store import Store
 _PATIENCE = 2  # seconds spent on running a healthy case again
 
 
-def check(pool: Pool, target: Target, options: Options, progress: Progress, expect: Path | None = None) -> Report:
-    start, expected = time.monotonic(), expect and _expected_verdict(expect)
+@dataclass(frozen=True)
+class Extras:
+    expect: Path | None = None
+    explain: bool = False
+    dump_graphs: Path | None = None
+
+
+def check(pool: Pool, target: Target, options: Options, progress: Progress, extras: Extras = Extras()) -> Report:
+    start, expect = time.monotonic(), extras.expect
+    expected = expect and expected_verdict(expect)
+    if extras.dump_graphs:
+        dump.check_folder(extras.dump_graphs)
     with tempfile.TemporaryDirectory(dir=pool.scratch) as folder:
         lab = lab_for(pool, target, options, Path(folder))
-        report = report_of(lab, diagnose(lab, target, progress, every_stage=True, patience=_PATIENCE))
+        diagnosis = diagnose(lab, target, progress, every_stage=True, patience=_PATIENCE)
+        report = report_of(lab, diagnosis)
+        report.halves = halves_of(lab, diagnosis.table)
+        if extras.explain and report.verdict:
+            progress.step("measuring the error along the graph")
+            errors = errors_along_graph(lab, diagnosis.table)
+            report.errors = errors if isinstance(errors, ErrorTable) else None
+            report.notes += [errors] if isinstance(errors, str) else filter(None, [errors.note])
+        if extras.dump_graphs and report.compared:
+            progress.step(f"saving each stage's graphs in {extras.dump_graphs}")
+            dump.dump_graphs(lab, diagnosis.cases, extras.dump_graphs)
+            report.notes.append(f"what each stage made of {len(diagnosis.cases)} graph(s) is in {extras.dump_graphs}")
     if expected and (verdict := report.verdict):
         # Across commits and versions, frames and wording move. Only these stay.
         found = {"stage": verdict.stage, "kind": verdict.kind, "exception": verdict.exception or None}
@@ -43,7 +67,11 @@ def check(pool: Pool, target: Target, options: Options, progress: Progress, expe
 
 
 def lab_for(pool: Pool, target: Target, options: Options, folder: Path) -> Lab:
-    return Lab(pool, Store(folder), replace(options, repeat=options.repeat or target.attempts))
+    """A repro is tested in the way that it was made for, unless the user says otherwise."""
+    made_with = {name: value for name, value in target.options if getattr(options, name) == getattr(Options, name)}
+    if options.fake or options.stages or options.judge:
+        made_with = {name: value for name, value in made_with.items() if name not in ("nan", "predicate")}
+    return Lab(pool, Store(folder), replace(options, **made_with))
 
 
 def report_of(lab: Lab, diagnosis: Diagnosis) -> Report:
@@ -57,7 +85,7 @@ def report_of(lab: Lab, diagnosis: Diagnosis) -> Report:
     return report
 
 
-def _expected_verdict(path: Path) -> dict[str, Any]:
+def expected_verdict(path: Path) -> dict[str, Any]:
     try:
         stored = json.loads(path.read_bytes())
         if stored["schema"] > SCHEMA:

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, replace
 from reprokit.case import Case
 from reprokit.errors import Cancelled, CannotTest
 from reprokit.execution.lab import Ask, Lab, unrolling, usual_timeout
-from reprokit.outcome import EAGER, FAKE, Divergence, Outcome
+from reprokit.outcome import EAGER, EXPORTING, FAKE, Divergence, Outcome, uses_dynamo
+from reprokit.tensors import Filled
 
 _MAX_SECOND_CHANCES = 20
 
@@ -54,6 +55,7 @@ class Diagnosis:
     notes: list[str] = field(default_factory=list)
     size: dict[str, int] | None = None  # of the call's graph, where the case is only one function of it
     other_findings: list[Classification] = field(default_factory=list)
+    cases: list[Case] = field(default_factory=list)  # the one with the verdict, or all that are still at hand
 
 
 def merged(tables: list[Classification]) -> Classification:
@@ -70,7 +72,8 @@ def untested(lab: Lab, case: Case | None, backend: str) -> Classification:
     """A table in which no stage has run yet."""
     stages = lab.options.shown(backend)
     if unknown := [stage for stage in lab.options.stages if stage not in stages]:
-        raise CannotTest(f"there is no stage {unknown[0]}. This target has: {', '.join(stages)}.")
+        known = dict.fromkeys((*stages, *EXPORTING))
+        raise CannotTest(f"there is no stage {unknown[0]}. This target has: {', '.join(known)}.")
     return Classification(case, tuple(Outcome(stage, "skipped") for stage in stages), lab.options.match)
 
 
@@ -120,9 +123,23 @@ def classify(lab: Lab, case: Case, *, every_stage: bool = True, eager: Outcome |
     return table
 
 
+def propagated(lab: Lab, case: Case) -> Classification:
+    """A CUDA case without a GPU. Nothing real can say whose fault an error is, so that is no verdict."""
+    blank = case.map_tensors(lambda _, tensor: replace(tensor, data=Filled(0), planted=())).with_settings(
+        backward=False
+    )
+    outcome = lab.case_job(blank, "reprokit.fake.stage:propagate", lab.stage_job(blank))
+    if outcome is None or outcome.divergence:
+        raise CannotTest(
+            f"there is no CUDA device, and this torch cannot propagate fake tensors without one "
+            f"({outcome.message if outcome else 'it crashed'}). Use --device cpu, or a machine with a GPU."
+        )
+    return untested(lab, case, case.settings.backend).with_outcome(outcome)
+
+
 def second_chances(lab: Lab, table: Classification, seconds: float) -> Classification:
     """Run the last stage of a healthy case again for a while, in case it fails only sometimes."""
-    ran = [outcome for outcome in table.outcomes if outcome.status == "ok" and outcome.stage not in (EAGER, FAKE)]
+    ran = [outcome for outcome in table.outcomes if outcome.status == "ok" and uses_dynamo(outcome.stage)]
     deadline = time.monotonic() + seconds
     for _ in range(_MAX_SECOND_CHANCES if ran and table.case and lab.options.repeat is None else 0):
         if time.monotonic() > deadline or table.case is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from reprokit.case import Case, Settings, Source, Statement
 from reprokit.graph import Build, Code, Device, Graph, Location, Node, Ref
-from reprokit.outcome import Divergence, Outcome, Probe
+from reprokit.outcome import Divergence, FakeRun, Outcome, Probe
 from reprokit.tensors import Filled, Literal, Random, Recorded, Tensor
 
 _CLASSES: dict[str, Any] = {
@@ -22,6 +22,8 @@ _CLASSES: dict[str, Any] = {
 def encode(value: Any) -> Any:
     if is_dataclass(value):
         return {type(value).__name__: {field.name: encode(getattr(value, field.name)) for field in fields(value)}}
+    if isinstance(value, FakeRun):
+        return {"FakeRun": value.name}
     if isinstance(value, tuple):
         return [encode(item) for item in value]
     if isinstance(value, list):
@@ -43,6 +45,8 @@ def decode(value: Any) -> Any:
     ((tag, content),) = value.items()
     if tag in _CLASSES:
         return _CLASSES[tag](**{name: decode(item) for name, item in content.items()})
+    if tag == "FakeRun":
+        return FakeRun[content]
     items = decode(content)
     if tag in ("slice", "complex"):
         return slice(*items) if tag == "slice" else complex(*items)

@@ -6,16 +6,19 @@ import contextlib
 import copy
 import functools
 import importlib
+import logging
 import os
 import shlex
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
@@ -31,7 +34,15 @@ CONFIG_MODULES = (
     "torch.fx.experimental._config",
     "torch.compiler.config",
 )
-DATA_DEPENDENT = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+TORCH_NAMESPACES = frozenset(
+    """aten prims prim higher_order inductor quantized _quantized quantized_decomposed mkldnn mkl onednn profiler
+    rngprims _c10d_functional c10d""".split()  # noqa: SIM905
+)
+DATA_DEPENDENT = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+)
 NO_FAKE_KERNEL = fake_tensor.UnsupportedOperatorException  # Dynamo runs such an op outside its graphs
 # Exceptions, by name, that speak of the machine and not of the program.
 SETUP_ERRORS = ("InvalidCxxCompiler", "TritonMissing", "GPUTooOldForTriton", "InvalidBackend", "OutOfMemoryError")
@@ -136,8 +147,116 @@ def tf32_allowed(convolution: bool) -> bool:
     return bool(owner.fp32_precision == "tf32")
 
 
-def fake_mode() -> Any:
-    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+def next_autograd_node() -> int:
+    return int(torch.autograd._get_sequence_nr())
+
+
+def running_autograd_node() -> int:
+    node = torch._C._current_autograd_node()
+    return int(node._sequence_nr()) if node else -1
+
+
+def is_custom_operator(func: Any) -> bool:
+    return isinstance(func, (OpOverload, OpOverloadPacket)) and str(func).partition(".")[0] not in TORCH_NAMESPACES
+
+
+def name_of_operator(func: Any) -> str:
+    """mylib.scale, for the operator and for what torch.library.custom_op returns."""
+    op = getattr(func, "_opoverload", func)
+    return str(op).removesuffix(".default") if operator_path(op) else str(getattr(func, "__name__", func))
+
+
+def operator_database() -> list[Any]:
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return list(op_db)
+
+
+def _overloads(op: Any) -> list[Any]:
+    return [getattr(op, name) for name in op.overloads()] if isinstance(op, OpOverloadPacket) else [op]
+
+
+def is_composite_custom_operator(func: Any) -> bool:
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return is_custom_operator(func) and any(op.has_kernel_for_dispatch_key(key) for op in _overloads(func))
+
+
+def read_only_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """By name, those that no overload declares to be written, and that share no memory with one that is."""
+    overloads = _overloads(func)
+    given = [{**dict(zip((a.name for a in op._schema.arguments), args, strict=False)), **kwargs} for op in overloads]
+    written = [
+        values.get(argument.name)
+        for op, values in zip(overloads, given, strict=True)
+        for argument in op._schema.arguments
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+    storages = {storage_id(leaf) for leaf in tree_leaves(written) if isinstance(leaf, torch.Tensor)}
+    return {
+        name: value
+        for name, value in given[0].items()
+        if storages.isdisjoint(storage_id(leaf) for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
+    }
+
+
+# Fake tensors
+
+
+def fake_mode(fallback: bool = True, shape_env: bool = False) -> Any:
+    symbols = ShapeEnv() if shape_env else None
+    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=fallback, shape_env=symbols)
+    # Its cache is shared by all modes, and would answer for a fallback kernel that is not allowed now.
+    mode.cache_enabled = False
+    return mode
+
+
+def to_fakes(mode: Any, values: Any, symbolic: bool = False) -> Any:
+    def convert(tensor: torch.Tensor) -> Any:
+        return mode.from_tensor(tensor, static_shapes=not symbolic or isinstance(tensor, torch.nn.Parameter))
+
+    return tree_map_only(torch.Tensor, convert, values)
+
+
+def schema_check() -> Any:
+    from torch._subclasses.schema_check_mode import SchemaCheckMode
+
+    return SchemaCheckMode()
+
+
+def known_size(size: Any) -> int | None:
+    """The value that a size has for these inputs, without a guard on it. None if it depends on data."""
+    return size.node.hint if isinstance(size, torch.SymInt) else int(size)
+
+
+def original_symbol(size: Any) -> Any:
+    """The expression behind a symbolic size, even if the size has been specialised since."""
+    return size.node._expr if isinstance(size, torch.SymInt) else None
+
+
+def has_unbacked_sizes(mode: Any) -> bool:
+    return mode.shape_env is not None and bool(mode.shape_env.pending_fresh_unbacked_symbols)
+
+
+def watch_checks(mode: Any) -> set[int]:
+    """Fills with the positions of the guards that torch._check makes, which are meant."""
+    env, deliberate = mode.shape_env, set[int]()
+    if env is not None:
+        check = env.guard_or_defer_runtime_assert
+
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            first = len(env.guards)
+            try:
+                return check(*args, **kwargs)
+            finally:
+                deliberate.update(range(first, len(env.guards)))
+
+        env.guard_or_defer_runtime_assert = noted
+    return deliberate
+
+
+def guards_of(mode: Any, without: set[int]) -> list[Any]:
+    guards = mode.shape_env.guards if mode.shape_env is not None else []
+    return [guard.expr for position, guard in enumerate(guards) if position not in without]
 
 
 # Configuration
@@ -178,9 +297,17 @@ def arguments_of_repro(load_args: Callable[[Any], None], save_dir: str) -> list[
     return list(reader.args)
 
 
-def load_compiler() -> None:
+def import_compiler() -> None:
     for name in (*CONFIG_MODULES, "torch._dynamo.testing", "torch._inductor.compile_fx", "torch.export._trace"):
         importlib.import_module(name)
+
+
+def errors_surfaced() -> Any:
+    return torch._dynamo.config.patch(suppress_errors=False)
+
+
+def load_compiler() -> None:
+    import_compiler()
     # Dynamo flushes the CPU's caches to time its guards for a log, which costs more than a small compilation.
     torch._dynamo.guards.profile_guard_manager = lambda *args: 0.0
 
@@ -277,7 +404,8 @@ def before_each_kernel_build(callback: Callable[[], None]) -> Iterator[None]:
 # Dynamo
 
 
-def intercept_compile(replacement: Callable[..., Any]) -> None:
+@contextlib.contextmanager
+def intercepted_compile(replacement: Callable[..., Any]) -> Iterator[None]:
     """Route every form of torch.compile to `replacement(optimize, backend, **options)`."""
     optimize = torch._dynamo.optimize
 
@@ -285,7 +413,18 @@ def intercept_compile(replacement: Callable[..., Any]) -> None:
     def intercepted(backend: Any = "inductor", **options: Any) -> Any:
         return replacement(optimize, backend, **options)
 
-    torch._dynamo.optimize = intercepted
+    with mock.patch.object(torch._dynamo, "optimize", intercepted):
+        yield
+
+
+def compile_unseen(model: Any, backend: Callable[..., Any], dynamic: bool | None) -> Any:
+    """torch.compile, past the interception."""
+    return torch._dynamo.eval_frame.optimize(backend, dynamic=dynamic)(model)
+
+
+def aoti_owner() -> Any:
+    """The module of aoti_compile_and_package and aoti_load_package."""
+    return torch._inductor
 
 
 def unwrap_backend(backend: Any) -> tuple[Any, str | None, dict[str, Any]]:
@@ -378,6 +517,35 @@ def aot_backend(compiler: Callable[..., Any], backward_compiler: Callable[..., A
         partition_fn=min_cut_rematerialization_partition if decompose else default_partition,
         keep_inference_input_mutations=True,
     )
+
+
+@contextlib.contextmanager
+def changed_aot_autograd(change: str, on_use: Callable[[], None]) -> Iterator[None]:
+    """Whatever backend uses AOTAutograd gets an "uncompiled backward", or the "other partitioner"."""
+    from torch._dynamo.backends import common, debugging
+    from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
+
+    original = common.aot_module_simplified
+
+    def changed(*args: Any, **kwargs: Any) -> Any:
+        on_use()
+        if change == "uncompiled backward":
+            kwargs["bw_compiler"] = debugging.boxed_nop
+        elif kwargs.get("partition_fn", default_partition) is default_partition:
+            kwargs["partition_fn"] = min_cut_rematerialization_partition
+        else:
+            kwargs["partition_fn"] = default_partition
+        return original(*args, **kwargs)
+
+    with mock.patch.object(common, "aot_module_simplified", changed):
+        yield
+
+
+def enable_logs(*artifacts: str) -> list[logging.Logger]:
+    """Returns the loggers that records end at."""
+    levels = dict.fromkeys(("dynamo", "aot", "inductor", "export"), logging.INFO)
+    torch._logging.set_logs(**levels, **dict.fromkeys(artifacts, True))
+    return [logging.getLogger(name) for name in torch._logging._internal.log_registry.get_log_qnames()]
 
 
 def subgraph_meta(node: Any) -> dict[str, Any]:

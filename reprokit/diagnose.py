@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from reprokit.case import Case, Source
-from reprokit.classify import Classification, Diagnosis, classify, merged, second_chances
+from reprokit.classify import Classification, Diagnosis, merged, propagated, second_chances
 from reprokit.errors import CannotTest, Unreadable, Unsupported
 from reprokit.execution.environment import case_env
 from reprokit.execution.lab import Lab
@@ -18,9 +18,10 @@ from reprokit.load.events import Ended, Mode, ScriptJob
 from reprokit.load.overrides import apply_overrides, check_device
 from reprokit.load.script import CompiledCall, RecordedGraph, ScriptRun
 from reprokit.load.target import Target
-from reprokit.outcome import DYNAMO, EAGER, FAKE, INDUCTOR, ladder
+from reprokit.outcome import DYNAMO, EAGER, FAKE, INDUCTOR, JUDGING, Outcome, is_compiling, ladder, uses_dynamo
 from reprokit.progress import Progress
 from reprokit.read.examine import examine
+from reprokit.repeats import REPEAT_NOTE, classify_with_repeats
 from reprokit.tensors import Recorded
 from reprokit.whole_calls import WholeCalls
 
@@ -44,7 +45,8 @@ def diagnose(lab: Lab, target: Target, progress: Progress, *, every_stage: bool,
     nursery = lab.pool.nursery(env)
     if INDUCTOR in options.selected(options.backend or INDUCTOR):
         nursery.start_warming()
-    check_device(lab, options.device)
+    if lab.has_gpu or not (every_stage and options.only_fake):
+        check_device(lab, options.device)
     if target.graphs:
         try:
             return examine(lab, target, progress, every_stage=every_stage, patience=patience)
@@ -80,6 +82,7 @@ class _Examination:
         self.whole = WholeCalls(lab, progress, recording, start, every_stage)
         self.tables: list[tuple[Position, Classification]] = []
         self.not_tested: list[str] = []
+        self.notes: list[str] = []
         self._digests: set[str] = set()
         self._taped: set[str] = set()
 
@@ -123,10 +126,11 @@ class _Examination:
     def _test_ops_between_graphs(self, calls: list[CompiledCall]) -> None:
         """Each costs a run of the script, so only the first broken call of the first few places is tested."""
         for call in calls:
-            wanted = call.broke_graph and FAKE in self.lab.options.selected(call.backend)
-            if wanted and call.where not in self._taped and len(self._taped) < _TAPED_PLACES:
+            wanted = call.broke_graph and {FAKE, *JUDGING} & set(self.lab.options.selected(call.backend))
+            has_device = self.lab.has_gpu or self.lab.options.device in (None, "cpu")
+            if wanted and has_device and call.where not in self._taped and len(self._taped) < _TAPED_PLACES:
                 self._taped.add(call.where)
-                if table := self.whole.on_fake_tensors(call):
+                if table := self.whole.with_all_ops(call):
                     self.tables.append(((call.number, 0), table))
 
     def _test_graph(self, graph: RecordedGraph, limit: Position | None) -> None:
@@ -139,7 +143,9 @@ class _Examination:
             if case.digest not in self._digests:
                 self._digests.add(case.digest)
                 table = self._classify(case, graph)
-                position = graph.positions[table.verdict.call if table.verdict else 0]
+                position = graph.positions[min(table.verdict.call, count - 1) if table.verdict else 0]
+                if table.verdict and table.verdict.call >= count:
+                    self.notes.append(REPEAT_NOTE)
                 uses_transforms = any("_functorch" in node.target for node in case.graph.nodes)
                 uses_transforms &= not any(node.op == "flex_attention" for node in case.graph.nodes)  # for its mask
                 if table.blames_compiler and uses_transforms and not self.every_stage:
@@ -151,6 +157,8 @@ class _Examination:
 
     def _classify(self, recorded: Case, graph: RecordedGraph) -> Classification:
         case = apply_overrides(recorded, self.lab.options, graph.mutated)
+        if case.uses_cuda and not self.lab.has_gpu:
+            return propagated(self.lab, case)
         if not (self.every_stage or self.tables):  # a reduction may follow
             self.lab.use_all_gpus(case)
             self.lab.warm_up_workers(case)
@@ -161,21 +169,22 @@ class _Examination:
             if case.digest != recorded.digest:
                 raise CannotTest(f"with --device or --backward as given, the model fails in eager: {failure.message}")
             raise Unsupported(f"its graph does not run outside the script ({failure.message})")
-        table = classify(self.lab, case, every_stage=self.every_stage, eager=eager)
-        if table.blames_compiler and case.digest == recorded.digest:
+        table = classify_with_repeats(self.lab, case, eager, self.every_stage)
+        if table.verdict and uses_dynamo(table.verdict.stage) and case.digest == recorded.digest:
             self._refuse_artefact(table, graph)
         return table
 
     def _refuse_artefact(self, table: Classification, graph: RecordedGraph) -> None:
         """A case can fail for being a copy. That is not the user's bug."""
-        case, verdict, retraced = table.case, table.verdict, table.outcome(DYNAMO)
+        case, verdict = table.case, table.verdict
         assert case and verdict
+        retraced = next((o for o in table.outcomes if o.stage == DYNAMO), Outcome(DYNAMO, "skipped"))
         if retraced.status == "skipped" and verdict.kind == "error":
             retraced = self.lab.run(case, DYNAMO, table.outcome(EAGER))
         if retraced.divergence:  # in the script, Dynamo has just handled this very graph
             raise Unsupported(f"Dynamo cannot trace its own graph again ({retraced.message})")
         if verdict.exception in _COPYING_ERRORS and verdict.stage not in ladder(INDUCTOR):
-            call = self.recording.calls[graph.positions[verdict.call][0]]
+            call = self.recording.calls[graph.positions[: verdict.call + 1][-1][0]]
             if not self.whole.really_fails(call):
                 raise Unsupported(f"its backend does not work when copied into a repro ({verdict.message})")
 
@@ -211,13 +220,13 @@ class _Examination:
                 f"{recording.ended.where} fails only while it is recorded ({recording.ended.failure.message}), so its "
                 "later calls cannot be tested. Recording does not run the backend: remove what relies on that."
             )
-        compiles = set(self.lab.options.selected(recording.calls[0].backend)) - {EAGER, FAKE}
+        compiles = any(map(is_compiling, self.lab.options.selected(recording.calls[0].backend)))
         if not self.tables or (compiles and not chosen and not recording.graphs):
             raise CannotTest(
                 "Dynamo captured no graph, so nothing was compiled and nothing can be compared. "
                 "TORCH_LOGS=graph_breaks tells why."
             )
-        notes = [*recording.notes, *self.whole.notes, *self.not_tested]
+        notes = [*recording.notes, *self.notes[:1], *self.whole.notes, *self.not_tested]
         if not chosen:
             notes += self._limits_of_a_clean_result()
         table = chosen[1] if chosen else merged([table for _, table in self.tables])
@@ -225,7 +234,8 @@ class _Examination:
         where = chosen and f"call {chosen[0][0] + 1}, at {recording.calls[chosen[0][0]].where}"
         is_part = chosen and table.case and isinstance(table.case.program, Source)
         size = self._largest_graph(chosen[0][0]) if chosen and is_part else None
-        return Diagnosis(table, where, len(recording.calls), len(recording.graphs), notes, size, others)
+        cases = [shown.case for _, shown in ([chosen] if chosen else self.tables) if shown.case]
+        return Diagnosis(table, where, len(recording.calls), len(recording.graphs), notes, size, others, cases)
 
     def _largest_graph(self, call: int) -> dict[str, int] | None:
         graphs = (graph for graph in self.recording.graphs.values() if graph.calls and isinstance(graph.template, Case))

@@ -4,6 +4,10 @@
 class CannotTest(Exception):
     """No verdict can be given. The message names the cause and the remedy."""
 
+    def __init__(self, message: str = "", report: object = None) -> None:
+        super().__init__(message)
+        self.report = report  # of what was found up to then
+
 
 class Unsupported(CannotTest):
     """The program holds something that cannot be written into a repro."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
-from reprokit.outcome import EAGER, FAKE, ladder
+from reprokit.outcome import EAGER, EXPORTING, FAKE, INDUCTOR, NAN, PREDICATE, ladder
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class Options:
     match: str | None = None
     repeat: int | None = None
     max_calls: int | None = None
+    fallback_kernels: bool = True
+    nan: bool = False
+    predicate: str | None = None
     imports: tuple[str, ...] = ()
     trust: bool = False
     # For printed graphs.
@@ -31,14 +35,31 @@ class Options:
     default_symbol: int | None = None
     inputs: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
+            raise ValueError("the device must be cpu, cuda or cuda:N")
+        if sum(map(bool, (self.nan, self.predicate, self.fake or self.stages))) > 1:
+            raise ValueError("--nan and --predicate replace the stages: give one of them, without --fake and --stage")
+
+    @property
+    def only_fake(self) -> bool:
+        return {*self.stages, *[FAKE] * self.fake} == {FAKE}
+
+    @property
+    def judge(self) -> str | None:
+        return NAN if self.nan else PREDICATE if self.predicate else None
+
     def selected(self, backend: str) -> tuple[str, ...]:
         """The stages to run, in the ladder's order."""
-        if not (self.fake or self.stages):
-            return ladder(backend)
+        if self.judge or not (self.fake or self.stages):
+            return self.shown(backend)
         wanted = {EAGER, *self.stages, *([FAKE] if self.fake else [])}
         return tuple(stage for stage in self.shown(backend) if stage in wanted)
 
     def shown(self, backend: str) -> tuple[str, ...]:
         """The ladder, with any stage that was asked for beyond it."""
+        if self.judge:
+            return (EAGER, self.judge)
         stages = ladder(backend)
-        return (*stages, *(stage for stage in ladder("inductor") if stage in self.stages and stage not in stages))
+        others = (*ladder(INDUCTOR), *EXPORTING)
+        return (*stages, *(stage for stage in others if stage in self.stages and stage not in stages))

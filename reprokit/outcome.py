@@ -4,13 +4,29 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
+from enum import Enum
+
+from reprokit.graph import Location
 
 EAGER, FAKE, DYNAMO, INDUCTOR = "eager", "fake", "dynamo", "inductor"
 BUILTIN_STAGES = (DYNAMO, "aot_eager", "aot_eager_decomp_partition", INDUCTOR)
+EXPORT, AOTI = EXPORTING = ("export", "aoti")
+NAN, PREDICATE = JUDGING = ("nan", "predicate")  # these test an eager run, in place of the ladder
 NUMERIC_KINDS = ("values", "mutation", "gradients")
 
 # A corrupt heap ends in any of these, by chance.
 _MEMORY_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS")
+
+
+class FakeRun(Enum):
+    """What a repro must do to see a fake mismatch."""
+
+    SYMBOLIC = "give the inputs symbolic sizes"
+    UNBACKED = "allow sizes that depend on data"
+    NO_FALLBACK = "forbid fallback kernels"
+    GUARDS = "look at the guards"
+    SCHEMA = "check the schema on real tensors"
+    OUTSIDE = "not enter the mode"
 
 
 @dataclass(frozen=True)
@@ -47,7 +63,11 @@ class Divergence:
     probe: Probe | None = None
     severity: float = field(default=0.0, compare=False)  # the error over what rounding explains
     aligned_rng: bool = False  # seen with Inductor drawing eager's random numbers
-    outside_fake_mode: bool = False  # seen on fake tensors whose mode was not entered
+    fake_run: tuple[FakeRun, ...] = ()
+    inputs: tuple[str, ...] = ()  # the layouts of the op's tensors
+    real: str | None = None  # the field that differs, on real and on fake tensors
+    fake: str | None = None
+    source: Location | None = field(default=None, compare=False)  # the user's line
     builds: int | None = None  # kernel modules that Inductor had loaded when it raised while compiling
 
     @property
@@ -62,7 +82,7 @@ class Divergence:
     @property
     def renderable(self) -> bool:
         """Whether a repro has a way to see it. A fake mismatch inside a graph may not reach the outputs."""
-        return self.kind in ("crash", "timeout") or bool(self.probe or self.marker)
+        return self.kind in ("crash", "timeout") or self.stage == PREDICATE or bool(self.probe or self.marker)
 
     def matches(self, pattern: str | None) -> bool:
         return pattern is None or re.search(pattern, f"{self.message}\n{self.detail}") is not None
@@ -91,9 +111,19 @@ class Outcome:
 
 def ladder(backend: str) -> tuple[str, ...]:
     """The stages up to the target's backend."""
+    if backend in EXPORTING:
+        return (EAGER, FAKE, *EXPORTING[: EXPORTING.index(backend) + 1])
     if backend in BUILTIN_STAGES:
         return (EAGER, FAKE, *BUILTIN_STAGES[: BUILTIN_STAGES.index(backend) + 1])
     return (EAGER, FAKE, *BUILTIN_STAGES[:-1], backend)
+
+
+def is_compiling(stage: str) -> bool:
+    return stage not in (EAGER, FAKE, *JUDGING)
+
+
+def uses_dynamo(stage: str) -> bool:
+    return is_compiling(stage) and stage not in EXPORTING
 
 
 def stage_of_backend(name: str) -> str:

@@ -10,5 +10,8 @@ class Progress:
     def reducing(self, size: dict[str, int], queries: int, current_pass: str) -> None:
         """The reducer has had an answer."""
 
+    def counting(self, done: int, total: int, text: str) -> None:
+        """Of a known amount of work, this much is done."""
+
     def target_output(self, line: str) -> None:
         """The user's script has printed a line."""

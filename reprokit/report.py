@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import reprokit
+from reprokit.analysis.errors import ErrorTable
+from reprokit.analysis.halves import Halves
 from reprokit.case import Case, Source
 from reprokit.classify import Classification
 from reprokit.execution.jobs import Machine
 from reprokit.graph import Location
-from reprokit.outcome import EAGER, FAKE, Divergence
+from reprokit.outcome import EAGER, FAKE, Divergence, FakeRun, Outcome, is_compiling
 
 SCHEMA = 1
 
@@ -34,7 +36,7 @@ class Reduction:
     other_failures: list[Divergence] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(repr=False)
 class Report:
     table: Classification | None = None
     where: str | None = None
@@ -44,6 +46,8 @@ class Report:
     notes: list[str] = field(default_factory=list)
     machine: Machine | None = None
     reduction: Reduction | None = None
+    halves: Halves | None = None
+    errors: ErrorTable | None = None
     seconds: float = 0.0
     error: str | None = None  # why the status is 125
     interrupted: bool = False
@@ -53,6 +57,30 @@ class Report:
         return self.table.verdict if self.table else None
 
     @property
+    def stages(self) -> tuple[Outcome, ...]:
+        return self.table.outcomes if self.table else ()
+
+    @property
+    def repro(self) -> Path | None:
+        return self.reduction.repro if self.reduction else None
+
+    @property
+    def compared(self) -> bool:
+        """False where fake tensors were only propagated."""
+        return any(outcome.stage == EAGER and outcome.status != "skipped" for outcome in self.stages)
+
+    def show(self) -> None:
+        from reprokit import terminal
+
+        terminal.show(self)
+
+    def __repr__(self) -> str:
+        """As the terminal shows it, for notebooks and assertions."""
+        from reprokit import terminal
+
+        return terminal.as_text(self)
+
+    @property
     def findings(self) -> list[Divergence]:
         found = [*(self.table.findings if self.table else ()), *self.other_findings]
         return list({divergence.signature: divergence for divergence in reversed(found)}.values())[::-1]
@@ -60,9 +88,9 @@ class Report:
     @property
     def likely_cause(self) -> Divergence | None:
         """A fake mismatch that is still there in the minified case."""
-        if not (self.table and self.verdict and self.reduction) or self.verdict.stage in (EAGER, FAKE):
+        if not (self.table and self.verdict and self.reduction) or not is_compiling(self.verdict.stage):
             return None
-        return next((d for d in self.table.outcome(FAKE).divergences if not d.outside_fake_mode), None)
+        return next((d for d in self.table.findings if d.stage == FAKE and FakeRun.OUTSIDE not in d.fake_run), None)
 
     @property
     def origins(self) -> list[tuple[str, Location]]:
@@ -80,19 +108,22 @@ class Report:
         verdict, outcomes = self.verdict, self.table.outcomes if self.table else ()
         result: dict[str, Any] = {
             "schema": SCHEMA,
-            "verdict": verdict and {**_finding(verdict), "phase": verdict.phase, "where": self.where},
+            "verdict": verdict and {**finding_as_json(verdict), "where": self.where},
             "stages": [
                 {"stage": o.stage, "status": o.status, "kind": o.divergence and o.divergence.kind, "message": o.message}
                 for o in outcomes
             ],
-            "findings": list(map(_finding, self.findings)),
+            "findings": list(map(finding_as_json, self.findings)),
             "source": [{"op": op, **asdict(location)} for op, location in self.origins],
+            "graph_at_fault": self.halves and self.halves.at_fault,
+            "partitioners_differ": self.halves and self.halves.partitioners_differ,
+            "errors_along_graph": self.errors and {"of": self.errors.of, "ops": list(map(asdict, self.errors.rows))},
             "notes": self.notes,
             "calls": self.calls,
             "graphs": self.graphs,
             "error": self.error,
             "reprokit": reprokit.__version__,
-            "machine": self.machine and {k: v for k, v in asdict(self.machine).items() if k != "free_gpu_bytes"},
+            "machine": self.machine and self.machine.as_json(),
             "seconds": round(self.seconds, 1),
         }
         if reduction := self.reduction:
@@ -107,21 +138,26 @@ class Report:
                 "repro": str(reduction.repro),
                 "needs": list(reduction.needs),
                 "does_not_matter": list(reduction.irrelevant),
-                "likely_cause": self.likely_cause and _finding(self.likely_cause),
+                "likely_cause": self.likely_cause and finding_as_json(self.likely_cause),
                 "flaky": reduction.rate and {"failures": reduction.rate[0], "runs": reduction.rate[1]},
                 "has_recorded_values": reduction.has_recorded_values,
-                "other_failures": list(map(_finding, reduction.other_failures)),
+                "other_failures": list(map(finding_as_json, reduction.other_failures)),
             }
         return result
 
 
-def _finding(divergence: Divergence) -> dict[str, Any]:
+def finding_as_json(divergence: Divergence) -> dict[str, Any]:
     return {
         "stage": divergence.stage,
         "kind": divergence.kind,
         "op": divergence.op,
         "message": divergence.message,
         "exception": divergence.exception or None,
+        "phase": divergence.phase,
+        "inputs": list(divergence.inputs),
+        "real": divergence.real,
+        "fake": divergence.fake,
+        "source": divergence.source and asdict(divergence.source),
     }
 
 

@@ -19,14 +19,15 @@ from reprokit.errors import Unsupported
 from reprokit.execution import channel
 from reprokit.execution.environment import available_cores
 from reprokit.execution.jobs import Running, StageJob
+from reprokit.execution.worker import named_function
 from reprokit.observation import Observation
-from reprokit.outcome import DYNAMO, EAGER, NUMERIC_KINDS, Divergence, Outcome
+from reprokit.outcome import DYNAMO, EAGER, EXPORT, NUMERIC_KINDS, Divergence, Outcome, Probe
 from reprokit.runtime.noise import Shaken, float64_ops, widen_in_place
 from reprokit.runtime.program import Program, RunFailed
 from reprokit.runtime.rounding import Tolerance, count_non_finite
 
 _NOISY_RUNS = 6
-_DRAW_AS_EAGER = (DYNAMO, "aot_eager")
+_DRAW_AS_EAGER = (DYNAMO, "aot_eager", EXPORT)
 
 
 class _PastTheFailure(BaseException):
@@ -53,6 +54,11 @@ def run_eager(job: StageJob) -> Outcome:
 def run_compiled(job: StageJob) -> Outcome:
     if job.warm_first:
         warm_up("cuda")
+    with named_function(job.around[0])(job.around[1]) if job.around else contextlib.nullcontext():
+        return _run_compiled(job)
+
+
+def _run_compiled(job: StageJob) -> Outcome:
     program, start, modes = Program(job.runnable, job.store), time.monotonic(), compat.mode_state()
     # Worker processes for Triton take longer to start than a kernel takes to build; C++ builds only need threads.
     compat.set_compile_threads(1 if job.runnable.cuda else min(available_cores(), 8))
@@ -121,34 +127,56 @@ class _Run:
             expected = self.program.observe(self.program.model(), call)
         except RunFailed as failure:
             raise Unsupported(f"eager runs it only sometimes ({type(failure.error).__name__})") from None
-        lined_up = expected.rng_after == actual.rng_after
-        if self.numeric and expected.uses_rng and not lined_up:
+        other_numbers = expected.uses_rng and expected.rng_after != actual.rng_after
+        # Numbers that were drawn while compiling, and are the same in every call, are no other random numbers.
+        other_numbers = other_numbers and (actual.uses_rng or not self._repeats(compiled, call, actual))
+        if self.numeric and other_numbers:
             self.note = "draws other random numbers than eager; what depends on them was not compared"
         tolerance = Tolerance(self.job.rtol, self.job.atol)
-        measure = partial(self._measure_noise, call, expected, reseed=expected.uses_rng and not lined_up)
-        return Comparison(stage, tolerance, measure).divergences(expected, actual, self.numeric)
+        measure = partial(measure_noise, self.program, call, reseed=other_numbers)
+        found = Comparison(stage, tolerance, measure).divergences(expected, actual, self.numeric)
+        # CUDA may have started during the call, and then its generator has no state before it.
+        same_generators = len(actual.rng_before.split()) == len(actual.rng_after.split())
+        if not found and same_generators and actual.uses_rng and not expected.uses_rng:
+            return [_disturbed_generator(stage, expected, actual)]
+        return found
 
-    def _measure_noise(self, call: int, expected: Observation, yardsticks: Yardsticks, reseed: bool) -> None:
-        model = self.program.model()
+    def _repeats(self, compiled: Callable[..., Any], call: int, first: Observation) -> bool:
+        with contextlib.suppress(RunFailed):
+            again = self.program.observe(compiled, call).outputs
+            return all(torch.equal(tensor, again[path]) for path, tensor in first.outputs.items())
+        return False
 
-        def shaken(mode: Shaken, seed: int, *args: Any) -> Any:
-            if reseed:
-                torch.manual_seed(seed)
-            with mode:
-                return model(*args)
 
-        def in_float64(*args: Any) -> Any:
-            with float64_ops():
-                return model(*args)
+def _disturbed_generator(stage: str, expected: Observation, actual: Observation) -> Divergence:
+    owner = "torch" if expected.rng_after.split()[0] != actual.rng_after.split()[0] else "torch.cuda"
+    message = "the compiled call changes the state of the random number generator; eager draws no numbers"
+    return Divergence(
+        stage, "mutation", message, gist="rng", probe=Probe(f"hash(tuple({owner}.get_rng_state().tolist()))")
+    )
 
-        # An op may refuse a mode or float64. Each run that works narrows the doubt.
-        with torch.autograd.set_multithreading_enabled(False):
-            for run in range(_NOISY_RUNS * (3 if reseed else 1)):
-                mode = Shaken(run)
-                with contextlib.suppress(RunFailed):
-                    add_run(yardsticks, self.program.observe(partial(shaken, mode, run + 1), call, backward_mode=mode))
-        with contextlib.suppress(RunFailed, Unsupported):
-            add_run(yardsticks, self.program.observe(in_float64, call, convert=widen_in_place), float64=True)
+
+def measure_noise(program: Program, call: int, yardsticks: Yardsticks, reseed: bool = False) -> None:
+    model = program.model()
+
+    def shaken(mode: Shaken, seed: int, *args: Any) -> Any:
+        if reseed:
+            torch.manual_seed(seed)
+        with mode:
+            return model(*args)
+
+    def in_float64(*args: Any) -> Any:
+        with float64_ops():
+            return model(*args)
+
+    # An op may refuse a mode or float64. Each run that works narrows the doubt.
+    with torch.autograd.set_multithreading_enabled(False):
+        for run in range(_NOISY_RUNS * (3 if reseed else 1)):
+            mode = Shaken(run)
+            with contextlib.suppress(RunFailed):
+                add_run(yardsticks, program.observe(partial(shaken, mode, run + 1), call, backward_mode=mode))
+    with contextlib.suppress(RunFailed, Unsupported):
+        add_run(yardsticks, program.observe(in_float64, call, convert=widen_in_place), float64=True)
 
 
 def _announce(call: int, phase: str) -> None:

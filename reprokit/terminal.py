@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import math
 import os
 import sys
 import time
@@ -14,13 +16,15 @@ from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 
-from reprokit.outcome import Outcome
+from reprokit.analysis.errors import ErrorTable
+from reprokit.outcome import Divergence, Outcome
 from reprokit.progress import Progress
 from reprokit.render.text import one_line
 from reprokit.report import Reduction, Report
 
 _STYLES = {"ok": "green", "diverged": "bold red", "unsupported": "yellow", "skipped": "dim"}
 _LONGEST_SHOWN_REPRO = 120
+_ROWS_AROUND = 16
 
 
 def counted(count: int, noun: str) -> str:
@@ -70,6 +74,12 @@ class TerminalProgress(Progress):
             self._last_size = _size(size)
             self.step(self._text)
 
+    def counting(self, done: int, total: int, text: str) -> None:
+        filled = 20 * done // total
+        self._text = one_line(f"[{'#' * filled}{'.' * (20 - filled)}] {done}/{total} | {text}")
+        if filled != 20 * (done - 1) // total:
+            self.step(self._text)
+
     def target_output(self, line: str) -> None:
         if self._live:
             self._console.print(Text.from_ansi(line.rstrip("\n")), soft_wrap=True)
@@ -77,27 +87,43 @@ class TerminalProgress(Progress):
             sys.stderr.write(line)
 
 
-def show(report: Report) -> None:
-    console = Console(highlight=False)
+def as_text(report: Report) -> str:
+    text = io.StringIO()
+    show(report, Console(file=text, highlight=False, force_terminal=False, force_jupyter=False))
+    return (text.getvalue() + (report.error or "")).rstrip()
+
+
+def show(report: Report, console: Console | None = None) -> None:
+    console = console or Console(highlight=False)
 
     def say(label: str, text: str, style: str = "bold") -> None:
         console.print(Text.assemble((label, style), " ", one_line(text, 2000)), soft_wrap=True)
 
     if report.table:
-        _show_stages(console, report.table.outcomes)
+        show_stages(console, report.table.outcomes)
         console.print()
     if verdict := report.verdict:
         say("Verdict:", f"{verdict.label}: {verdict.message}", "bold red")
         if report.where and (report.calls > 1 or not report.reduction):
             say("Seen in:", f"{report.where}, {verdict.phase} pass")
+        if report.halves and report.table and report.table.case and report.table.case.settings.backward:
+            say("At fault:", str(report.halves))
+    elif report.table and not report.compared:
+        say("Verdict:", "none: fake tensors were propagated, and nothing real was compared", "bold yellow")
     elif report.table and not report.findings:
         say("Verdict:", f"no divergence in {report.graphs} graph(s) over {report.calls} call(s)", "bold green")
     if cause := report.likely_cause:
         say("Likely cause:", cause.message)
-    shown = [outcome.divergence for outcome in report.table.outcomes] if report.table else []
-    for finding in (finding for finding in report.findings if finding not in shown and finding != verdict):
-        say("Also:", f"{finding.label}: {finding.message}")
-    for ops, location in report.origins[:12]:
+    shown = [outcome.divergence for outcome in report.stages]
+    for finding in report.findings:
+        if finding.inputs and not (report.reduction and finding == verdict):
+            say("Finding:", f"{finding.label}: {finding.message}")
+            show_details(console, finding)
+        elif finding not in shown and finding != verdict:
+            say("Also:", f"{finding.label}: {finding.message}")
+    if report.errors:
+        _show_errors(console, report.errors)
+    for ops, location in report.origins[:12] if report.reduction or not (verdict and verdict.inputs) else ():
         say("Source:", f"{_near(location.file)}:{location.line}: {location.code}" + f"  ({ops})" * bool(ops))
     if reduction := report.reduction:
         for label, text in _facts(reduction, report.seconds):
@@ -130,7 +156,7 @@ def show_graphs(rows: list[dict[str, Any]]) -> None:
         )
 
 
-def _show_stages(console: Console, outcomes: tuple[Outcome, ...]) -> None:
+def show_stages(console: Console, outcomes: tuple[Outcome, ...]) -> None:
     rows = [
         (o.stage, o.divergence.kind if o.divergence else o.status, one_line(o.message or ""), _STYLES[o.status])
         for o in outcomes
@@ -145,6 +171,39 @@ def _show_stages(console: Console, outcomes: tuple[Outcome, ...]) -> None:
     for stage, result, message, style in rows:
         table.add_row(Text(stage), Text(result, style), Text(message, overflow="fold"))
     console.print(table)
+
+
+def show_details(console: Console, finding: Divergence) -> None:
+    at = finding.source
+    source = f"{_near(at.file)}:{at.line}: {at.code}" if at else None
+    backward = "in the backward pass" if finding.phase == "backward" else None
+    rows = [("inputs", "; ".join(finding.inputs)), ("real", finding.real), ("fake", finding.fake)]
+    for label, text in [*rows, ("from", ", ".join(filter(None, [source, backward])))]:
+        if text:
+            console.print(Text.assemble((f"  {label:7}", "dim"), one_line(text, 600)), soft_wrap=True)
+
+
+def _show_errors(console: Console, errors: ErrorTable) -> None:
+    block = "#" if console.options.ascii_only else "\u2588"
+
+    def cell(error: float) -> str:
+        """A step of the bar is a factor of ten, from 1e-9."""
+        steps = min(max(round(math.log10(error)) + 9, 0), 10) if error else 0
+        return f"{error:7.1e} {block * steps:10}"
+
+    first = errors.rows.index(errors.first) if errors.first else 0
+    start, end = max(first - _ROWS_AROUND, 0), first + _ROWS_AROUND // 2 + 1
+    width = max(len(row.op) for row in errors.rows[start:end])
+    console.print(Text(f"\nError of the {errors.of} against float64:", "bold"))
+    console.out(f"  {'op':{width}}  {'eager':18}  {errors.stage:18}  source")
+    for index, row in enumerate(errors.rows[start:end], start):
+        source = f"{_near(row.source.file)}:{row.source.line}" if row.source else ""
+        marker = "  <- first above rounding" * (index == first)
+        line = f"  {row.op:{width}}  {cell(row.eager_error)}  {cell(row.stage_error)}  {one_line(source)}{marker}"
+        console.print(Text(line, "red" if row.exceeds_rounding else ""), soft_wrap=True)
+    if hidden := len(errors.rows) - len(errors.rows[start:end]):
+        console.out(f"  {hidden} more ops are in the --json report")
+    console.print()
 
 
 def _facts(reduction: Reduction, seconds: float) -> list[tuple[str, str]]:

@@ -15,7 +15,7 @@ from reprokit.load.events import Mode
 from reprokit.load.overrides import apply_overrides
 from reprokit.load.script import CompiledCall, ScriptRun
 from reprokit.observation import Observation
-from reprokit.outcome import DYNAMO, EAGER, FAKE, Divergence, Outcome
+from reprokit.outcome import DYNAMO, EAGER, FAKE, Divergence, Outcome, is_compiling, uses_dynamo
 from reprokit.progress import Progress
 
 _SHORT_FUNCTION = 10  # ops
@@ -52,7 +52,7 @@ class WholeCalls:
         self.eager.advance(len(self.recording.calls))
         for call in calls:
             in_eager = self._same_call(self.eager, call)
-            stage = next(iter(self._compiling_stages(call)), None)
+            stage = next(filter(uses_dynamo, self._compiling_stages(call)), None)
             if call.failure and (in_eager is None or in_eager.failure):
                 if not call.graph_failed:
                     failure = in_eager.failure if in_eager else None
@@ -88,7 +88,7 @@ class WholeCalls:
         return live is None or self._failure(run, live) is not None
 
     def _compiling_stages(self, call: CompiledCall) -> list[str]:
-        return [stage for stage in self.lab.options.selected(call.backend) if stage not in (EAGER, FAKE)]
+        return [stage for stage in self.lab.options.selected(call.backend) if is_compiling(stage)]
 
     def _same_call(self, run: ScriptRun, call: CompiledCall) -> CompiledCall | None:
         other = run.calls[call.number] if call.number < len(run.calls) else None
@@ -190,15 +190,16 @@ class WholeCalls:
             return smaller if smaller.case and smaller.verdict else table
         return table
 
-    def on_fake_tensors(self, call: CompiledCall) -> Classification | None:
-        """The fake stage for all ops of a call, those between its graphs included."""
+    def with_all_ops(self, call: CompiledCall) -> Classification | None:
+        """The stage that needs no compiler, for all ops of a call, those between its graphs included."""
+        stage = self.lab.options.judge or FAKE
         for taped in self._rerun(Mode.TAPE, call).cases[:1]:
             with contextlib.suppress(Unsupported):
                 if isinstance(taped, Case):
-                    case = self._prepared(taped, call).with_settings(backward=False)
+                    case = self._prepared(taped, call).with_settings(backward=call.backward and stage != FAKE)
                     if (eager := self.lab.run(case, EAGER)).status == "ok":
                         table = untested(self.lab, case, call.backend).with_outcome(eager)
-                        return table.with_outcome(self.lab.run(case, FAKE, eager))
+                        return table.with_outcome(self.lab.run(case, stage, eager))
         return None
 
     def in_public_terms(self, call: CompiledCall, table: Classification) -> Classification:

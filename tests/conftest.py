@@ -12,11 +12,11 @@ from reprokit.execution.environment import case_env
 from reprokit.execution.pool import Pool
 from reprokit.execution.verify import run_in_worker
 from reprokit.load.target import read_target
-from reprokit.minify import shipping
-from reprokit.minify.minification import Request
-from reprokit.minify.run import minify
 from reprokit.options import Options
 from reprokit.progress import Progress
+from reprokit.reduction import shipping
+from reprokit.reduction.minification import Request
+from reprokit.reduction.run import minify
 
 ROOT = Path(__file__).parent.parent
 FAULTS = (Path(__file__).parent / "faults.py").read_text()
@@ -54,10 +54,15 @@ class User:
     def check(self, source, **options):
         return self.check_file(self.script(source), **options)
 
-    def check_file(self, spec, arguments=(), expect=None, **options):
+    def check_file(self, spec, arguments=(), **options):
+        extras = {name: options.pop(name) for name in ("expect", "explain", "dump_graphs") if name in options}
         options.setdefault("repeat", 1)
         return checking.check(
-            self.pool, read_target(spec, arguments, options.get("trust", False)), Options(**options), Progress(), expect
+            self.pool,
+            read_target(spec, arguments, options.get("trust", False)),
+            Options(**options),
+            Progress(),
+            checking.Extras(**extras),
         )
 
     def minify(self, source, plain_python=False, **options):

@@ -37,7 +37,7 @@ torch.compile(faults.Stack(), backend=gated)(torch.randn(4, 8))
 
 
 def test_the_supervisor_does_not_import_torch(user):
-    code = "import sys, reprokit.minify.run, reprokit.terminal; sys.exit('torch' in sys.modules)"
+    code = "import sys, reprokit.reduction.run, reprokit.terminal; sys.exit('torch' in sys.modules)"
     assert user.python("-c", code).returncode == 0
 
 

@@ -9,8 +9,8 @@ import torch
 from reprokit import codec, render
 from reprokit.case import Case, Settings, Statement
 from reprokit.graph import Build, Code, Device, Graph, Node, Ref
-from reprokit.minify.data import elements, rearranged, shortest, similar_strides
 from reprokit.outcome import gist, marker
+from reprokit.reduction.data import elements, rearranged, shortest, similar_strides
 from reprokit.render.text import code_block, comment, public, table_cell
 from reprokit.runtime.snapshot import Snapshots, StoredData
 from reprokit.store import Store

@@ -1,5 +1,6 @@
 """Properties of the readers: what PyTorch prints reads back the same, however it was saved, and damage is refused."""
 
+import html
 import random
 import re
 from pathlib import Path
@@ -117,6 +118,9 @@ SAVED_AS = {
     "coloured": each_line(lambda line: f"\x1b[1;31m{line}\x1b[0m"),
     "from a web page": each_line(lambda line: line.replace("  ", "\xa0 ") + "  "),
     "from a CI service": each_line(lambda line: "2025-01-02T03:04:05.6789012Z " + line),
+    "numbered": lambda text: "".join(f"{n:6}\t{line}\n" for n, line in enumerate(text.splitlines(), 1)).encode(),
+    "in a diff": each_line(lambda line: "+" + line),
+    "html": lambda text: f"<pre><code>{html.escape(text)}</code></pre>&lt;".encode(),
     "title": lambda text: f"It's the graph (from my run:\n{text}\nThanks!".encode(),
     "fenced": lambda text: f"See:\n~~~py\n{text}\n~~~\nand `with torch.no_grad():`.".encode(),
 }
@@ -183,7 +187,7 @@ def test_a_damaged_archive_is_refused_cleanly(tmp_path):
     data, chance = (GRAPHS / "aoti_pt2/checkpoints/exported_program.pt2").read_bytes(), random.Random(0)
     for _ in range(50):
         (tmp_path / "cut.pt2").write_bytes(data[: chance.randrange(4, len(data) - 200)])
-        with pytest.raises(CannotTest, match="cut-off|no exported program"):
+        with pytest.raises(CannotTest, match=r"cut-off|no exported program"):
             read_target(str(tmp_path / "cut.pt2"))
 
 
@@ -230,3 +234,14 @@ def test_annotations_of_2023_have_no_quotes():
     text = "def forward(self, n: Sym(s0), x: f32[s0, 4], y: i64[]):\n    z: f32[] = x.sum();  x = None\n    return [z]"
     inputs = read_text(text.encode(), "file").graphs[0].read().inputs
     assert [inputs["x"], inputs["y"]] == [Spec("float32", ("s0", 4)), Spec("int64", ())]
+
+
+def test_settings_come_from_code_and_not_from_comments():
+    text = (
+        "```\ntorch._inductor.config.max_autotune = True  # needed\n```\nand\n```\n"
+        f"{HEAD}    return x\nwith torch.autocast('cpu'), torch.no_grad():\n"
+        "    torch.compile(forward, options={'a': 1})(x)  # works with backend='eager'\n```"
+    )
+    stated = read_text(text.encode(), "file").graphs[0].read().stated
+    assert (stated.backend, stated.options, stated.grad_mode) == (None, {"a": 1}, "no_grad")
+    assert (stated.autocast, stated.config) == ((("cpu", "bfloat16"),), {"torch._inductor.config.max_autotune": True})

@@ -8,9 +8,9 @@ import pytest
 from reprokit.case import Case
 from reprokit.execution.jobs import ValueInfo
 from reprokit.graph import Graph, Node, Ref, names_in
-from reprokit.minify import nodes
-from reprokit.minify.edit import Answer, Context, Edit, Trial, ready
-from reprokit.minify.reducer import Reducer
+from reprokit.reduction import nodes
+from reprokit.reduction.edit import Answer, Context, Edit, Trial, ready
+from reprokit.reduction.reducer import Reducer
 from reprokit.tensors import Random, Tensor
 
 TENSOR = Tensor((4,), (1,), "float32", "cpu", Random())

@@ -164,8 +164,23 @@ def test_a_marked_file_never_falls_back_to_running(user, mark):
         f"'''\n{(GRAPHS / 'readable_backward.py').read_text()}'''",
         "SEEN = 'W1225 03:58:57.820000 4533 torch/x.py:2835] a warning'",
         "def forward(x):\n    y = torch.ops.aten.sin.default(x);  x = None\n    return y\ntorch.compile(forward)",
+        "class M(torch.nn.Module):\n    def forward(self, x):\n        return torch.ops.aten.sin(x)",
     ],
-    ids=["load_args", "run_repro", "quoted log", "quoted graph", "quoted line", "pasted graph"],
+    ids=["load_args", "run_repro", "quoted log", "quoted graph", "quoted line", "pasted graph", "calls an op"],
 )
 def test_ordinary_scripts_are_not_taken_for_generated(user, text):
     assert not read_target(user.write(f"import torch\n{text}\n")).is_generated
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"a = \"'''\"\n{RUNNABLE}\nb = \"'''\"",
+        "class Repro(torch.nn.Module):\n    def forward(self, x):\n        return x\n"
+        "args = [\n    ((2,), (1,), torch.float32, 'cpu'),\n]",
+        "def forward(self, x):\n    # File: a.py:1, code: torch.compile(f)\n    y = x.sin();  x = None\n    return y",
+    ],
+    ids=["between quotes", "reformatted", "compile in a comment"],
+)
+def test_marks_are_seen_through_disguises(user, text):
+    assert read_target(user.write(f"{TOUCH}\n{text}\n"), trust=True).graphs

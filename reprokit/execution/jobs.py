@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from reprokit.observation import Observation
 from reprokit.outcome import EAGER, Outcome, Signature
 from reprokit.render import Runnable
 from reprokit.store import Store
+
+Around = tuple[str, Any]  # a context manager, as module:function, and its argument
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class StageJob:
     only_kind: str | None = None  # the one kind that the caller cares about
     stop_at_build: int | None = None  # a compilation that gets this far is past the failure
     warm_first: bool = False
+    fallback_kernels: bool = True
+    around: Around | None = None
 
 
 @dataclass(frozen=True)
@@ -34,8 +39,7 @@ class Running:
 
 @dataclass(frozen=True)
 class IsolateJob:
-    runnable: Runnable
-    store: Store
+    run: StageJob
     signature: Signature
 
 
@@ -75,6 +79,8 @@ class ValueInfo:
     dtype: str | None = None
     holds_tensors: bool = True
     is_view: bool = False  # of one of its operands
+    device: str = "cpu"
+    requires_grad: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,3 +92,6 @@ class Machine:
     cuda: str | None
     gpus: tuple[str, ...]
     free_gpu_bytes: int
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "free_gpu_bytes"}

@@ -15,12 +15,13 @@ from reprokit import render
 from reprokit.case import Case, Source, recurrent_nodes
 from reprokit.errors import CannotTest, OutOfMemory
 from reprokit.execution.environment import available_cores, available_memory, case_env
-from reprokit.execution.jobs import IsolateJob, Machine, RecordJob, StageJob, TraceJob, ValueInfo
+from reprokit.execution.jobs import Around, IsolateJob, Machine, RecordJob, StageJob, TraceJob, ValueInfo
 from reprokit.execution.pool import Lease, Pool, in_background
 from reprokit.execution.process import Died, TimedOut
 from reprokit.execution.turns import Turns
+from reprokit.graph import Graph
 from reprokit.options import Options
-from reprokit.outcome import EAGER, FAKE, INDUCTOR, Divergence, Outcome, Signature
+from reprokit.outcome import EAGER, FAKE, INDUCTOR, NAN, PREDICATE, Divergence, Outcome, Signature
 from reprokit.render.forward import spell_forward
 from reprokit.store import Store
 
@@ -29,6 +30,16 @@ _WORKER_BYTES = 2**30
 _COPIES_OF_INPUTS = 6  # eager, compiled and float64 runs with their gradients
 _MAX_JOBS = 8
 _LARGE_INPUTS = 2**27
+_JOBS = {
+    EAGER: "reprokit.stages:run_eager",
+    FAKE: "reprokit.fake.stage:run_fake",
+    NAN: "reprokit.runtime.judges:find_non_finite",
+    PREDICATE: "reprokit.runtime.judges:ask_predicate",
+}
+
+
+def _ignore(event: Any) -> None:
+    pass
 
 
 def death_as_divergence(stage: str, death: Died | TimedOut, last_words: str = "") -> Divergence:
@@ -48,6 +59,8 @@ class Ask:
     timeout: float | None = None
     fresh: bool = False  # in a worker that has run nothing else
     cancelled: Callable[[], bool] = lambda: False
+    around: Around | None = None  # changes the compiler for this run
+    on_event: Callable[[Any], None] = _ignore
 
 
 @dataclass
@@ -103,40 +116,27 @@ class Lab:
     def run(self, case: Case, stage: str, eager: Outcome | None = None, ask: Ask = Ask()) -> Outcome:
         """Run one stage. All but eager need eager's outcome."""
         with suppress(OutOfMemory), self._turns.shared():
-            return self._run(case, stage, eager, ask)
+            return _with_sources(self._run(case, stage, eager, ask), case)
         with self._turns.alone():
             self.pool.dismiss_idle()
-            return self._run(case, stage, eager, ask)
+            return _with_sources(self._run(case, stage, eager, ask), case)
 
     def _run(self, case: Case, stage: str, eager: Outcome | None, ask: Ask) -> Outcome:
-        job = self._stage_job(case)
-        inductor = render.uses_inductor(case, stage)
-        name = {EAGER: "reprokit.stages:run_eager", FAKE: "reprokit.fake_check:run_fake"}.get(stage)
-        if eager is not None:
-            pinned = ask.pinned
-            job = replace(
-                job,
-                stage=stage,
-                compile_call=render.compile_call(case, stage),
-                eager=eager,
-                rtol=self.options.rtol,
-                atol=self.options.atol,
-                only_kind=pinned.kind if pinned else None,
-                stop_at_build=pinned.builds if pinned else None,
-                warm_first=inductor and case.uses_cuda and self.options.timeout is not None,  # start-up does not count
-            )
+        job = replace(self.stage_job(case, stage, eager, ask.pinned), around=ask.around)
+        inductor, name = render.uses_inductor(case, stage), _JOBS.get(stage)
         timeout = self.options.timeout or ask.timeout or usual_timeout(case, eager) * unrolling(case)
         # A backend or op that the user defined may keep state, and a crash may come from an earlier case's damage.
-        stateful = name is None and any(statement.role != "config" for statement in case.setup)
+        stateful = stage not in (EAGER, FAKE) and any(statement.role != "config" for statement in case.setup)
         fresh = ask.fresh or (ask.pinned is not None and ask.pinned.kind == "crash")
         for last_try in (False, True):
             with self._lease(case, job.runnable, inductor=inductor, fresh=fresh) as lease:
-                lease.reusable = not (stateful or fresh or _may_leave_traces(case))
+                lease.reusable = not (stateful or fresh or _needs_own_worker(case))
                 try:
                     return lease.worker.call(
                         name or "reprokit.stages:run_compiled",
                         job,
                         timeout=timeout,
+                        on_event=ask.on_event,
                         cancelled=lambda: self.cancelled() or ask.cancelled(),
                     )
                 except TimedOut as hang:
@@ -151,9 +151,14 @@ class Lab:
 
     def describe_values(self, case: Case) -> dict[str, ValueInfo]:
         nodes = [(node.name, node.operands) for node in case.graph.nodes]
-        job = TraceJob(self._stage_job(case), case.graph.inputs, nodes, spell_forward(case).variables)
+        job = TraceJob(self.stage_job(case), case.graph.inputs, nodes, spell_forward(case).variables)
         infos: dict[str, ValueInfo] = {}
-        self._case_job(case, "reprokit.runtime.tracing:describe_values", job, infos)
+        self.case_job(
+            case,
+            "reprokit.runtime.tracing:describe_values",
+            job,
+            lambda event: infos.update(event) if isinstance(event, dict) else None,
+        )
         return infos
 
     def record_values(self, case: Case, wanted: dict[str, int]) -> list[dict[str, Any]] | None:
@@ -164,8 +169,8 @@ class Lab:
             by_line.setdefault(line, []).append(variables.get(name, name))
         recorded: list[dict[str, Any]] = [{} for _ in case.calls]
         for first, same_calls in case.distinct_calls.items():
-            job = RecordJob(self._stage_job(case), first, by_line, prefix=case.digest[:6])
-            values = self._case_job(case, "reprokit.runtime.tracing:record_values", job) or {}
+            job = RecordJob(self.stage_job(case), first, by_line, prefix=case.digest[:6])
+            values = self.case_job(case, "reprokit.runtime.tracing:record_values", job) or {}
             if any(variables.get(name, name) not in values for name in wanted):
                 return None
             for call in same_calls:
@@ -173,15 +178,17 @@ class Lab:
         return recorded
 
     def isolate_fake(self, case: Case, signature: Signature) -> Case | None:
-        job = IsolateJob(render.runnable(case), self.store, signature)
-        isolated = self._case_job(case, "reprokit.fake_check:isolate", job)
-        return isolated and replace(isolated, setup=case.setup).with_settings(env=case.settings.env)
+        job = IsolateJob(self.stage_job(case), signature)
+        isolated = self.case_job(case, "reprokit.fake.stage:isolate", job)
+        return isolated and replace(isolated, setup=case.setup).with_settings(
+            env=case.settings.env, dynamic=case.settings.dynamic, autocast=case.settings.autocast
+        )
 
     def fails_on_fakes(self, case: Case) -> bool:
-        return bool(self._case_job(case, "reprokit.fake_check:fails_on_fakes", self._stage_job(case)))
+        return bool(self.case_job(case, "reprokit.fake.stage:fails_on_fakes", self.stage_job(case)))
 
     def lower(self, case: Case, decompose: bool) -> list[Case]:
-        return self._case_job(case, "reprokit.load.aten:lower", (self._stage_job(case), case, decompose)) or []
+        return self.case_job(case, "reprokit.load.aten:lower", (self.stage_job(case), case, decompose)) or []
 
     def save_data(self, names: list[str], path: Path) -> None:
         self.job("reprokit.runtime.machine:save_data", (self.store, names, path))
@@ -196,29 +203,51 @@ class Lab:
                     if last_try:
                         raise CannotTest(_killed(death)) from None
 
-    def _stage_job(self, case: Case) -> StageJob:
-        return StageJob(render.runnable(case), self.store)
+    def stage_job(
+        self, case: Case, stage: str = EAGER, eager: Outcome | None = None, pinned: Divergence | None = None
+    ) -> StageJob:
+        options = self.options
+        job = StageJob(render.runnable(case, stage), self.store, fallback_kernels=options.fallback_kernels)
+        if eager is None:
+            return job
+        return replace(
+            job,
+            stage=stage,
+            compile_call=render.compile_call(case, stage),
+            eager=eager,
+            rtol=options.rtol,
+            atol=options.atol,
+            only_kind=pinned.kind if pinned else None,
+            stop_at_build=pinned.builds if pinned else None,
+            # Start-up does not count towards the user's timeout.
+            warm_first=case.uses_cuda and options.timeout is not None and render.uses_inductor(case, stage),
+        )
 
-    def _case_job(self, case: Case, name: str, argument: Any, parts: dict[str, Any] | None = None) -> Any:
-        """None if the case ends the worker, as one that crashes or hangs in eager does. `parts` gets its events."""
-
-        def collect(event: Any) -> None:
-            if parts is not None and isinstance(event, dict):
-                parts.update(event)
-
-        with self._lease(case, render.runnable(case)) as lease:
-            lease.reusable = not _may_leave_traces(case)
+    def case_job(
+        self, case: Case, name: str, argument: Any, on_event: Callable[[Any], None] = _ignore, inductor: bool = False
+    ) -> Any:
+        """None if the case ends the worker, as one that crashes or hangs in eager does."""
+        runnable = argument.runnable if isinstance(argument, StageJob) else render.runnable(case)
+        with self._lease(case, runnable, inductor=inductor) as lease:
+            lease.reusable = not _needs_own_worker(case)
             try:
                 timeout = self.options.timeout or FIRST_TIMEOUT
-                return lease.worker.call(name, argument, timeout=timeout, on_event=collect, cancelled=self.cancelled)
+                return lease.worker.call(name, argument, timeout=timeout, on_event=on_event, cancelled=self.cancelled)
             except (Died, TimedOut):
                 return None
 
 
-def _may_leave_traces(case: Case) -> bool:
+def _needs_own_worker(case: Case) -> bool:
     """Arbitrary source or a mode left on would change later answers, and large inputs would linger."""
     large = case.measure()["input_bytes"] > _LARGE_INPUTS
     return isinstance(case.program, Source) or case.uses_private_calls or large
+
+
+def _with_sources(outcome: Outcome, case: Case) -> Outcome:
+    nodes = case.program.nodes if isinstance(case.program, Graph) else ()
+    sources = dict(enumerate(node.location for node in nodes)) if outcome.divergences else {}
+    found = (d if d.line is None else replace(d, source=sources.get(d.line)) for d in outcome.divergences)
+    return replace(outcome, divergences=tuple(found))
 
 
 def usual_timeout(case: Case, eager: Outcome | None) -> float:

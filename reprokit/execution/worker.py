@@ -18,7 +18,7 @@ import threading
 import traceback
 import warnings
 from multiprocessing.connection import Connection
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from reprokit.errors import CannotTest
 from reprokit.execution import channel
@@ -80,10 +80,14 @@ def _serve(connection: Connection) -> NoReturn:
         os._exit(0)
 
 
+def named_function(name: str) -> Any:
+    module, function = name.split(":")
+    return getattr(importlib.import_module(module), function)
+
+
 def _run(name: str, argument: object) -> None:
     try:
-        module, function = name.split(":")
-        channel.answer(getattr(importlib.import_module(module), function)(argument))
+        channel.answer(named_function(name)(argument))
     except CannotTest as error:
         channel.fail(error)
     except Exception:

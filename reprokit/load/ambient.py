@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from operator import attrgetter
@@ -57,8 +58,10 @@ def _state() -> dict[str, Any]:
 class Ambient:
     """Made before the script starts, so that it can tell what the script changed."""
 
-    def __init__(self) -> None:
-        self._defaults = self._current = _state()
+    def __init__(self, defaults: dict[str, Any] | None = None) -> None:
+        """With `defaults`, from a fresh process, what they do not name counts as unchanged."""
+        self._current = _state()
+        self._defaults = {**self._current, **(defaults or {})}
 
     def look(self) -> None:
         """Before a compiled call, since Dynamo changes settings of its own during one."""
@@ -87,3 +90,9 @@ def with_current_modes(settings: Settings) -> Settings:
     return replace(
         settings, grad_mode="inference_mode" if torch.is_inference_mode_enabled() else grad_mode, autocast=autocast
     )
+
+
+def fresh_process(_: None) -> tuple[dict[str, Any], list[str]]:
+    """The plain settings and the import path that a worker, and so a repro, starts with."""
+    plain = (type(None), bool, int, float, str, torch.dtype)
+    return {key: value for key, value in _state().items() if isinstance(value, plain)}, sys.path

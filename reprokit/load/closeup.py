@@ -25,6 +25,7 @@ class Closeup:
     def __init__(self, job: ScriptJob) -> None:
         self.job = job
         self.chosen = (job.until or 0) - 1
+        self.left_on = contextlib.ExitStack()  # for the backward pass
         self._history: list[tuple[Any, Source, Call]] = []
 
     def run(self, number: int, site: Site, original: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -36,8 +37,8 @@ class Closeup:
         if mode is Mode.TAPE:
             return self._taped(site, lambda: function(*args, **kwargs))
         if mode is Mode.SHAKEN:
-            torch.autograd.set_multithreading_enabled(False)
-            Shaken(self.job.variant).__enter__()  # left on, for the backward pass
+            self.left_on.enter_context(torch.autograd.set_multithreading_enabled(False))
+            self.left_on.enter_context(Shaken(self.job.variant))
             return function(*args, **kwargs)
         with each_frame(lambda frame: self._report_frame(site, frame)):
             return function(*args, **kwargs)

@@ -29,8 +29,8 @@ from reprokit.render.expressions import Expressions
 
 # What a repro defines itself. The user's names step aside for these.
 _TAKEN = frozenset(
-    {"torch", "Repro", "run", "make_args", "rebuild", "DATA", "on_fake_tensors", "compiled", "expected", "actual"}
-    | {"call", "error", "watchdog", "attempt", "status", "give_up"}
+    {"torch", "Repro", "run", "make_args", "rebuild", "DATA", "under_test", "compiled", "expected", "actual"}
+    | {"call", "error", "watchdog", "attempt", "status", "give_up", "fact", "exported", "as_graph", "guards", "result"}
 )
 _COMPILE_DECORATOR = re.compile(r"\b(compile|optimize)\b")
 _LOADED_WITH_TORCH = re.compile(r"torch\.(nn.*|_C.*|ops.*|[a-z]\w*|\w+\.config)")

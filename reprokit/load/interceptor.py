@@ -10,9 +10,9 @@ import inspect
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.utils.hooks import unserializable_hook
@@ -23,6 +23,7 @@ from reprokit.errors import CannotTest
 from reprokit.execution import channel
 from reprokit.execution.environment import case_env
 from reprokit.execution.jobs import Running
+from reprokit.load import exporting
 from reprokit.load.ambient import Ambient
 from reprokit.load.closeup import Closeup
 from reprokit.load.events import CallEnded, CallStarted, EnvChanged, GpusChosen, GradientSeen, Mode, Paused, ScriptJob
@@ -39,15 +40,9 @@ _WINDOW_SECONDS, _WINDOW_CALLS, _WINDOW_BYTES = 20, 200, 2**31
 _PASS_IT_ON = (compat.TORCH_FOLDER + "__init__.py", os.path.join(compat.TORCH_FOLDER, "nn", "modules", "module.py"))
 
 
-def give_up(error: CannotTest) -> NoReturn:
-    """End the job from inside the script, which might swallow an exception."""
-    channel.fail(error)
-    os._exit(0)
-
-
 class Interceptor:
-    def __init__(self, job: ScriptJob) -> None:
-        self.job, self.project, self.ambient = job, Project(), Ambient()
+    def __init__(self, job: ScriptJob, project: Project | None = None, ambient: Ambient | None = None) -> None:
+        self.job, self.project, self.ambient = job, project or Project(), ambient or Ambient()
         self.calls = 0
         self.sites = 0
         self._until = job.until
@@ -58,7 +53,24 @@ class Interceptor:
         self._backends: list[tuple[Any, Callable[..., Any]]] = []
         self._leaves = WeakIdKeyDictionary()
         self.closeup = Closeup(job)
-        compat.intercept_compile(self._optimize)
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with compat.intercepted_compile(self._optimize), exporting.intercepted(self._export), self.closeup.left_on:
+            yield
+
+    def _export(self, stage: str, model: Any, run_exported: Callable[..., Any], how: dict[str, Any]) -> Any:
+        """What to call with the example inputs, so that exporting counts as a compiled call. None if it does not."""
+        if self._in_call() or _called_by_torch():
+            return None
+        site = Site(self.job, self.project, self.ambient, "inductor", {**how, "exports": stage})
+        site.options = dict(how.get("options") or {})
+        self.sites += 1
+        if self.job.mode is Mode.LIVE:
+            return self._wrapped(site, model, run_exported)
+        # Dynamo records its graphs. What only the Python around them shows is found by the live run.
+        recorded = compat.compile_unseen(model, self._recording_backend(site), site.dynamic)
+        return self._wrapped(site, model, recorded.__call__)
 
     def _optimize(self, optimize: Callable[..., Any], backend: Any, **options: Any) -> Any:
         if options.get("disable") or _called_by_torch():
@@ -67,7 +79,7 @@ class Interceptor:
             site = Site(self.job, self.project, self.ambient, backend, options)
             _ = site.stage
         except CannotTest as error:
-            give_up(error)
+            channel.give_up(error)
         self.sites += 1
         if self.job.mode is not Mode.LIVE:
             backend = self._recording_backend(site)
@@ -78,7 +90,7 @@ class Interceptor:
 
     def _recording_backend(self, site: Site) -> Callable[..., Any]:
         """Equal settings share one, or Dynamo would compile anew where it really does not."""
-        key = (site.backend, site.mode, site.options, site.dynamic, site.fullgraph)
+        key = (site.backend, site.mode, site.options, site.dynamic, site.fullgraph, site.exports, site.strict)
         if not any(key == known for known, _ in self._backends):
             self._backends.append((key, recording_backend(site, self._in_call)))
         return next(backend for known, backend in self._backends if key == known)
@@ -141,7 +153,7 @@ class Interceptor:
             try:
                 channel.emit(CallEnded(exceptions.describe(error, site.stage, number)))
             except CannotTest as problem:
-                give_up(problem)
+                channel.give_up(problem)
             raise
         finally:
             channel.emit(Running(number, None))
@@ -183,6 +195,8 @@ class Interceptor:
         return replace(seen, outputs=frozen(seen.outputs), inputs=frozen(seen.inputs))
 
     def _pause_if_due(self) -> None:
+        if self.job.target.live:
+            return
         if self.calls == 0 and (env := case_env()) != self.job.env:
             channel.answer(EnvChanged(env))  # torch has read the old values, so the script must start again
             channel.receive()
@@ -209,6 +223,6 @@ class Interceptor:
 def _called_by_torch() -> bool:
     """torch.cond and flex_attention use torch.compile even in eager, and must have the real one."""
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_filename in (__file__, compat.__file__, *_PASS_IT_ON):
+    while frame and frame.f_code.co_filename in (__file__, compat.__file__, exporting.__file__, *_PASS_IT_ON):
         frame = frame.f_back
     return frame is not None and frame.f_code.co_filename.startswith(compat.TORCH_FOLDER)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import dis
 import inspect
+import linecache
 import os
 import re
 import sys
@@ -24,9 +26,23 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 @cache
 def parse(file: str) -> ast.Module:
     try:
-        return ast.parse(Path(file).read_bytes())
+        return ast.parse(Path(file).read_bytes() if os.path.isfile(file) or not is_cell(file) else _cell_source(file))
     except (OSError, SyntaxError):
         raise Unsupported(f"the source of {file} cannot be read") from None
+
+
+def is_cell(file: str) -> bool:
+    """A notebook's cells have names, and their source is in linecache."""
+    return bool(re.search(r"^<ipython-input-|ipykernel_\d+|^<python-input-", file)) and file in linecache.cache
+
+
+def _cell_source(file: str) -> str:
+    return re.sub(r"(?m)^(\s*)[%!].*", r"\1pass", "".join(linecache.getlines(file)))
+
+
+def cells() -> list[str]:
+    """In the order in which they ran."""
+    return [file for file in list(linecache.cache) if is_cell(file)]
 
 
 def first_line(node: Any) -> int:
@@ -63,10 +79,10 @@ def _compiles_to(node: Function | ast.Lambda, code: types.CodeType) -> bool:
 
 
 def find_class(cls: type, module: types.ModuleType) -> tuple[ast.ClassDef, Scope]:
-    file = module.__file__ or ""
-    for node in ast.walk(parse(file)):
-        if isinstance(node, ast.ClassDef) and node.name == cls.__name__:
-            return node, Scope(file, first_line(node), vars(module))
+    for file in [module.__file__] if getattr(module, "__file__", None) else cells()[::-1]:
+        for node in ast.walk(parse(str(file))):
+            if isinstance(node, ast.ClassDef) and node.name == cls.__name__:
+                return node, Scope(str(file), first_line(node), vars(module))
     raise Unsupported(f"the source of {cls.__name__} cannot be found")
 
 
@@ -106,7 +122,7 @@ class Scope:
 
     @classmethod
     def of_module(cls, module: types.ModuleType) -> Scope:
-        return cls(module.__file__ or "", 0, vars(module))
+        return cls(getattr(module, "__file__", None) or "".join(cells()[-1:]), 0, vars(module))
 
     @classmethod
     def of_function(cls, function: types.FunctionType) -> Scope:
@@ -117,13 +133,24 @@ class Scope:
         """The bodies of the functions around this place, innermost first, and then the module's."""
         tree = parse(self.file)
         around = [n for n in ast.walk(tree) if isinstance(n, Function) and n.lineno < self.line <= (n.end_lineno or 0)]
-        return [function.body for function in sorted(around, key=lambda function: -function.lineno)] + [tree.body]
+        return [function.body for function in sorted(around, key=lambda function: -function.lineno)] + [_top(self.file)]
 
     def binding(self, name: str) -> ast.stmt | None:
         for block in self.blocks():
             if found := [statement for statement in statements_of(block) if name in names_bound_by(statement)]:
                 return found[-1]
         return None
+
+
+def _top(file: str) -> list[ast.stmt]:
+    """A notebook's cells are one module. Those that do not parse never ran."""
+    if not is_cell(file):
+        return parse(file).body
+    body: list[ast.stmt] = []
+    for cell in cells():
+        with contextlib.suppress(Unsupported):
+            body += parse(cell).body
+    return body
 
 
 def closure_of(function: types.FunctionType) -> dict[str, Any]:
@@ -139,9 +166,11 @@ def closure_of(function: types.FunctionType) -> dict[str, Any]:
 class Project:
     """A module is local if it cannot be imported from an empty folder. Local code travels in the repro."""
 
-    def __init__(self) -> None:
-        self._installed_path = list(sys.path)
-        self._preloaded = set(sys.modules) - {"__main__"}
+    def __init__(self, installed_path: list[str] | None = None) -> None:
+        """Without `installed_path`, none of the user's code may have run yet."""
+        self._installed_path = installed_path or list(sys.path)
+        known = (*sys.stdlib_module_names, "torch", "reprokit")
+        self._preloaded = {n for n in sys.modules if not installed_path or n.partition(".")[0] in known} - {"__main__"}
         self._installed: dict[str, bool] = {}
 
     def is_local(self, module_name: str | None) -> bool:
@@ -175,12 +204,18 @@ class Project:
         """The local frames that are running now, innermost first."""
         scopes, frame = [], inspect.currentframe()
         while frame:
-            if self.is_local(frame.f_globals.get("__name__")) and os.path.isfile(frame.f_code.co_filename):
+            if self.is_local(frame.f_globals.get("__name__")) and _is_readable(frame.f_code.co_filename):
                 scopes.append(Scope.of_frame(frame))
             frame = frame.f_back
         return scopes
 
 
+def _is_readable(file: str) -> bool:
+    return os.path.isfile(file) or is_cell(file)
+
+
 def _has_source(module_name: str | None) -> bool:
+    if module_name == "__main__" and cells():
+        return True
     file = getattr(sys.modules.get(module_name or ""), "__dict__", {}).get("__file__")
     return isinstance(file, str) and os.path.isfile(file) and not file.endswith((".so", ".pyd", ".pyc"))

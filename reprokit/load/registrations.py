@@ -9,7 +9,7 @@ import types
 from functools import partial
 
 from reprokit.load.definitions import Definitions
-from reprokit.load.project import Function, Scope, first_line, parse, statements_of
+from reprokit.load.project import Function, Scope, first_line, is_cell, statements_of
 
 _REGISTERS = re.compile(
     r"\b(custom_op|triton_op|impl|impl_abstract|define|allow_in_graph|substitute_in_graph|load_library|load_inline"
@@ -21,9 +21,10 @@ _RUNS_A_MODEL = re.compile(r"\b(compile|optimize)\(")
 def carry_registrations(definitions: Definitions) -> None:
     """Carry them all. The reducer drops those that the failure does not need."""
     scopes = [*map(Scope.of_module, definitions.project.modules()), *reversed(definitions.scopes)]
-    running = {scope.file: scope.line for scope in definitions.scopes if scope.blocks() == [parse(scope.file).body]}
+    running = {scope.file: scope.line for scope in definitions.scopes if len(scope.blocks()) == 1}
     for scope in scopes:
-        reached = scope.line or running.get(scope.file, sys.maxsize)
+        in_notebook = is_cell(scope.file) and len(scope.blocks()) == 1  # where each cell counts its lines anew
+        reached = sys.maxsize if in_notebook else scope.line or running.get(scope.file, sys.maxsize)
         for statement in statements_of(scope.blocks()[0]):
             if (statement.end_lineno or 0) < reached and _changes_torch(statement, scope):
                 definitions.attempt(partial(definitions.carry, statement, scope))
@@ -32,7 +33,7 @@ def carry_registrations(definitions: Definitions) -> None:
 def import_packages(definitions: Definitions) -> None:
     """Import what the script imports from other packages, since any of them may register an op or a backend."""
     for module in definitions.project.modules():
-        for node in ast.walk(parse(module.__file__ or "")):
+        for node in ast.walk(ast.Module(Scope.of_module(module).blocks()[0], [])):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             if isinstance(node, ast.ImportFrom) and not node.level:
                 names = [f"{node.module}", *(f"{node.module}.{alias.name}" for alias in node.names)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import random
+import re
 import sys
 import traceback
 import types
@@ -31,13 +32,20 @@ _MODEL_FILES = (
 
 
 def run_script(job: ScriptJob) -> Ended:
-    target = job.target
-    os.chdir(target.cwd)
+    os.chdir(job.target.cwd)
     interceptor = Interceptor(job)
+    with interceptor.installed():
+        return _run(job, interceptor)
+
+
+def _run(job: ScriptJob, interceptor: Interceptor) -> Ended:
+    target = job.target
     import_modules(job.options.imports, target.cwd)
-    _seed(job.options.seed)
+    seed_everything(job.options.seed)
     source = target.path.read_bytes()
-    has_own_footer = (target.is_repro or target.is_generated) and b"torch.compile(" not in source
+    has_own_footer = (target.is_repro or target.is_generated) and not re.search(
+        rb"torch\.compile\(|= exported\n", source
+    )
     drives_itself = not (target.factory or has_own_footer)
     module = types.ModuleType("__main__" if drives_itself else "target")
     module.__file__ = str(target.path)
@@ -45,7 +53,7 @@ def run_script(job: ScriptJob) -> Ended:
     sys.argv = [target.name, *target.arguments, *["--once"] * target.is_repro]
     sys.path.insert(0, str((target.cwd / target.name).resolve().parent))
 
-    ended = _attempt(target, lambda: exec(compile(source, target.path, "exec", dont_inherit=True), vars(module)))
+    ended = attempt(target, lambda: exec(compile(source, target.path, "exec", dont_inherit=True), vars(module)))
     if interceptor.calls:
         return ended
     drive = _driver(target, vars(module))
@@ -53,13 +61,13 @@ def run_script(job: ScriptJob) -> Ended:
         raise CannotTest(_nothing_compiled(target, interceptor.sites))
     if drive and ended.failure:
         # The file is a model file only if what stopped it was its own eager call of the model.
-        in_eager = _attempt(target, partial(drive, lambda model: model)).failure
+        in_eager = attempt(target, partial(drive, lambda model: model)).failure
         if not in_eager or in_eager.message != ended.failure.message:
             return ended
-    return _attempt(target, partial(drive, _compiled)) if drive else ended
+    return attempt(target, partial(drive, _compiled)) if drive else ended
 
 
-def _seed(seed: int) -> None:
+def seed_everything(seed: int) -> None:
     """So that every run of the script makes the same calls."""
     random.seed(seed)
     torch.manual_seed(seed)
@@ -67,7 +75,7 @@ def _seed(seed: int) -> None:
         sys.modules["numpy"].random.seed(seed % 2**32)
 
 
-def _attempt(target: Target, action: Callable[[], Any]) -> Ended:
+def attempt(target: Target, action: Callable[[], Any]) -> Ended:
     try:
         action()
     except CannotTest:

@@ -90,6 +90,9 @@ class ScriptRun:
 
     def advance(self, until: int | None = None) -> None:
         """Also returns, with the script still running, when it has made its calls and then stays silent."""
+        if self.job.target.live:
+            self.ended = self.ended or self.job.target.live.run(replace(self.job, until=until), self.lab, self._take)
+            return
         wanted = until or len(self.calls) + 1
         if self._worker is None:
             self._start(replace(self.job, until=until))

@@ -21,19 +21,15 @@ from reprokit.load.project import Project, Scope, parse
 from reprokit.load.registrations import carry_registrations, import_packages
 from reprokit.outcome import EAGER, ladder, stage_of_backend
 
-_TORCH_NAMESPACES = ("aten", "prims", "prim", "higher_order", "inductor", "quantized", "mkldnn", "profiler")
 
-
-def chosen_backend(spec: str, cwd: str) -> Any:
-    """What --backend names: a registered name, or module:function."""
-    module, _, function = spec.partition(":")
-    if not function:
-        return spec
-    sys.path.append(cwd)
+def chosen_function(spec: str, cwd: Path, option: str) -> Any:
+    """What an option names as module:function, or file.py:function."""
+    module, _, function = spec.rpartition(":")
+    sys.path.append(str((cwd / module).parent if module.endswith(".py") else cwd))
     try:
-        return getattr(importlib.import_module(module.removesuffix(".py")), function)
-    except (ImportError, AttributeError) as error:
-        raise CannotTest(f"--backend {spec} cannot be loaded ({error}). Check the module and the name.") from None
+        return getattr(importlib.import_module(_module_name(module)), function)
+    except Exception as error:
+        raise CannotTest(f"{option} {spec} cannot be loaded ({error}). Give it as module:function.") from None
 
 
 def import_modules(specs: tuple[str, ...], cwd: Path) -> None:
@@ -59,12 +55,21 @@ class Site:
         self.backend, self.mode, self.options = compat.unwrap_backend(backend)
         self.overridden = job.options.backend is not None and job.options.backend != self.backend
         if job.options.backend and self.overridden:
-            self.backend, self.mode, self.options = chosen_backend(job.options.backend, str(job.target.cwd)), None, {}
+            spec = job.options.backend
+            self.backend = chosen_function(spec, job.target.cwd, "--backend") if ":" in spec else spec
+            self.mode, self.options = None, {}
+        self.exports = options.get("exports") if not self.overridden else None  # the stage, for torch.export
+        self.strict = bool(options.get("strict"))
+        self.predicate = job.target.live and job.target.live.predicate
+        if job.options.predicate and not self.predicate:
+            self.predicate = chosen_function(job.options.predicate, job.target.cwd, "--predicate")
         self.fullgraph = bool(options.get("nopython"))
         self.dynamic = options.get("dynamic") if job.options.dynamic is None else job.options.dynamic
 
     @cached_property
     def stage(self) -> str:
+        if self.exports:
+            return str(self.exports)
         if isinstance(self.backend, str):
             if compat.find_backend(self.backend) is None:
                 raise CannotTest(
@@ -88,6 +93,9 @@ class Site:
         settings = Settings(
             backend=self.stage,
             backend_code=None if isinstance(self.backend, str) else self._backend_code(definitions),
+            predicate_code=self.predicate and definitions.spell(self.predicate),
+            strict_export=self.strict,
+            outside_fake_mode=self.job.target.outside_fake_mode,
             mode=self.mode,
             options={key: _option(definitions, value) for key, value in self.options.items()},
             fullgraph=self.fullgraph,
@@ -108,7 +116,7 @@ class Site:
         if isinstance(program, Source):
             return True
         paths = (node.target.split(".") for node in program.all_nodes())
-        if any(path[:2] == ["torch", "ops"] and path[2] not in _TORCH_NAMESPACES for path in paths):
+        if any(path[:2] == ["torch", "ops"] and path[2] not in compat.TORCH_NAMESPACES for path in paths):
             return True
         registered = compat.find_backend(self.backend) if isinstance(self.backend, str) else None
         return registered is not None and not getattr(registered, "__module__", "").startswith("torch.")

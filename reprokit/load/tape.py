@@ -114,6 +114,6 @@ def _caller() -> Location | None:
     frame = inspect.currentframe()
     while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
-    if frame is None or not os.path.isfile(file := frame.f_code.co_filename):
+    if frame is None or not linecache.getline(file := frame.f_code.co_filename, frame.f_lineno):
         return None
     return Location(file, frame.f_lineno, linecache.getline(file, frame.f_lineno).strip())

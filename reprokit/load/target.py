@@ -8,6 +8,7 @@ import sys
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from reprokit.errors import CannotTest, Unreadable
 from reprokit.read import documents
@@ -27,7 +28,9 @@ class Target:
     cwd: Path
     fingerprint: str
     is_repro: bool = False  # written by reprokit
-    attempts: int | None = None  # how often a repro of a flaky failure tries
+    options: tuple[tuple[str, Any], ...] = ()  # with which a repro was made
+    outside_fake_mode: bool = False
+    live: Any = None  # a call in this very process, from the Python API
     graphs: tuple[Found, ...] = ()  # if there are any, they are read and nothing is run
     script: str | None = None  # trusted code to run in place of the file
     is_generated: bool = False  # by PyTorch
@@ -53,7 +56,7 @@ def read_target(spec: str, arguments: tuple[str, ...] = (), trust: bool = False)
     for file in sorted({found.path or path for found in document.graphs} if not document.source else ()):
         digest.update(repr((file.name, file.stat().st_size, file.stat().st_mtime_ns)).encode())
     target = Target(path.absolute(), name, factory or None, arguments, Path.cwd(), digest.hexdigest())
-    if document.is_generated:
+    if document.is_generated and not (factory and document.mark is None):
         return _generated(target, document, trust)
     is_pasted = spec == STDIN or not path.is_file() or (not document.is_python and "```" in document.source)
     if is_pasted and document.script is None:
@@ -66,13 +69,25 @@ def read_target(spec: str, arguments: tuple[str, ...] = (), trust: bool = False)
     mark = re.search(r"(?m)^\W{0,3}" + re.escape(REPRO_MARK[2:]) + r"(\d+)", source)
     if mark and int(mark[1]) > REPRO_FORMAT:
         raise CannotTest(f"{name} was written by a newer reprokit (repro format {int(mark[1])}). Upgrade reprokit.")
-    attempts = re.search(r"the last of (\d+) attempts", source) if mark else None
+    target = replace(target, script=source if is_pasted else None)
+    if not mark:
+        return target
     return replace(
-        target,
-        is_repro=bool(mark),
-        attempts=int(attempts[1]) if attempts else None,
-        script=source if is_pasted else None,
+        target, is_repro=True, options=_options_of(source), outside_fake_mode="mode is not entered" in source
     )
+
+
+def _options_of(repro: str) -> tuple[tuple[str, Any], ...]:
+    attempts = re.search(r"the last of (\d+) attempts", repro)
+    predicate = re.search(r"if (\w+)\(as_graph\(", repro)
+    options = {
+        "repeat": attempts and int(attempts[1]),
+        "nan": '"REPRODUCED: nan/' in repro or None,
+        "predicate": predicate and f"__main__:{predicate[1]}",
+        "dynamic": "static_shapes=isinstance(" in repro or None,
+        "fallback_kernels": False if "allow_fallback_kernels=False" in repro else None,
+    }
+    return tuple((name, value) for name, value in options.items() if value is not None)
 
 
 def _document(name: str) -> Document:
@@ -95,7 +110,7 @@ def _document(name: str) -> Document:
 def _generated(target: Target, document: Document, trust: bool) -> Target:
     target = replace(target, is_generated=True, script=document.script if trust else None)
     # The user's own script around a pasted graph does more than reading the graph would.
-    is_own_script = target.script is not None and ("torch.compile(" in target.script or target.factory)
+    is_own_script = target.script is not None and ("torch.compile(" in document.code or target.factory)
     if document.graphs and not (target.factory or is_own_script):
         return replace(target, graphs=tuple(document.graphs))
     if target.script is not None:

@@ -14,7 +14,7 @@ from reprokit.read import syntax
 from reprokit.read.listing import BadLine, Line, Saved, Spec, Symbolic
 from reprokit.read.sizes import size_of, sizes_of
 
-_STATEMENT = re.compile(r"(?:\w+ = )?reader\.\w+\(|(?:args|inps) = \[\s*\(|args\.append\(")
+_STATEMENT = re.compile(r"(?:\w+ = )?reader\.\w+\(|(?:args|inps) = \[\s*(?:\(|rand_strided\(\()|args\.append\(")
 UNKNOWN: Any = object()  # an input that the repro itself could not write down
 
 
@@ -44,7 +44,9 @@ class Arguments:
     def _read(self, statement: ast.stmt) -> Iterator[Any]:
         match statement:
             case ast.Assign([ast.Name("args" | "inps")], ast.List(entries)):
-                yield from (_described(entry.elts if isinstance(entry, ast.Tuple) else [entry]) for entry in entries)
+                yield from (
+                    _described(entry.elts) if isinstance(entry, ast.Tuple) else _appended(entry) for entry in entries
+                )
             case ast.Expr(ast.Call(ast.Attribute(ast.Name("args"), "append"), [entry])):
                 yield _appended(entry)
             case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(ast.Name("reader"), "storage")) as call):
@@ -70,14 +72,14 @@ class Arguments:
             value, name = size_of(given["val"]), syntax.literal(given["expr"]) if "expr" in given else None
             if isinstance(value, int):
                 return Symbolic(name if isinstance(name, str) and not name.isdigit() else None, value)
-            return Symbolic(name if isinstance(name, str) else value)
+            return Symbolic(name if isinstance(name, str) else f"u{len(self.values)}" if value == "None" else value)
         if method == "generator":
             device = syntax.device_of(*syntax.arguments(call, syntax.literal)[0][:2] or ["cuda"])
             return Build("torch.Generator", (device,))
         if method in ("const", "unsupported", "opaque"):
             return None if method == "const" else UNKNOWN
         given = _by_name(call, "storage", "shape", "stride")
-        storage = self._storages.get(syntax.dotted(given["storage"])) if "shape" in given else None
+        storage = self._storages.get(syntax.dotted(given["storage"])) if {"storage", "shape"} <= given.keys() else None
         if method != "tensor" or storage is None:
             raise BadLine(f"{syntax.shown(call)} does not describe an input on a known storage")
         flags = {key: syntax.literal(given[key]) for key in ("dtype", "requires_grad", "conj") if key in given}

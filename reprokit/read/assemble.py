@@ -13,7 +13,6 @@ from reprokit.graph import Node, plain_name, renamed_inputs
 from reprokit.load.events import Mode, ScriptJob
 from reprokit.load.overrides import apply_overrides
 from reprokit.load.target import Target
-from reprokit.minify.cut import mutated_values
 from reprokit.outcome import EAGER, Divergence, Outcome
 from reprokit.read import symbols
 from reprokit.read.bind import Bound, bind
@@ -21,6 +20,7 @@ from reprokit.read.complete import refuse_missing_shapes
 from reprokit.read.invent import FLOAT_STYLES, INTEGER_STYLES, invented
 from reprokit.read.listing import BadLine, Listing, Spec
 from reprokit.read.needs import needs_of
+from reprokit.reduction.cut import mutated_values
 
 _OTHER_VERSION = re.compile(r"Declaration: |Overloaded torch operator|^(TypeError|AttributeError)")
 _OTHER_DEVICE = re.compile(r"Could not run '.*' with arguments from the|not implemented for '|not compiled with")
@@ -68,6 +68,8 @@ class _Attempt:
         self.notes = list(listing.notes)
 
     def run(self) -> Assembled:
+        if self.lab.options.only_fake and self.case.uses_cuda and not self.lab.has_gpu:
+            return Assembled(self.case, Outcome(EAGER, "skipped"), self.notes)
         self._check_room()
         case, eager = self._with_best_values()
         if eager.divergence and "view size is not compatible" in eager.divergence.message:
@@ -133,6 +135,8 @@ class _Attempt:
             remedy = "This torch's op takes other arguments: use the version that wrote the file, or edit that line."
         elif self.guessed or self.lab.options.symbols or self.lab.options.inputs:
             remedy = _size_remedy(self.guessed)
+        elif self.listing.layers and not self.listing.state:
+            remedy = "A layer's printed form lacks its dtype: give it as in --input 'fc=Linear(4,3).half()'."
         elif self.moved:
             remedy = "Try it on the device that it was written for."
         elif self.lacks_strides and re.search("stride|contiguous", failure.message):

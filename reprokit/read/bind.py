@@ -7,10 +7,10 @@ from typing import Any
 
 from reprokit.case import Case
 from reprokit.graph import Build, Device, Graph, Ref, leaves, substitute
-from reprokit.minify.cut import mutated_values
 from reprokit.read.listing import BadLine, Listing, Size, Spec, Symbolic
 from reprokit.read.sizes import evaluate, symbols_in
 from reprokit.read.symbols import Values, stated_values
+from reprokit.reduction.cut import mutated_values
 from reprokit.render.expressions import IN_PLACE
 from reprokit.tensors import Literal, Random, Recorded, Tensor, contiguous_strides
 

@@ -27,7 +27,7 @@ _OPERATORS: dict[type, str] = {
 _SPELLINGS = re.compile(r"^(?:builtins\.|_(?=operator\.))")
 _ORIGIN = re.compile(r"# File: (.+?):(\d{1,9})(?: in [^,]*)?, code: ?(.*)")
 _FREEING = re.compile(r";\s+(?:\w+ = )+None$")
-_UNQUOTED = re.compile(r"(?<=\w): ((?:b?f|[ibuc])\d\w*\[[^\]]*\])")
+_UNQUOTED = re.compile(r"(?<=\w): ((?:b?f|[ibuc])\d\w*\[[^\][]*\])")
 _SUBGRAPH_NAME = re.compile(r"graph|sdpa_|score_mod|mask_fn|body|_fn_\d|submod|cond_(true|false)|lambda")
 _BOOKKEEPING = re.compile(r"\w+ = iter\(\w+\)$|\w+\.clear\(\)$|(\w+ = )?self\._guards_fn\(|pass$|del ")
 

@@ -14,12 +14,13 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from reprokit.errors import Unreadable
+from reprokit.outcome import AOTI
 from reprokit.read import pt2, text
 from reprokit.read.code import read_code
 from reprokit.read.launcher import apply_launcher, exported_program_of, take_settings
 from reprokit.read.limits import MAX_FILE_BYTES
 from reprokit.read.listing import BadLine, Listing
-from reprokit.read.scan import ANNOTATED, Section, sections_of
+from reprokit.read.scan import ANNOTATED, Section, sections_of, without_comments
 from reprokit.store import key_of
 
 ZIP_MARK = b"PK\x03\x04"
@@ -84,7 +85,15 @@ class Document:
         """Graph code without a mark may have been pasted into a script that brings its own inputs."""
         if self.mark is not None or not self.graphs:
             return self.mark is not None
-        return not (self.script and _RUNS_A_MODEL.search(self.script) and "def forward" in self.script)
+        if not (self.script and "def forward" in self.script):
+            return True
+        looks_printed = ";  " in self.script or "class GraphModule(" in self.script
+        return (looks_printed or not self.is_python) and not _RUNS_A_MODEL.search(self.code)
+
+    @cached_property
+    def code(self) -> str:
+        """The script without its comments, in which a printed graph quotes the user's source."""
+        return "\n".join(map(without_comments, (self.script or "").splitlines()))
 
 
 def unreadable(file: str, error: BadLine) -> Unreadable:
@@ -111,12 +120,11 @@ def read_file(path: Path, name: str) -> Document:
 def read_text(data: bytes, name: str, path: Path | None = None) -> Document:
     document = Document(name, text.decode(data))
     del data
-    marks = []
-    for stream in text.streams_of(document.source):
-        if stream.logged and document.is_python:  # a script that quotes a log
-            continue
+    marks: list[int] = []
+    own = {name for name in ("run_repro", "minifier") if f"def {name}(" in document.source}
+    for stream in text.streams_of(document.source, document.is_python):
         sections = sections_of(stream)
-        marks += [*_marks(stream, sections, document.source)]
+        marks += _marks(stream, sections, own)
         for section in sections:
             if section.block or marks:
                 line = section.block.line if section.block else 0
@@ -160,22 +168,23 @@ def _parse(section: Section, name: str, path: Path | None) -> Listing:
         program = exported_program_of(section, folder)
         listing = pt2.read_program(program, pt2.programs_in(program)[0], name)
         listing.notes += take_settings(listing.stated, section.around)
+        listing.stated.exports = AOTI
         return listing
     listing = read_code(section.block, name)
     apply_launcher(listing, section, folder)
     return listing
 
 
-def _marks(stream: text.Stream, sections: list[Section], source: str) -> Iterator[int]:
+def _marks(stream: text.Stream, sections: list[Section], own: set[str]) -> Iterator[int]:
     """Lines by which a file counts as generated. A function of the same name that it defines itself is none."""
     if stream.logged and stream.lines:
         yield stream.lines[0][0]
         return
+    yield from (section.block.line for section in sections if section.block and section.has_inputs)
     for block in (section.block for section in sections if section.block):
         statements = [block.signature, *block.body[:50]] if block.signature else []
         if not statements or any(ANNOTATED.search(code) for _, code in statements if not code.startswith("#")):
             yield block.line
-    own = {name for name in ("run_repro", "minifier") if f"def {name}(" in source}
     for number, line in stream.lines:
         found = _MARKS.match(line.lstrip())
         squeezed = "def forward(" in line and ANNOTATED.search(line) and not line.lstrip().startswith("#")

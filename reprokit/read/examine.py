@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from reprokit.case import Case
-from reprokit.classify import Classification, Diagnosis, classify, merged, second_chances
+from reprokit.classify import Classification, Diagnosis, merged, propagated, second_chances
 from reprokit.errors import CannotTest, Unsupported
 from reprokit.execution.lab import Lab
 from reprokit.load.target import Target
-from reprokit.outcome import DYNAMO, EAGER, FAKE
+from reprokit.outcome import DYNAMO, FAKE, uses_dynamo
 from reprokit.progress import Progress
 from reprokit.read.assemble import Assembled, assemble
 from reprokit.read.complete import completed
 from reprokit.read.documents import Found
+from reprokit.repeats import REPEAT_NOTE, classify_with_repeats
 
 _MAX_NOTES = 12
 
@@ -61,15 +62,23 @@ def examine(lab: Lab, target: Target, progress: Progress, *, every_stage: bool, 
         shown = [note for note in shown if ": invented, " not in note]
         shown.insert(0, "what the graphs lack, such as their values, was invented; --graph N says what")
     shown = _abridged(shown) + _abridged(problems)
+    cases = [table.case for table in ([tables[first]] if first else tables.values()) if table.case]
     if first is None:
         if lab.options.backward is None and not any(t.case and t.case.settings.backward for t in tables.values()):
             shown.append("the file states no backward pass, so gradients were not tested; --backward adds one")
         unmatched = [table for table in tables.values() if table.findings]
-        return Diagnosis(merged(list(tables.values())), None, tested, tested, shown, None, unmatched)
+        return Diagnosis(merged(list(tables.values())), None, tested, tested, shown, None, unmatched, cases)
     title = f" ({graphs[first].title})" * bool(graphs[first].title)
     others_found = [table for number, table in tables.items() if number != first and table.findings]
     return Diagnosis(
-        tables[first], f"graph {first}{title}, at {graphs[first].place}", tested, tested, shown, None, others_found
+        tables[first],
+        f"graph {first}{title}, at {graphs[first].place}",
+        tested,
+        tested,
+        shown,
+        None,
+        others_found,
+        cases,
     )
 
 
@@ -79,12 +88,16 @@ def _abridged(notes: list[str]) -> list[str]:
 
 def _classify(lab: Lab, built: Assembled, found: Found, every_stage: bool) -> Classification:
     case = built.case
+    if built.eager.status == "skipped":
+        return propagated(lab, case)
     if not every_stage:  # a reduction may follow
         lab.use_all_gpus(case)
         lab.warm_up_workers(case)
-    if set(lab.options.selected(case.settings.backend)) - {EAGER, FAKE} and not built.eager.divergence:
+    if any(map(uses_dynamo, lab.options.selected(case.settings.backend))) and not built.eager.divergence:
         case = _as_one_graph(lab, built, found)
-    return classify(lab, case, every_stage=every_stage, eager=built.eager)
+    table = classify_with_repeats(lab, case, built.eager, every_stage)
+    built.notes.extend([REPEAT_NOTE] * bool(table.verdict and table.verdict.call))
+    return table
 
 
 def _as_one_graph(lab: Lab, built: Assembled, found: Found) -> Case:
@@ -97,7 +110,9 @@ def _as_one_graph(lab: Lab, built: Assembled, found: Found) -> Case:
     if in_parts is None:
         built.notes.append(f"Dynamo breaks this graph, so some of its ops ran uncompiled ({in_one.message})")
         return built.case
-    internal = built.case.uses_private_calls or any("higher_order" in n.target for n in whole.graph.all_nodes())
+    internal = built.case.uses_private_calls or any(
+        n.subgraphs or "higher_order" in n.target for n in whole.graph.all_nodes()
+    )
     if internal and in_parts.kind == "error" and not lab.run(whole, FAKE, built.eager).divergence:
         raise Unsupported(
             f"{found.place}: Dynamo cannot trace the compiler's own ops in this graph again ({in_parts.message}). "

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from reprokit.case import Case
-from reprokit.minify.data import FORMATS, MAX_READ, indices, offsets
-from reprokit.minify.values import MAX_LITERAL
 from reprokit.read.needs import Need
+from reprokit.reduction.data import FORMATS, MAX_READ, indices, offsets
+from reprokit.reduction.values import MAX_LITERAL
 from reprokit.store import Store
 from reprokit.tensors import Data, Filled, Literal, Random, Recorded, Tensor, itemsize
 

@@ -15,7 +15,7 @@ from reprokit.read import syntax
 from reprokit.read.arguments import UNKNOWN, Arguments, is_file
 from reprokit.read.listing import BadLine, Kernels, Line, Listing, Spec, Stated
 from reprokit.read.pickled_config import settings_in
-from reprokit.read.scan import Section
+from reprokit.read.scan import Section, without_comments
 from reprokit.render.text import one_line
 
 _CONFIG = re.compile(
@@ -41,7 +41,7 @@ _OWN_CODE = re.compile(r"def (?!__init__|load_args)|class |@(?!triton)|torch\.(?
 def apply_launcher(listing: Listing, section: Section, folder: Path | None) -> None:
     lines, stated = section.around, listing.stated
     stated.symbols.update(section.symbols)
-    if section.has_inputs:
+    if section.has_inputs or any(text.lstrip().startswith("args = [rand_strided((") for _, text in lines):
         _take_arguments(listing, Arguments(lines, _checkpoint_folders(lines, folder)))
     _take_export_signature(listing, lines)
     if section.logged and not section.has_inputs:
@@ -55,7 +55,8 @@ def apply_launcher(listing: Listing, section: Section, folder: Path | None) -> N
 def take_settings(stated: Stated, lines: list[Line]) -> list[str]:
     """Returns notes on what was passed over."""
     notes, not_run = [], []
-    for number, text in ((number, text.lstrip()) for number, text in lines):
+    lines = [(number, without_comments(text.lstrip())) for number, text in lines]
+    for number, text in lines:
         try:
             if not _take_setting(stated, text) and _OWN_CODE.match(text):
                 not_run.append(number)
@@ -67,7 +68,7 @@ def take_settings(stated: Stated, lines: list[Line]) -> list[str]:
             notes.append(f"the file sets {variable[1]}, which was not applied; set it yourself if it matters")
     if not_run:
         notes.append(f"the file has code of its own, from line {not_run[0]} on, which was not run")
-    _take_footer(stated, "\n".join(text.strip() for _, text in lines if not re.match(r"\s*(from|import) ", text)))
+    _take_footer(stated, "\n".join(text[:2000] for _, text in lines if not re.match(r"\s*(from|import) ", text)))
     if re.search(r"after_dynamo import", "\n".join(text[:100] for _, text in lines)):
         stated.backward = True
     return notes
@@ -129,8 +130,10 @@ def _take_setting(stated: Stated, text: str) -> bool:
             stated.config[f"{module}.{config[3]}"] = syntax.literal(syntax.expression(config[4]))
     elif setting := _GLOBAL_SETTING.match(text):
         stated.config[setting[1] or setting[3]] = syntax.literal(syntax.expression(setting[2] or setting[4]))
-    elif text.startswith("config_patches"):
-        patches = syntax.literal(syntax.expression(text.partition("=")[2]))
+    elif text.startswith("config_patches") or ("compile(" in text and re.search(r"options ?=", text)):
+        nodes = [node for statement in syntax.parse(text.removeprefix("@")) for node in ast.walk(statement)]
+        given = (node.value for node in nodes if isinstance(node, ast.keyword) and node.arg == "options")
+        patches = syntax.literal(next(given, None) or syntax.expression(text.partition("=")[2]))
         stated.options |= patches if isinstance(patches, dict) else {}
     else:
         return False
@@ -150,7 +153,7 @@ def _take_footer(stated: Stated, footer: str) -> None:
     if given(r"tracing_mode ?= ?") == "symbolic":
         stated.dynamic = True
     for mode in ("no_grad", "inference_mode"):
-        if f"with torch.{mode}(" in footer:
+        if re.search(rf"^with .*torch\.{mode}\(", footer, re.M):
             stated.grad_mode = mode
     stated.backward = bool(re.search(r"run_fwd_maybe_bwd\(|same_two_models\(|\.backward\(", footer))
     stated.backward &= given(r"only_fwd ?= ?") != "True"
@@ -159,7 +162,7 @@ def _take_footer(stated: Stated, footer: str) -> None:
     stated.outside_fake_mode = ".from_tensor(" in footer and not re.search(r"with \S*mode\b", footer, re.I)
     if given(r"autocast ?= ?") == "True":
         stated.autocast = (("cuda", "float16"),)
-    for owner, inside in re.findall(r"with ([\w.]*)autocast\(([^\n]*)\):", footer):
+    for owner, inside in re.findall(r"(?m)^with (?:.*, )?([\w.]*)autocast\(([^()\n]*)\)", footer):
         device = "cpu" if "cpu" in owner + inside else "cuda"
         dtype = "bfloat16" if "bfloat16" in inside or (device == "cpu" and "float16" not in inside) else "float16"
         stated.autocast = () if re.search(r"enabled ?= ?False|^False", inside) else ((device, dtype),)

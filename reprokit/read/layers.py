@@ -40,6 +40,9 @@ class Layers:
     def __init__(self, listing: Listing) -> None:
         self.listing = listing
         self.namer = Namer([*listing.inputs, *listing.graph.by_name])
+        # A repr does not tell a layer's dtype. Without autocast it can only be that of the inputs.
+        dtypes = {spec.dtype for spec in listing.inputs.values() if isinstance(spec, Spec) and "float" in spec.dtype}
+        self.dtype = getattr(torch, dtypes.pop() if len(dtypes) == 1 and not listing.stated.autocast else "float32")
         self.names = {path: name for name, path in listing.paths.items()}
 
     def inline(self) -> None:
@@ -60,13 +63,14 @@ class Layers:
 
     def _module(self, path: str) -> Any:
         layer = self.listing.layers[path]
-        kind = getattr(torch.nn, layer.name, None)
+        kind = getattr(torch.nn, layer.name.removeprefix("NonDynamicallyQuantizable"), None)
         try:
             if _NOT_LAYERS.search(layer.name) or not (isinstance(kind, type) and issubclass(kind, torch.nn.Module)):
                 raise TypeError("it is no layer of torch.nn")
             args, kwargs = map_leaves((layer.args, layer.kwargs), _live)
             with torch.device("meta"):
-                return kind(*args, **kwargs).train(self.listing.stated.training)
+                module = kind(*args, **kwargs).train(self.listing.stated.training)
+            return module if "dtype" in kwargs else module.to(self.dtype)
         except Exception as error:
             raise CannotTest(
                 f"{self.listing.at_node(f'self.{path}')}: the module {path}, a {layer.name}, cannot be made from its "

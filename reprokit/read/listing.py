@@ -76,6 +76,7 @@ class Stated:
     """The settings that a file states around its graph."""
 
     backend: str | None = None
+    exports: str | None = None  # the stage that an exported program is meant for
     mode: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
     dynamic: bool | None = None

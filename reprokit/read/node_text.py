@@ -51,6 +51,8 @@ def _call(opcode: str, target: str, rest: str) -> str:
     if any(name in target for name in _TAKE_A_MESSAGE):  # which is free text, commas and all
         condition, _, message = args[1:-1].partition(", ")
         items = [_Values(condition).value(), repr(message)]
+    elif "einsum" in target and (operands := re.search(r", [%[(]", args)):
+        items = [repr(args[1 : operands.start()]), *_Values(f"({args[operands.start() + 2 :]}").items()]
     else:
         items = _Values(args).items()
     listed = [*items, *(item.replace(": ", "=", 1) for item in _Values(kwargs[:-1]).items(quote_keys=False))]

@@ -50,8 +50,8 @@ _MODE_SWITCHES = re.compile(
     r"|autograd\.grad_mode\._(enter|exit)_inference_mode|_C\._(enter|exit)_dual_level|_C\._log_api_usage_once"
     r"|_C\._autograd\._saved_tensors_hooks_(en|dis)able|nn\.attention\._(sdpa_kernel|backend_from_string)"
     r"|(_C\._functorch|_functorch\.(predispatch|vmap))\.(_(vmap|grad|jvp)_(in|de)crement_nesting|_(add|remove)_batch_dim"
-    r"|_(un)?wrap_for_grad|set_inplace_requires_grad_allowed|lazy_load_decompositions)"
-    r"|_functorch\.eager_transforms\.(_autograd_grad|_set_tensor_requires_grad))"
+    r"|_(enter|exit)_dual_level|_(make|unpack)_dual|_(un)?wrap_for_grad|set_inplace_requires_grad_allowed|lazy_load_decompositions)"
+    r"|_C\._autograd\._get_data_attr|_functorch\.eager_transforms\.(_autograd_grad|_set_tensor_requires_grad))"
 )
 _FUNCTIONS = re.compile(
     r"torch\.(|functional\.|nn\.functional\.|linalg\.|fft\.|special\.|_VF\.|_C\._(nn|linalg|fft|special)\."

@@ -41,7 +41,7 @@ def prepare(job: tuple[ScriptJob, Listing]) -> tuple[Listing, Case]:
             f"{listing.file} names the backend {backend}, which is not registered here. "
             "Choose another with --backend, or register it with --import MODULE."
         )
-    site = Site(script, project, ambient, backend, {"dynamic": stated.dynamic})
+    site = Site(script, project, ambient, backend, {"dynamic": stated.dynamic, "exports": stated.exports})
     if backend == "inductor" and not site.overridden:
         patches = config.usable({f"{_INDUCTOR}{key}": value for key, value in stated.options.items()}, listing.notes)
         site.options = {key.removeprefix(_INDUCTOR): value for key, value in patches.items()}

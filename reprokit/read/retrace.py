@@ -12,13 +12,13 @@ from reprokit.errors import CannotTest
 from reprokit.graph import Code, Graph, Node
 from reprokit.load.callables import normalised
 from reprokit.load.fx import flex_arguments
-from reprokit.read.listing import Listing
+from reprokit.read.listing import Listing, Spec
 from reprokit.read.operators import exists
 
 _POOL = "torch.ops.prims._low_memory_max_pool"
 _HELPERS = {
     "invoke_subgraph": """def invoke_subgraph(body, name, *args):
-    return torch.compiler.nested_compile_region(body)(*(args[0] if type(args[0]) in (tuple, list) else args))""",
+    return body(*(args[0] if type(args[0]) in (tuple, list) else args))""",
     "with_effects": """def with_effects(token, op, *args, **kwargs):
     result = op(*args, **kwargs)
     return (token, *(result if isinstance(result, tuple) else [result]))""",
@@ -67,6 +67,13 @@ def traceable(listing: Listing, trust: bool) -> tuple[Graph, list[Statement]]:
         raise CannotTest(f"{listing.at()}: a higher-order op has arguments that this torch does not know.") from None
     targets = {node.target for node in graph.all_nodes()}
     setup = [Statement(text, "definition") for name, text in _HELPERS.items() if name in targets]
+    if "invoke_subgraph" in targets:
+        listing.notes.append(
+            "its nested compile regions were inlined, so a fault in how they are compiled will not show"
+        )
+    if "torch.utils.checkpoint.checkpoint" in targets:  # which the compiler treats otherwise without gradients
+        unstated = {name: spec for name, spec in listing.inputs.items() if isinstance(spec, Spec) and not spec.storage}
+        listing.inputs |= {name: replace(spec, requires_grad=True) for name, spec in unstated.items()}
     if "launch_kernel" in targets:
         setup += [Statement(text, "import") for text in ("import triton", "import triton.language as tl")]
         setup.append(Statement(listing.kernels.source, "definition"))

@@ -18,11 +18,16 @@ _TITLE = re.compile(r"(?:TRACED GRAPH\s+)?===== (.*) =====$")
 _ATTRIBUTE = re.compile(r"self\.|setattr\(self")
 _REPR = re.compile(r"[\w<>.]+\($")
 _LOGGED_SYMBOL = re.compile(r"create_symbol (s\d+) = (\d{1,18}) ")
-_INPUTS = re.compile(r"(?:\w+ = )?reader\.\w+\(|(?:args|inps) = \[\s*(?:[(\]]|$)|args\.append\(")
+_MAY_BE_INPUTS = re.compile(r"(?:\w+ = )?reader\.\w+\(|(?:args|inps) = \[|args\.append\(")
+INPUTS = re.compile(
+    r"(?:\w+ = )?reader\.(?:storage|tensor|symint|const|generator|opaque|unsupported)\("
+    r"|(?:args|inps) = \[\s*\(\s*(?:torch\.Size)?\([^=]{0,400}?\),\s*torch\.\w+|args\.append\(rand_strided\("
+)
 _PREAMBLE = re.compile(r"import (?:torch|os)$|[suz]f?\d+ = ")
 _CONTINUED = re.compile(r"\b(?:run_repro|minifier|partial|compile|optimize|autocast|load_config)\(|^[\w.]+ ?= ?[\[{(]")
 _STARTS_ANEW = re.compile(r"def |class |```|===== ")
 _TOKENS = re.compile(r"""#.*|"(?:[^"\\]+|\\.)*"?|'(?:[^'\\]+|\\.)*'?|[][(){}]""")
+_CONFIG = re.compile(r"torch\.[\w.]{1,40}config\.[\w.]+ ?=")
 _GENERATED_NAMES = ("GraphModule", "<lambda>", "FxModule")
 _FX_STYLE = re.compile(r";  \w+ = |torch\.ops\.\w+\.\w+")
 ANNOTATED = re.compile(r"""\w: ?["']?(?:(?:b?f|[ibuc])\d\w*\[|Sym\()""")
@@ -58,15 +63,21 @@ class Section:
 
 def sections_of(stream: Stream) -> list[Section]:
     sections: list[Section] = []
+    config: list[Line] = []  # from fences that hold no graph
     for section in _Scanner(stream).run():
         last = sections[-1] if sections else None
         if section.block and _is_graph(section):
             section.title = ", ".join(filter(None, (section.title, stream.rank)))
+            section.around, config = config + section.around, []
             sections.append(section)
         elif last and section.has_inputs and not (section.block or last.has_inputs):  # in a fence of their own
             last.around, last.has_inputs = last.around + section.around, True
         elif any("torch.export.load(" in text for _, text in section.around) and not stream.logged:
             sections.append(section)
+        elif not (section.logged or section.block):
+            config += [line for line in section.around if _CONFIG.match(line[1].lstrip())]
+    if sections:
+        sections[-1].around += config
     return sections
 
 
@@ -157,15 +168,14 @@ class _Scanner:
         elif text.startswith("#"):
             self.position += 1
         else:
-            has_inputs = _INPUTS.match(text) is not None
-            starts_inputs = has_inputs and text.startswith(("args =", "inps ="))
-            is_complete = section.block and section.has_inputs
-            if is_complete and (starts_inputs or _PREAMBLE.match(text)) and self._another_class_follows():
+            is_code = _MAY_BE_INPUTS.match(text) or (not self.logged and _CONTINUED.search(text, 0, 300))
+            statement = self._statement() if is_code else self._line()
+            has_inputs = INPUTS.match(statement[1]) is not None
+            starts_anew = (has_inputs and text.startswith(("args =", "inps ="))) or _PREAMBLE.match(text)
+            if section.block and section.has_inputs and starts_anew and self._another_class_follows():
                 self._new_section()
                 section = self.sections[-1]
             section.has_inputs |= has_inputs
-            is_code = has_inputs or (not self.logged and _CONTINUED.search(text, 0, 300))
-            statement = self._statement() if is_code else self._line()
             section.around.append((number, raw[: len(raw) - len(text)] + statement[1]))
 
     def _another_class_follows(self) -> bool:
@@ -190,6 +200,12 @@ class _Scanner:
             parts.append(self._line()[1])
             depth += _depth(parts[-1])
         return number, "\n".join(parts)
+
+
+def without_comments(text: str) -> str:
+    return (
+        _TOKENS.sub(lambda token: "" if token[0].startswith("#") else token[0], text).rstrip() if "#" in text else text
+    )
 
 
 def _depth(text: str) -> int:

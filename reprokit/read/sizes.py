@@ -70,7 +70,7 @@ def sizes_of(node: ast.expr) -> tuple[Size, ...]:
 
 def size_of(node: ast.expr) -> Size:
     if isinstance(node, ast.Constant) and type(node.value) is int:
-        return node.value
+        return int(syntax.literal(node))
     return ast.unparse(node)
 
 

@@ -96,6 +96,8 @@ def device_of(kind: Any, index: Any = None) -> Device:
 def constant(node: ast.expr, inner: Callable[[ast.expr], Any]) -> Any:
     """The value of a literal or a container, or NOT_CONSTANT. `inner` gives the values of its parts."""
     match node:
+        case ast.Constant(int() as number) if number.bit_length() > 128:
+            raise BadLine("it holds a number that no tensor can")
         case ast.Constant(value) if not isinstance(value, bytes):
             return Code("...") if value is ... else value
         case ast.Tuple(items):

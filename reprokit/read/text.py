@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import codecs
+import html
 import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -44,6 +47,7 @@ _RECORD = re.compile(
 _RANK = re.compile(r"(?:rank|default|trainer)[ _]?(\d+)")
 _PAYLOAD = re.compile(r'\{"(?:artifact": \{"name": ")?(\w+)"')
 _TIME = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+Z ?")
+_NUMBERED = re.compile(r"(?m)^ {0,8}(\d{1,7})(?:\t|: ?|$)")
 _TRIPLE_QUOTE = re.compile("\"\"\"|'''")
 
 
@@ -74,8 +78,11 @@ def plain_lines(text: str) -> Iterator[Line]:
         yield number, line[quoting.end() :] if quoting else line
 
 
-def streams_of(text: str) -> list[Stream]:
+def streams_of(text: str, is_python: bool) -> list[Stream]:
     """Each process's lines without their log prefixes. What a long string holds is no code, and is left out."""
+    if is_python:
+        quoted = _lines_of_long_strings(text)
+        return [Stream(lines=[line for line in plain_lines(text) if line[1] and line[0] not in quoted])]
     streams: dict[tuple[str, str], Stream] = {}
     quote: str | None = None
     held: list[tuple[Stream, Line]] = []
@@ -85,7 +92,7 @@ def streams_of(text: str) -> list[Stream]:
             owner.lines.append(line)
         held.clear()
 
-    for number, line in plain_lines(text):
+    for number, line in plain_lines(_as_before_pasting(text)):
         tags, pid, message = _without_prefix(line)
         if pid is not None and '"has_payload"' in message and (payload := _PAYLOAD.match(message)):
             pid, message = None, f"===== {payload[1]} ====="  # the payload follows without a prefix
@@ -109,6 +116,28 @@ def streams_of(text: str) -> list[Stream]:
             stream.lines.append((number, message))
     release()
     return list(streams.values())
+
+
+def _lines_of_long_strings(source: str) -> set[int]:
+    if not _TRIPLE_QUOTE.search(source):
+        return set()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        strings = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant | ast.JoinedStr)]
+    return {n for s in strings if s.end_lineno != s.lineno for n in range(s.lineno, (s.end_lineno or 0) + 1)}
+
+
+def _as_before_pasting(text: str) -> str:
+    """Without the line numbers of `cat -n` or `grep -n`, a diff's plus signs, and HTML's entities."""
+    head = [line for line in text[:20000].splitlines()[:60] if line.strip()]
+    numbers = [found[1] for line in head if (found := _NUMBERED.match(line))]
+    if len(set(numbers)) > 0.7 * len(head):  # a launcher's rank numbers repeat
+        text = _NUMBERED.sub("", text)
+    elif sum(line.startswith("+") for line in head) > 0.7 * len(head):
+        text = re.sub(r"(?m)^\+", "", text)
+    if re.search(r"&(quot|lt|gt|#39|#x27);", text[:200000]):
+        text = html.unescape(re.sub(r"</?(pre|code)\b[^<>\n]{0,200}>", "", text))
+    return text
 
 
 def _without_prefix(line: str) -> tuple[str, str | None, str]:

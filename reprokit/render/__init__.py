@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -11,7 +11,19 @@ import jinja2
 
 from reprokit.case import Case, Source
 from reprokit.graph import Code, Ref, names_in
-from reprokit.outcome import DYNAMO, EAGER, FAKE, INDUCTOR, Divergence, Probe, ladder
+from reprokit.outcome import (
+    AOTI,
+    DYNAMO,
+    EAGER,
+    EXPORTING,
+    FAKE,
+    INDUCTOR,
+    JUDGING,
+    Divergence,
+    Probe,
+    is_compiling,
+    ladder,
+)
 from reprokit.render.expressions import Expressions, quote
 from reprokit.render.forward import spell_forward
 from reprokit.render.inputs import data_name, spell_call
@@ -23,10 +35,14 @@ REPRO_MARK = "# reprokit repro, format "
 ALIGN_RNG = "torch._inductor.config.fallback_random = True"
 
 _NO_GRAPH_CACHES = (("TORCHINDUCTOR_FX_GRAPH_CACHE", "0"), ("TORCHINDUCTOR_AUTOGRAD_CACHE", "0"))
-_STANDARD_MODULES = ("faulthandler", "math", "operator", "os", "pathlib", "subprocess", "sys", "threading")
+_STANDARD_MODULES = ("faulthandler", "math", "operator", "os", "pathlib", "subprocess", "sys", "tempfile", "threading")
 _TORCH_IMPORTS = {
     "rand_strided(": "from torch._dynamo.testing import rand_strided",
     "FakeTensorMode(": "from torch._subclasses import FakeTensorMode",
+    "SchemaCheckMode(": "from torch._subclasses.schema_check_mode import SchemaCheckMode",
+    "ShapeEnv(": "from torch.fx.experimental.symbolic_shapes import ShapeEnv",
+    "aoti_compile_and_package(": "import torch._inductor",
+    "tree_map(": "from torch.utils._pytree import tree_map",
     "tree_leaves(": "from torch.utils._pytree import tree_leaves",
     "tree_map_only(": "from torch.utils._pytree import tree_map_only",
 }
@@ -48,6 +64,8 @@ class Runnable:
     varies: bool  # whether `run` takes the number of the call
     cuda: bool
     env: tuple[tuple[str, str], ...]
+    ops: int
+    dynamic: bool
     outside_fake_mode: bool
 
 
@@ -76,23 +94,39 @@ def fill(template: str, **values: Any) -> str:
     return _templates().get_template(f"{template}.j2").render(**values)
 
 
-def runnable(case: Case) -> Runnable:
-    body = _program(case, None)
+def runnable(case: Case, stage: str = EAGER) -> Runnable:
+    case = as_run_by(case, stage)
+    body, settings = _program(case, None, stage), case.settings
     setup = "\n".join(["import torch", *_imports_for("\n".join(_setup(case))), *_setup(case)]) if case.setup else ""
-    body = "\n".join(["import torch", *_imports_for(body), body])
     return Runnable(
         setup,
-        body,
+        "\n".join(["import torch", *_imports_for(body), body]),
         len(case.calls),
         len(case.distinct_calls) > 1,
         case.uses_cuda,
-        case.settings.env,
-        case.settings.outside_fake_mode,
+        settings.env,
+        case.program.ops,
+        settings.dynamic is True,
+        settings.outside_fake_mode,
     )
+
+
+def as_run_by(case: Case, stage: str) -> Case:
+    """An exported program is made for one call's sizes, and AOTInductor is for inference only."""
+    if stage in EXPORTING:
+        case = replace(case, calls=case.calls[:1])
+    if stage == AOTI:
+        case = case.map_tensors(lambda _, tensor: replace(tensor, requires_grad=False, parameter=False, leaf=True))
+        case = case.with_settings(backward=False, no_gradient=(), grad_mode="no_grad")
+    return case
 
 
 def compile_call(case: Case, stage: str) -> str:
     settings = case.settings
+    if stage in EXPORTING:
+        return "exported"
+    if stage in JUDGING:
+        return settings.predicate_code or ""
     kwargs: dict[str, Any] = {}
     if stage == settings.backend and settings.backend_code:
         kwargs["backend"] = Code(settings.backend_code)
@@ -109,7 +143,7 @@ def compile_call(case: Case, stage: str) -> str:
 
 def uses_inductor(case: Case, stage: str) -> bool:
     """A user's backend may wrap it."""
-    return stage == INDUCTOR or (stage not in ladder(INDUCTOR) and "inductor" in str(case.setup))
+    return stage in (INDUCTOR, AOTI) or (stage not in ladder(INDUCTOR) and "inductor" in str(case.setup))
 
 
 def data_names(case: Case) -> list[str]:
@@ -127,15 +161,19 @@ def repro(
     eager_raises: bool = False,
 ) -> str:
     """The standalone script. It starts itself up to `attempts` times, for a failure that shows only sometimes."""
+    case, compiles = as_run_by(case, failure.stage), is_compiling(failure.stage)
+    if failure.stage == FAKE and failure.phase == "forward":
+        case = case.with_settings(backward=False, no_gradient=())
     calls = failure.call + 1
     last = f", {failure.call}" if len(case.distinct_calls) > 1 else ""
     check = fill(
         "check.py",
         failure=failure,
-        subject={EAGER: "Repro()", FAKE: "on_fake_tensors"}.get(failure.stage, "compiled"),
-        compile_call=None if failure.stage in (EAGER, FAKE) else compile_call(case, failure.stage),
+        subject="compiled" if compiles else "under_test" if failure.stage == FAKE else "Repro()",
+        compile_call=compile_call(case, failure.stage) if compiles else None,
+        predicate=case.settings.predicate_code,
         align_rng=ALIGN_RNG if failure.aligned_rng else None,
-        earlier_calls=0 if failure.stage in (EAGER, FAKE) else calls - 1,
+        earlier_calls=calls - 1 if compiles else 0,
         earlier=", call" if last else "",
         last=last,
         cuda=case.uses_cuda,
@@ -143,7 +181,7 @@ def repro(
         attempts=attempts,
         eager_raises=eager_raises,
     )
-    program = _program(case, failure.probe)
+    program = _program(case, None if failure.stage == FAKE else failure.probe, failure.stage)
     # Torch's graph caches do not know of carried code: they would hide its effect, or keep it for other programs.
     carries_code = any(statement.role != "config" for statement in case.setup)
     env = (*case.settings.env, *_NO_GRAPH_CACHES * (carries_code and uses_inductor(case, failure.stage)))
@@ -178,7 +216,7 @@ def _imports_for(text: str) -> list[str]:
     return lines + [line for use, line in _TORCH_IMPORTS.items() if use in text]
 
 
-def _program(case: Case, probe: Probe | None) -> str:
+def _program(case: Case, probe: Probe | None, stage: str) -> str:
     forward, settings = spell_forward(case), case.settings
     calls = [
         (indices, spell_call(forward.function.parameters, case.calls[first]))
@@ -195,6 +233,10 @@ def _program(case: Case, probe: Probe | None) -> str:
         backward=_differentiated(case) if settings.backward else None,
         rebuilds=any("rebuild(" in line for _, lines in calls for line in lines),
         cuda=case.uses_cuda,
+        stage=stage,
+        dynamic=settings.dynamic,
+        strict=settings.strict_export,
+        aoti_options=f", inductor_configs={Expressions().value(settings.options)}" * bool(settings.options),
         result=probe.expression if probe else "outputs",
     )
 

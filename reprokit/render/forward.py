@@ -15,7 +15,7 @@ from reprokit.render.expressions import IN_PLACE, Expressions
 AUTOGRAD_FUNCTION = "torch.ops.higher_order.autograd_function_apply"
 RESERVED = frozenset(
     {*dir(builtins), *keyword.kwlist, "self", "torch", "operator", "math", "call", "rand_strided", "DATA"}
-    | {"Repro", "make_args", "run", "rebuild", "sys", "os", "compiled", "expected", "actual"}
+    | {"Repro", "make_args", "run", "rebuild", "sys", "os", "compiled", "expected", "actual", "exported"}
 )
 # Longer graphs free each value after its last use, as the user's program did. Short ones read better without.
 FREE_VALUES_ABOVE = 20

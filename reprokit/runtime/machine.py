@@ -11,9 +11,10 @@ from pathlib import Path
 from reprokit.errors import CannotTest
 from reprokit.execution.jobs import Machine
 from reprokit.store import Store, replacing
+from reprokit.tensors import Recorded
 
 OLDEST_TORCH = "2.11"
-_JOB_MODULES = ("fake_check", "load.runner", "read.prepare", "runtime.tracing", "runtime.whole_calls")
+_JOB_MODULES = ("fake.stage", "runtime.judges", "load.runner", "read.prepare", "runtime.tracing", "runtime.whole_calls")
 
 
 def preload(_: None) -> bool:
@@ -60,3 +61,10 @@ def save_data(job: tuple[Store, list[str], Path]) -> None:
     store, names, path = job
     with replacing(path) as file:
         torch.save({name: StoredData(store)[name] for name in names}, file)
+
+
+def scale_data(job: tuple[Store, list[tuple[Recorded, str]], float]) -> list[Recorded]:
+    from reprokit.runtime.snapshot import load, record
+
+    store, entries, factor = job
+    return [record(load(store, data.key, dtype) * factor, store) for data, dtype in entries]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import linecache
 import sys
@@ -111,6 +112,12 @@ class Program:
 
     def statement_at(self, line: int | None) -> int | None:
         return None if line is None else line - self.forward_code.co_firstlineno - 1
+
+    def running_statement(self) -> int | None:
+        frame = inspect.currentframe()
+        while frame and frame.f_code is not self.forward_code:
+            frame = frame.f_back
+        return self.statement_at(frame.f_lineno) if frame else None
 
     def describe(self, failure: RunFailed, stage: str, call: int) -> Divergence:
         divergence = exceptions.describe(failure.error, stage, call, failure.phase)

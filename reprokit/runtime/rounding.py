@@ -64,6 +64,15 @@ class Yardstick:
         if not drew_random_numbers or own_error.max() <= 30 * self.noise.max():
             self.exact, self.noise = exact, torch.maximum(self.noise, own_error)
 
+    def error_of(self, tensor: torch.Tensor) -> float:
+        """Against float64, or against eager where there is no such run. A NaN in the wrong place counts as 1."""
+        exact, got = self.expected if self.exact is None else self.exact, _comparable(tensor)
+        differs = ~_same(exact, got)
+        if not (exact.is_floating_point() and differs.any()):
+            return float(differs.sum()) / max(differs.numel(), 1)
+        scale = float(exact.abs().nan_to_num(0, 0, 0).max()) or 1.0
+        return float(((got - exact).abs() / scale).nan_to_num(1, 1).where(differs, 0).max())
+
 
 def judge(
     expected: torch.Tensor, actual: torch.Tensor, tolerance: Tolerance, yardstick: Yardstick | None = None

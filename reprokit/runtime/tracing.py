@@ -14,7 +14,7 @@ from reprokit.execution import channel
 from reprokit.execution.jobs import RecordJob, Running, StageJob, TraceJob, ValueInfo
 from reprokit.load.constants import to_data
 from reprokit.runtime.program import Program
-from reprokit.runtime.snapshot import Snapshots, dtype_name, unsupported_kind
+from reprokit.runtime.snapshot import Snapshots, device_name, dtype_name, unsupported_kind
 from reprokit.stages import retire_if_spoilt
 
 BeforeLine = Callable[[int, dict[str, Any]], None]
@@ -66,7 +66,16 @@ def _info(value: Any, operands: list[tuple[torch.Tensor, int]]) -> ValueInfo:
         return ValueInfo(False, mutates, None if value.is_nested else tuple(value.shape), dtype_name(value.dtype))
     storages = {compat.storage_id(operand) for operand, _ in operands if not unsupported_kind(operand)}
     is_view = compat.storage_id(value) in storages
-    return ValueInfo(True, mutates, tuple(value.shape), dtype_name(value.dtype), is_view=is_view)
+    return ValueInfo(
+        True,
+        mutates,
+        tuple(value.shape),
+        dtype_name(value.dtype),
+        True,
+        is_view,
+        device_name(value.device),
+        value.requires_grad,
+    )
 
 
 def record_values(job: RecordJob) -> dict[str, Any]:

@@ -1,0 +1,71 @@
+"""A model and its arguments in the caller's own process, run in place of a script."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from reprokit import compat
+from reprokit.errors import CannotTest
+from reprokit.execution import channel
+from reprokit.execution.lab import Lab
+from reprokit.load.ambient import Ambient
+from reprokit.load.events import Ended, ScriptJob
+from reprokit.load.interceptor import Interceptor
+from reprokit.load.project import Project
+from reprokit.load.runner import attempt
+from reprokit.runtime.observe import tensors_in
+
+
+@dataclass
+class LiveCall:
+    model: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    compile_options: dict[str, Any] = field(default_factory=dict)
+    predicate: Callable[..., Any] | None = None
+    _fresh: Any = None
+
+    def run(self, job: ScriptJob, lab: Lab, listener: Callable[[Any], None]) -> Ended:
+        compat.import_compiler()
+        self._fresh = self._fresh or lab.job("reprokit.load.ambient:fresh_process", None)
+        defaults, installed_path = self._fresh
+        interceptor = Interceptor(job, Project(installed_path), Ambient(defaults))
+        model, args, kwargs = self._copies()
+        with _left_as_it_was(job.options.seed), channel.heard_by(listener), interceptor.installed():
+            return attempt(job.target, lambda: torch.compile(model, **self.compile_options)(*args, **kwargs))
+
+    def _copies(self) -> tuple[Any, Any, Any]:
+        """Every run starts from the same state, and the caller's objects keep theirs."""
+        everything = (compat.uncompiled(self.model), self.args, self.kwargs)
+        # Autograd's intermediates refuse to be copied, and a copy would not have their history.
+        tensors = tensors_in("", everything).values()
+        memo = {id(t): copy.deepcopy(t.detach()).requires_grad_().clone() for t in tensors if not t.is_leaf}
+        try:
+            return copy.deepcopy(everything, memo)
+        except Exception as error:
+            raise CannotTest(f"the model and its arguments cannot be copied ({error}). Test it as a script.") from None
+
+
+@contextlib.contextmanager
+def _left_as_it_was(seed: int) -> Iterator[None]:
+    """Dynamo would skip code that it has compiled too often, and remember the sizes that it sees here."""
+    python_state = random.getstate()
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    torch.compiler.reset()
+    try:
+        with torch.random.fork_rng(devices=devices), compat.errors_surfaced():
+            random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+            if devices:
+                torch.cuda.manual_seed_all(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        torch.compiler.reset()

@@ -1,0 +1,101 @@
+"""`reprokit minify` and `reprokit render`: from a target to a verified repro."""
+
+from __future__ import annotations
+
+import threading
+import time
+from dataclasses import replace
+
+from reprokit.checking import lab_for, report_of
+from reprokit.classify import Diagnosis
+from reprokit.diagnose import diagnose
+from reprokit.errors import Cancelled, CannotTest
+from reprokit.execution.lab import Lab
+from reprokit.execution.pool import Pool
+from reprokit.load.target import Target
+from reprokit.options import Options
+from reprokit.outcome import EAGER, Divergence, Probe, is_compiling
+from reprokit.progress import Progress
+from reprokit.reduction import state
+from reprokit.reduction.explain import Explanation
+from reprokit.reduction.minification import Minification, Request
+from reprokit.reduction.output import Output, open_output
+from reprokit.reduction.shipping import Shipper, has_recorded_values, privacy_notes, write_documents
+from reprokit.report import Reduction, Report
+
+_PATIENCE = 8  # seconds spent on running a healthy case again: whoever minifies has seen it fail
+
+
+def minify(pool: Pool, target: Target, options: Options, request: Request, progress: Progress) -> Report:
+    start = time.monotonic()
+    with open_output(request.folder, resume=request.resume, force=request.force) as output:
+        if target.path.resolve() == output.repro.resolve():
+            raise CannotTest(f"{target.name} would be overwritten by its own repro. Choose another folder with -o.")
+        lab = lab_for(pool, target, options, output.state / "data")
+        same = state.identity(target.fingerprint, options, lab.machine.torch) if request.resume else None
+        diagnosis = state.load_start(output.state, same) if same else None
+        if diagnosis is None:
+            diagnosis = _diagnose_in_time(lab, target, request, progress)
+        if diagnosis.table.verdict and diagnosis.table.case:
+            state.save_start(output.state, state.identity(target.fingerprint, options, lab.machine.torch), diagnosis)
+        return minify_diagnosis(lab, output, diagnosis, request, progress, start)
+
+
+def minify_diagnosis(
+    lab: Lab, output: Output, diagnosis: Diagnosis, request: Request, progress: Progress, start: float | None = None
+) -> Report:
+    report, start = report_of(lab, diagnosis), start or time.monotonic()
+    if report.verdict and diagnosis.table.case:
+        Minification(lab, output, request, progress, report, start).run(
+            diagnosis.size or diagnosis.table.case.measure()
+        )
+    elif report.verdict:
+        report.error = (
+            "the failure shows only in the whole script, so no repro could be made. Report the script itself."
+        )
+    elif not report.compared:
+        report.error = "there is no CUDA device, so nothing can be compared. Use --device cpu, or a machine with a GPU."
+    elif not request.reduce and not report.error:
+        _render_healthy(lab, output, report)
+    report.seconds = time.monotonic() - start
+    if report.reduction:
+        write_documents(output, report)
+    if not (report.reduction and request.reduce) or report.reduction.complete:
+        output.discard_state()
+    return report
+
+
+def _diagnose_in_time(lab: Lab, target: Target, request: Request, progress: Progress) -> Diagnosis:
+    """Until there is a verdict there is nothing to write, so the time limit leaves this step a minute more."""
+    timer = threading.Timer((request.time_limit or 0) + 60, lab.stop.set)
+    timer.daemon = True
+    if request.time_limit is not None:
+        timer.start()
+    try:
+        return diagnose(lab, target, progress, every_stage=not request.reduce, patience=_PATIENCE * request.reduce)
+    except Cancelled:
+        raise CannotTest("the time limit passed before any divergence was found. Raise --time-limit.") from None
+    finally:
+        timer.cancel()
+
+
+def _render_healthy(lab: Lab, output: Output, report: Report) -> None:
+    """With no failure to show, the script compares the values of the last stage with eager's."""
+    assert report.table
+    case = report.table.case
+    stage = [outcome.stage for outcome in report.table.outcomes if outcome.status != "skipped"][-1]
+    if case is None or not is_compiling(stage):
+        raise CannotTest("nothing diverges, and there is no compiled graph to write out. Leave out --fake and --stage.")
+    case = replace(case, calls=case.calls[:1])
+    narrow = case.settings.autocast or any(tensor.dtype in ("float16", "bfloat16") for _, tensor in case.all_tensors())
+    tolerance = (lab.options.rtol or (5e-2 if narrow else 1e-3), lab.options.atol or (5e-2 if narrow else 1e-3))
+    nothing = Divergence(
+        stage, "values", "no divergence was seen when this was written", probe=Probe("outputs", tolerance)
+    )
+    shipper = Shipper(lab, output, lambda case: 0, False)
+    shipper.write(case, replace(nothing, aligned_rng=report.table.outcome(EAGER).uses_rng), Explanation(), None)
+    size = case.measure()
+    report.reduction = Reduction(
+        size, size, 0, 0, output.repro, output.repro.read_text(), has_recorded_values=has_recorded_values(case)
+    )
+    report.notes += privacy_notes(output, report.reduction)

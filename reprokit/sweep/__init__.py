@@ -1,0 +1,1 @@
+"""`reprokit sweep`: operators and their samples, in several layouts, down the stages."""
