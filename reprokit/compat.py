@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from torch.fx.experimental.sym_node import SymNode
 import contextlib
 import copy
 import functools
@@ -237,21 +238,20 @@ def has_unbacked_sizes(mode: Any) -> bool:
     return mode.shape_env is not None and bool(mode.shape_env.pending_fresh_unbacked_symbols)
 
 
-def watch_checks(mode: Any) -> set[int]:
-    """Fills with the positions of the guards that torch._check makes, which are meant."""
-    env, deliberate = mode.shape_env, set[int]()
-    if env is not None:
-        check = env.guard_or_defer_runtime_assert
+@contextlib.contextmanager
+def checks_noted(mode: Any, deliberate: set[int]) -> Iterator[None]:
+    """Adds the positions of the guards that torch._check makes, which are meant."""
+    check = SymNode.expect_true
 
-        def noted(*args: Any, **kwargs: Any) -> Any:
-            first = len(env.guards)
-            try:
-                return check(*args, **kwargs)
-            finally:
-                deliberate.update(range(first, len(env.guards)))
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        first = len(mode.shape_env.guards)
+        try:
+            return check(*args, **kwargs)
+        finally:
+            deliberate.update(range(first, len(mode.shape_env.guards)))
 
-        env.guard_or_defer_runtime_assert = noted
-    return deliberate
+    with mock.patch.object(SymNode, "expect_true", noted) if mode.shape_env is not None else contextlib.nullcontext():
+        yield
 
 
 def guards_of(mode: Any, without: set[int]) -> list[Any]:

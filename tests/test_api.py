@@ -70,7 +70,7 @@ def test_bad_calls():
         reprokit.check(torch.sin, torch.ones(2), fkae=True)
     with pytest.raises(TypeError, match="model is a int"):
         reprokit.check(3)
-    with pytest.raises(reprokit.CannotTest, match="no backend is registered"):
+    with pytest.raises(reprokit.CannotTest, match="Name a registered backend"):
         reprokit.check(torch.sin, torch.ones(2), backend="absent")
     with pytest.raises(reprokit.CannotTest, match="captured no graph"):
         reprokit.assert_consistent(lambda x: 1, torch.ones(2))

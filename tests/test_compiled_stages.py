@@ -67,8 +67,8 @@ def test_explain_finds_an_error_that_needs_fusion(user):
 
 
 def test_a_fault_that_needs_one_partitioner(user):
-    # Only the min-cut partitioner leaves the cosine of the gradient to be recomputed from the input.
-    source = (AOT % ("exp", "right", "wrong")).replace("(x * 2).exp()", "x.exp().cos()")
+    # Only the min-cut partitioner recomputes the exponential in the backward graph.
+    source = AOT % ("exp", "right", "wrong")
     assert user.check(source, stages=("mine",)).halves.partitioners_differ is True
 
 

@@ -10,7 +10,7 @@ from reprokit.classify import Classification
 from reprokit.execution.lab import Lab
 from reprokit.graph import Graph, Location, Namer, Node, Ref
 from reprokit.outcome import EAGER, Divergence, is_compiling
-from reprokit.reduction.cut import Infos, mutates
+from reprokit.reduction.cut import Infos, keep, mutates
 from reprokit.tensors import Filled, Tensor, contiguous_strides
 
 Measured = dict[str, tuple[float, float, bool]]  # by path: eager's error, the stage's, and whether it exceeds rounding
@@ -131,7 +131,29 @@ class _Looking:
             if name in zeros and (errors := measured.get(f"args[{index}].grad")):
                 row = _row(zeros[name][0], *errors)
                 rows[row.name] = max(rows.get(row.name, row), row, key=lambda r: (r.exceeds_rounding, r.stage_error))
-        return ErrorTable(self.verdict.stage, "gradients", list(rows.values()))
+        if any(row.exceeds_rounding for row in rows.values()):
+            return ErrorTable(self.verdict.stage, "gradients", list(rows.values()))
+        return self._from_each_op_on()
+
+    def _from_each_op_on(self) -> ErrorTable:
+        """The zeros have changed what is fused or saved. So start the graph at one op at a time."""
+        rows: dict[int, Row] = {}
+        order, low, high = list(self.case.graph.by_name), 0, len(self.nodes)
+        while low < high:
+            middle = (low + high) // 2 if rows else 0
+            node = self.nodes[middle]
+            rest = keep(self.case, order[order.index(node.name) :], self)
+            errors = max(self._measure(rest).values() if rest else [], key=lambda e: (e[2], e[1]), default=(0, 0, False))
+            rows[middle] = _row(node, *errors)
+            low, high = (middle + 1, high) if errors[2] else (low, middle)
+        note = "watching all gradients hides the error, so the graph was started at each of these ops in turn"
+        return ErrorTable(self.verdict.stage, "gradients", [rows[index] for index in sorted(rows, reverse=True)], note)
+
+    def values(self, case: Case) -> Infos:
+        return self.infos
+
+    def record(self, case: Case, wanted: dict[str, int]) -> list[dict[str, Any]] | None:
+        return self.lab.record_values(case, wanted)
 
 
 def _row(node: Node, eager_error: float, stage_error: float, exceeds: bool) -> Row:

@@ -21,10 +21,10 @@ class Halves:
     partitioners_differ: bool | None = None  # None where no graph is partitioned
 
     def __str__(self) -> str:
-        partitioners = {True: "; only one of", False: "; both of", None: ""}[self.partitioners_differ]
-        return f"the {self.at_fault} graph{partitioners}" + " the default and min-cut partitioners show it" * bool(
-            partitioners
-        )
+        if self.partitioners_differ is None:
+            return f"the {self.at_fault} graph"
+        which = "only one of the default and min-cut partitioners" if self.partitioners_differ else "either partitioner"
+        return f"the {self.at_fault} graph, with {which}"
 
 
 def changed(change: str) -> AbstractContextManager[None]:

@@ -30,25 +30,30 @@ def needless_guard(func: Any, real: Side, fake: Side, guards: list[Any]) -> tupl
     results = [leaf for leaf in compat.tree_leaves(fake.outputs) if torch.is_tensor(leaf)]
     for guard in (guard for guard in guards if guard.free_symbols <= sizes.keys()):
         specialises = guard.is_Equality and len(guard.free_symbols) == 1 and guard.lhs.is_Symbol
-        for other in _sizes_against(guard, sizes):
-            shapes = _real_shapes(func, real, pairs, other)
-            if shapes is None or len(shapes) != len(results):
-                continue
-            # A guard is needed where the result's shape follows another rule beyond it.
-            if specialises or shapes == [[_at(size, other) for size in result.shape] for result in results]:
-                condition = re.sub(r"\bs\d+\b", lambda m: {str(s): n for s, n in names.items()}[m[0]], str(guard))
-                changed = ", ".join(f"{names[s]} = {n}" for s, n in other.items() if n != sizes[s])
-                verb = "specialises" if specialises else "guards"
-                return verb, f"its fake {verb} on {condition}, though the real op also takes {changed}"
+        tried = ((other, _real_shapes(func, real, pairs, other)) for other in _sizes_against(guard, sizes))
+        taken = [(other, shapes) for other, shapes in tried if shapes is not None and len(shapes) == len(results)]
+        # A guard is needed where the result's shape follows another rule beyond it.
+        same_rule = all(shapes == [[_at(size, other) for size in r.shape] for r in results] for other, shapes in taken)
+        example = next((other for other, _ in taken if min(other.values()) > 1), None)  # 0 and 1 are always special
+        if example and (specialises or same_rule):
+            condition = _in_words(f"{guard.lhs} == {guard.rhs}" if specialises else str(guard), names)
+            changed = ", ".join(f"{names[symbol]} = {n}" for symbol, n in example.items() if n != sizes[symbol])
+            verb = "specialises" if specialises else "guards"
+            return verb, f"its fake {verb} on {condition}, though the real op also takes {changed}"
     return None
+
+
+def _in_words(text: str, names: dict[Any, str]) -> str:
+    by_text = {str(symbol): name for symbol, name in names.items()}
+    return re.sub(r"\w+", lambda word: by_text.get(word[0], word[0]), text)
 
 
 def _sizes_against(guard: Any, sizes: dict[Any, int]) -> Iterator[dict[Any, int]]:
     bounds = [abs(int(number)) for number in guard.atoms() if number.is_Integer]
     for symbol in sorted(guard.free_symbols, key=str):
         size = sizes[symbol]
-        nearby = [size + 1, 2 * size, size - 1, *(bound + step for bound in bounds for step in (1, 0, -1))]
-        for other in dict.fromkeys(value for value in nearby if 2 <= value <= _LARGEST_SIZE):
+        nearby = [size + 1, 2 * size, size - 1, 1, *(bound + step for bound in bounds for step in (1, 0, -1))]
+        for other in dict.fromkeys(value for value in nearby if 1 <= value <= _LARGEST_SIZE):
             with contextlib.suppress(TypeError, ZeroDivisionError):
                 if not guard.subs({**sizes, symbol: other}):
                     yield {**sizes, symbol: other}

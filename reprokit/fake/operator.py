@@ -18,6 +18,7 @@ from reprokit.runtime.observe import tensors_in
 
 _RESULTLESS = ("item", "__setitem__")  # worth running on fakes though they return no tensor
 _NO_IMPLEMENTATION = ("There was no fake impl registered", "there was no fake impl or Meta kernel registered")
+_READS_DATA = ("its data is not allocated yet", "Cannot access data pointer")  # as tensor_split does with indices
 _ABOUT_VALUES = ("LinAlgError", "_LinAlgError", "AcceleratorError", "IndexError")
 
 
@@ -110,10 +111,10 @@ class OperatorCheck:
         checked, fallback = self.checked, False
         while True:
             log, self.mode = _DispatchLog(), compat.fake_mode(fallback=fallback, shape_env=bool(self.how))
-            self.deliberate = compat.watch_checks(self.mode)
+            self.deliberate = set[int]()
             try:
                 args, kwargs = compat.to_fakes(self.mode, (self.args, self.kwargs), FakeRun.SYMBOLIC in self.how)
-                with _no_saved_tensor_hooks(), self.mode, log:
+                with _no_saved_tensor_hooks(), compat.checks_noted(self.mode, self.deliberate), self.mode, log:
                     return Side((args, kwargs), self.func(*args, **kwargs)), None
             except compat.DATA_DEPENDENT:
                 checked.unsupported = f"{log.name_for(self.func)} depends on data"
@@ -122,6 +123,9 @@ class OperatorCheck:
                 self.how = (FakeRun.UNBACKED,)  # all but the sizes that depend on data can still be compared
             except Exception as error:
                 lacking = log.raised_in or log.name_for(self.func)
+                if not self.is_custom and any(text in str(error) for text in _READS_DATA):
+                    checked.unsupported = f"{lacking} depends on data"
+                    return None, None
                 if isinstance(error, compat.NO_FAKE_KERNEL) and not self.is_custom:
                     if fallback:
                         checked.remark, checked.unsupported = None, f"{lacking} has no fake kernel"

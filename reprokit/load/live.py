@@ -19,7 +19,7 @@ from reprokit.load.ambient import Ambient
 from reprokit.load.events import Ended, ScriptJob
 from reprokit.load.interceptor import Interceptor
 from reprokit.load.project import Project
-from reprokit.load.runner import attempt
+from reprokit.load.runner import attempt, with_gradients
 from reprokit.runtime.observe import tensors_in
 
 
@@ -39,7 +39,12 @@ class LiveCall:
         interceptor = Interceptor(job, Project(installed_path), Ambient(defaults))
         model, args, kwargs = self._copies()
         with _left_as_it_was(job.options.seed), channel.heard_by(listener), interceptor.installed():
-            return attempt(job.target, lambda: torch.compile(model, **self.compile_options)(*args, **kwargs))
+
+            def call() -> None:
+                compiled = torch.compile(model, **self.compile_options)
+                (with_gradients(model, compiled) if job.options.backward else compiled)(*args, **kwargs)
+
+            return attempt(job.target, call)
 
     def _copies(self) -> tuple[Any, Any, Any]:
         """Every run starts from the same state, and the caller's objects keep theirs."""

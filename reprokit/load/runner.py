@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from reprokit.runtime.observe import tensors_in
 import os
 import random
 import re
@@ -64,7 +66,7 @@ def _run(job: ScriptJob, interceptor: Interceptor) -> Ended:
         in_eager = attempt(target, partial(drive, lambda model: model)).failure
         if not in_eager or in_eager.message != ended.failure.message:
             return ended
-    return attempt(target, partial(drive, _compiled)) if drive else ended
+    return attempt(target, partial(drive, partial(_compiled, job.options.backward))) if drive else ended
 
 
 def seed_everything(seed: int) -> None:
@@ -128,9 +130,24 @@ def _model_and_inputs(target: Target, made: Any) -> tuple[Any, Any]:
     return made[0], made[1] if len(made) == 2 else made[1:]
 
 
-def _compiled(model: Any) -> Any:
+def _compiled(backward: bool | None, model: Any) -> Any:
     already = hasattr(getattr(model, "forward", model), "stands_in") or compat.compiled_in_place(model)
-    return model if already else torch.compile(model)
+    compiled = model if already else torch.compile(model)
+    return with_gradients(model, compiled) if backward else compiled
+
+
+def with_gradients(model: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo leaves out the backward of an autograd.Function unless an input requires grad while it traces."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        tensors = tensors_in("", [model, args, kwargs]).values()
+        inputs = [] if any(t.requires_grad for t in tensors) else tensors_in("", [args, kwargs]).values()
+        for tensor in (tensor for tensor in inputs if tensor.is_floating_point()):
+            with contextlib.suppress(RuntimeError):  # not as a leaf, which the model could not change in place
+                tensor.mul_(tensor.new_ones(()).requires_grad_())
+        return compiled(*args, **kwargs)
+
+    return call
 
 
 def _call(compiler: Compiler, model: Any, inputs: Any) -> None:

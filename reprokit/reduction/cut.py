@@ -9,7 +9,7 @@ from typing import Any
 from reprokit.case import Case
 from reprokit.execution.jobs import ValueInfo
 from reprokit.graph import Graph, Namer, Node, Ref, names_in, substitute
-from reprokit.reduction.edit import Probes
+from reprokit.reduction.edit import Recorder
 from reprokit.render.expressions import IN_PLACE
 from reprokit.tensors import Tensor
 
@@ -70,7 +70,7 @@ def closure(graph: Graph, names: Collection[str], infos: Infos) -> frozenset[str
             return frozenset(kept)
 
 
-def keep(case: Case, kept: Collection[str], probes: Probes, bridges: Mapping[str, str] | None = None) -> Case | None:
+def keep(case: Case, kept: Collection[str], probes: Recorder, bridges: Mapping[str, str] | None = None) -> Case | None:
     """Values from dropped nodes become recorded inputs, unless `bridges` names a stand-in for them."""
     graph, infos = case.graph, probes.values(case)
     rewiring = {name: Ref(stand_in) for name, stand_in in (bridges or {}).items()}

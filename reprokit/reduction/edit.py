@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
@@ -40,15 +41,17 @@ class Edit:
     reseed: bool = False  # it must fail under another seed too, or luck would pass for irrelevance
 
 
-class Probes(Protocol):
-    """What passes may learn of a case from eager runs."""
-
-    store: Store
-
-    def values(self, case: Case) -> dict[str, ValueInfo]: ...
+class Recorder(Protocol):
+    def values(self, case: Case) -> Mapping[str, ValueInfo]: ...
 
     def record(self, case: Case, wanted: dict[str, int]) -> list[dict[str, Any]] | None:
         """For each call, each wanted value as it is before the line given."""
+
+
+class Probes(Recorder, Protocol):
+    """What passes may learn of a case from eager runs."""
+
+    store: Store
 
     def failing_line(self, case: Case) -> int | None:
         """Where eager fails, or None if it does not."""
