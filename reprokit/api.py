@@ -60,6 +60,7 @@ def minify(
     level: str = "torch",
     time_limit: float | None = None,
     resume: bool = False,
+    bisect: bool = False,
     progress: Progress | None = None,
     **options: Any,
 ) -> Report:
@@ -70,7 +71,7 @@ def minify(
     target, chosen = _prepared(model, args, kwargs, options)
     if resume and target.live:
         raise CannotTest("a run on a live model cannot be resumed. Pass the path of the repro that it has left.")
-    request = Request(_path(output), reduce, level, time_limit, resume, force)
+    request = Request(_path(output), reduce, level, time_limit, resume, force, bisect)
     with workers() as pool:
         return _unless_failed(run.minify(pool, target, chosen, request, progress or Progress()))
 

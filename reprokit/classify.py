@@ -56,6 +56,7 @@ class Diagnosis:
     size: dict[str, int] | None = None  # of the call's graph, where the case is only one function of it
     other_findings: list[Classification] = field(default_factory=list)
     cases: list[Case] = field(default_factory=list)  # the one with the verdict, or all that are still at hand
+    incomplete: str | None = None  # why the target stopped before its end
 
 
 def merged(tables: list[Classification]) -> Classification:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from torch.fx.experimental.sym_node import SymNode
 import contextlib
 import copy
 import functools
@@ -19,6 +18,7 @@ from unittest import mock
 import torch
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -399,6 +399,30 @@ def before_each_kernel_build(callback: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         GraphLowering._compile_to_module_lines = build
+
+
+@contextlib.contextmanager
+def compiler_steps(skips_step: Callable[[str, str], bool], skips_pattern: Callable[[str], bool]) -> Iterator[None]:
+    """Answer in CompilerBisector's place, which would keep its state in files, and for each pattern that matches."""
+    from torch._inductor import pattern_matcher
+    from torch._inductor.compiler_bisector import CompilerBisector
+
+    def disable_subsystem(backend: str, subsystem: str, debug_info: Callable[[], str] | None = None) -> bool:
+        return skips_step(subsystem, debug_info() if debug_info else subsystem)
+
+    def unless_skipped(apply: Callable[..., None]) -> Callable[..., None]:
+        def apply_pattern(entry: Any, *args: Any) -> None:
+            function = getattr(entry, "handler", None) or entry.extra_check
+            if not skips_pattern(getattr(entry, "pattern_name", None) or getattr(function, "__name__", "pattern")):
+                apply(entry, *args)
+
+        return apply_pattern
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(CompilerBisector, "disable_subsystem", disable_subsystem))
+        for kind in pattern_matcher.PatternEntry.__subclasses__():
+            stack.enter_context(mock.patch.object(kind, "apply", unless_skipped(kind.apply)))
+        yield
 
 
 # Dynamo

@@ -235,21 +235,26 @@ class _Examination:
         is_part = chosen and table.case and isinstance(table.case.program, Source)
         size = self._largest_graph(chosen[0][0]) if chosen and is_part else None
         cases = [shown.case for _, shown in ([chosen] if chosen else self.tables) if shown.case]
-        return Diagnosis(table, where, len(recording.calls), len(recording.graphs), notes, size, others, cases)
+        return Diagnosis(
+            table, where, len(recording.calls), len(recording.graphs), notes, size, others, cases, self._early_end()
+        )
 
     def _largest_graph(self, call: int) -> dict[str, int] | None:
         graphs = (graph for graph in self.recording.graphs.values() if graph.calls and isinstance(graph.template, Case))
         sizes = [graph.case().measure() for graph in graphs if any(number == call for number, _ in graph.positions)]
         return max(sizes, key=lambda size: size["ops"], default=None)
 
+    def _early_end(self) -> str | None:
+        ended = self.recording.ended
+        if not (ended and ended.failure):
+            return None
+        return f"the script ended early at {ended.where} ({ended.failure.message}); later calls were not tested"
+
     def _limits_of_a_clean_result(self) -> list[str]:
         ended, notes = self.recording.ended, []
         if ended is None:
             notes.append(f"calls after the first {len(self.recording.calls)} were not tested")
-        elif ended.failure:
-            notes.append(
-                f"the script ended early at {ended.where} ({ended.failure.message}); later calls were not tested"
-            )
+        notes += filter(None, [self._early_end()])
         if self.lab.options.backward is None and not any(call.backward for call in self.recording.calls):
             notes.append("the target runs no backward pass, so gradients were not tested; --backward adds one")
         return notes

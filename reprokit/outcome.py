@@ -84,6 +84,11 @@ class Divergence:
         """Whether a repro has a way to see it. A fake mismatch inside a graph may not reach the outputs."""
         return self.kind in ("crash", "timeout") or self.stage == PREDICATE or bool(self.probe or self.marker)
 
+    def is_loosely(self, other: Divergence) -> bool:
+        """Across commits and versions, frames and wording move, and a crash may die of another signal."""
+        same_exception = self.kind == "crash" or self.exception == other.exception
+        return (self.stage, self.kind) == (other.stage, other.kind) and same_exception
+
     def matches(self, pattern: str | None) -> bool:
         return pattern is None or re.search(pattern, f"{self.message}\n{self.detail}") is not None
 

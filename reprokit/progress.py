@@ -13,5 +13,8 @@ class Progress:
     def counting(self, done: int, total: int, text: str) -> None:
         """Of a known amount of work, this much is done."""
 
+    def announce(self, text: str) -> None:
+        """Something that the user should read before the run goes on."""
+
     def target_output(self, line: str) -> None:
         """The user's script has printed a line."""

@@ -46,6 +46,8 @@ class Report:
     notes: list[str] = field(default_factory=list)
     machine: Machine | None = None
     reduction: Reduction | None = None
+    culprit: str | None = None  # the compiler's step at fault
+    workaround: str | None = None
     halves: Halves | None = None
     errors: ErrorTable | None = None
     seconds: float = 0.0
@@ -133,6 +135,8 @@ class Report:
                 "queries": reduction.queries,
                 "graph_queries": reduction.graph_queries,
                 "timing": {name: round(seconds, 1) for name, seconds in reduction.timing.items()},
+                "culprit": self.culprit,
+                "workaround": self.workaround,
                 "verified": reduction.verified,
                 "complete": reduction.complete,
                 "repro": str(reduction.repro),

@@ -80,6 +80,9 @@ class TerminalProgress(Progress):
         if filled != 20 * (done - 1) // total:
             self.step(self._text)
 
+    def announce(self, text: str) -> None:
+        self._console.print(Text(text), soft_wrap=True)
+
     def target_output(self, line: str) -> None:
         if self._live:
             self._console.print(Text.from_ansi(line.rstrip("\n")), soft_wrap=True)
@@ -112,6 +115,9 @@ def show(report: Report, console: Console | None = None) -> None:
         say("Verdict:", "none: fake tensors were propagated, and nothing real was compared", "bold yellow")
     elif report.table and not report.findings:
         say("Verdict:", f"no divergence in {report.graphs} graph(s) over {report.calls} call(s)", "bold green")
+    for label, text in (("Culprit:", report.culprit), ("Workaround:", report.workaround)):
+        if text:
+            say(label, text)
     if cause := report.likely_cause:
         say("Likely cause:", cause.message)
     shown = [outcome.divergence for outcome in report.stages]

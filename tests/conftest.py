@@ -77,7 +77,9 @@ class User:
 
     def minify_file(self, spec, folder="out", progress=None, **given):
         request = {
-            name: given.pop(name) for name in ("reduce", "level", "time_limit", "resume", "force") if name in given
+            name: given.pop(name)
+            for name in ("reduce", "level", "time_limit", "resume", "force", "bisect")
+            if name in given
         }
         target = read_target(spec, trust=given.get("trust", False))
         return minify(self.pool, target, Options(**given), Request(Path(folder), **request), progress or Progress())

@@ -143,7 +143,9 @@ class _Looking:
             middle = (low + high) // 2 if rows else 0
             node = self.nodes[middle]
             rest = keep(self.case, order[order.index(node.name) :], self)
-            errors = max(self._measure(rest).values() if rest else [], key=lambda e: (e[2], e[1]), default=(0, 0, False))
+            errors = max(
+                self._measure(rest).values() if rest else [], key=lambda e: (e[2], e[1]), default=(0, 0, False)
+            )
             rows[middle] = _row(node, *errors)
             low, high = (middle + 1, high) if errors[2] else (low, middle)
         note = "watching all gradients hides the error, so the graph was started at each of these ops in turn"

@@ -12,7 +12,8 @@ from click import option
 
 import reprokit
 from reprokit.cli import parameters
-from reprokit.cli.parameters import COUNT, PATH, POSITIVE, flag
+from reprokit.cli.bisecting import bisect
+from reprokit.cli.parameters import COUNT, PATH, POSITIVE, WithScriptArguments, flag
 
 NO_DIVERGENCE, DIVERGES, NOTHING_TO_MINIFY = 0, 1, 3
 
@@ -31,28 +32,34 @@ def main() -> None:
     """
 
 
-@main.command()
-@parameters.target
+main.add_command(bisect)
+
+
+@main.command(cls=WithScriptArguments)
+@click.argument("specs", nargs=-1, required=True, metavar="TARGET...")
+@parameters.listing
+@parameters.on_a_target
 @option("--expect", type=PATH, metavar="REPORT.json", help="Exit 125 if it fails in another way.")
 @flag("--explain", help="Show where along the graph the error first exceeds rounding.")
 @option("--dump-graphs", type=PATH, metavar="DIR", help="Save each stage's graphs, kernels and logs.")
+@option("--junit", type=PATH, metavar="FILE", help="Write the results as JUnit XML.")
 def check(**given: Any) -> None:
-    """Say which stage diverges from eager, and how.
+    """Say which stage diverges from eager, and how. A folder stands for the repros in it.
 
-    Exits 0 if none does, 1 if one does, and 125 if TARGET cannot be tested.
+    Exits 1 if a target diverges, else 125 if one cannot be tested, else 0.
     """
-    from reprokit.cli.running import on_target
+    from reprokit.cli.checking import check_targets
 
-    own = _taken(given, "expect", "explain", "dump_graphs")
-    on_target(reprokit.check, lambda report: DIVERGES if report.verdict else NO_DIVERGENCE, own, **given)
+    check_targets(own=_taken(given, "expect", "explain", "dump_graphs"), **given)
 
 
-@main.command()
+@main.command(cls=WithScriptArguments)
 @parameters.target
 @parameters.writing
 @option("--level", type=click.Choice(["torch", "aten"]), default="torch", help="aten: go on in the ATen graph.")
 @option("--time-limit", type=POSITIVE, metavar="SECONDS", help="Then verify the best repro so far, and stop.")
 @flag("--resume", help="Go on with an unfinished run.")
+@flag("--bisect", help="Also find the compiler pass at fault, and a workaround.")
 def minify(**given: Any) -> None:
     """Write the smallest repro.py that fails the same way.
 
@@ -60,11 +67,11 @@ def minify(**given: Any) -> None:
     """
     from reprokit.cli.running import on_target
 
-    own = _taken(given, "output", "force", "level", "time_limit", "resume")
+    own = _taken(given, "output", "force", "level", "time_limit", "resume", "bisect")
     on_target(reprokit.minify, lambda report: 0 if report.verdict else NOTHING_TO_MINIFY, own, **given)
 
 
-@main.command()
+@main.command(cls=WithScriptArguments)
 @parameters.target
 @parameters.writing
 def render(**given: Any) -> None:

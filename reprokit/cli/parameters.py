@@ -47,6 +47,19 @@ def _inputs(context: click.Context, parameter: click.Parameter, values: tuple[st
     return values
 
 
+class WithScriptArguments(click.Command):
+    """What follows -- is the script's, and reaches the command as `arguments`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        cut = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:cut])
+        ctx.params["arguments"] = tuple(args[cut + 1 :])
+        return rest
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- SCRIPT ARGUMENTS]"]
+
+
 def combined(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def apply(command: Any) -> Any:
         for decorator in reversed(decorators):
@@ -92,12 +105,8 @@ on_a_target = combined(
     option("--input", "inputs", multiple=True, metavar="NAME=f32[4,8]", callback=_inputs, help="An input's shape."),
     as_json,
 )
-target = combined(
-    click.argument("target"),
-    click.argument("arguments", nargs=-1, metavar="[-- SCRIPT ARGUMENTS]"),
-    flag("--list", "only_list", help="List the printed graphs in TARGET, and stop."),
-    on_a_target,
-)
+listing = flag("--list", "only_list", help="List the printed graphs in TARGET, and stop.")
+target = combined(click.argument("target"), listing, on_a_target)
 writing = combined(
     option("-o", "--output", type=PATH, metavar="DIR", help="Default: a new reprokit_out folder."),
     flag("--force", help="Replace an earlier run's files in DIR."),

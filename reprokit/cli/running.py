@@ -85,8 +85,12 @@ def on_target(
 ) -> NoReturn:
     checked_options(options)
     if only_list:
-        execute(lambda _: _Overview(overview(read_target(target, arguments, options["trust"]))), lambda _: 0, as_json)
+        list_graphs(target, options["trust"], as_json)
     execute(lambda progress: function(target, arguments, progress=progress, **own, **options), status_of, as_json)
+
+
+def list_graphs(target: str, trust: bool, as_json: bool) -> NoReturn:
+    execute(lambda _: _Overview(overview(read_target(target, (), trust))), lambda _: 0, as_json)
 
 
 class _Overview:

@@ -44,7 +44,9 @@ class _Nursery:
         self._pool = pool
         self._log = pool.scratch / f"nursery-{id(self)}.log"
         with self._log.open("ab") as log:
-            self._cold = pool.adopt(Worker.spawn(worker_environment(env), pool.scratch, log.fileno()))
+            self._cold = pool.adopt(
+                Worker.spawn(worker_environment(env) | pool.environment, pool.scratch, log.fileno(), pool.python)
+            )
         self._has_gpu = in_background(lambda: self._cold.call("reprokit.runtime.machine:preload", None))
         self._warm: Future[Worker] | None = None
 
@@ -78,7 +80,10 @@ class _Nursery:
 
 
 class Pool:
-    def __init__(self) -> None:
+    """Its workers run `python`, with `environment` added to the user's."""
+
+    def __init__(self, environment: dict[str, str] | None = None, python: Path | None = None) -> None:
+        self.environment, self.python = environment or {}, python
         self.scratch = Path(tempfile.mkdtemp(prefix="reprokit-"))
         self.closed = False
         self.interrupted = False  # set from a signal handler: whoever waits for a query stops waiting

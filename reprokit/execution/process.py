@@ -65,10 +65,19 @@ class Worker:
             self._process = launch(far_jobs.fileno(), far_status.fileno())
 
     @classmethod
-    def spawn(cls, environment: dict[str, str], scratch: Path, output: int) -> Worker:
+    def spawn(cls, environment: dict[str, str], scratch: Path, output: int, python: Path | None = None) -> Worker:
         def launch(jobs: int, status: int) -> subprocess.Popen[bytes]:
             home = Path(reprokit.__file__).parent.parent
-            command = [sys.executable, "-u", "-c", _BOOTSTRAP, str(jobs), str(status), str(scratch), str(home)]
+            command = [
+                str(python or sys.executable),
+                "-u",
+                "-c",
+                _BOOTSTRAP,
+                str(jobs),
+                str(status),
+                str(scratch),
+                str(home),
+            ]
             return subprocess.Popen(
                 command,
                 env=environment,

@@ -24,6 +24,10 @@ class PlainRun:
     status: int | None  # None if it did not end in time
     output: str
 
+    @property
+    def last_line(self) -> str:
+        return self.output.strip().rpartition("\n")[2][:200]
+
     def shows(self, failure: Divergence) -> bool:
         if failure.kind == "crash" and self.status:
             ended = Divergence(failure.stage, "crash", "", exception=Died(self.status, None).cause)

@@ -21,7 +21,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from reprokit.errors import CannotTest
-from reprokit.execution import channel
+from reprokit.execution import channel, redirect
 
 FORK = "fork"
 
@@ -33,6 +33,7 @@ def main() -> NoReturn:
     # leave behind when they are killed goes to a folder that is removed.
     tempfile.gettempdir()
     os.environ["TMPDIR"] = sys.argv[3]
+    redirect.install()
     _monitor(jobs, status)
 
 

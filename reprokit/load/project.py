@@ -190,6 +190,8 @@ class Project:
         try:
             specs = (finder.find_spec(top, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
             spec = next(filter(None, specs), None)
+        except ImportError:
+            spec = None
         finally:
             sys.path = current
         return spec is not None and spec.origin == getattr(sys.modules[top].__spec__, "origin", None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from reprokit.runtime.observe import tensors_in
 import os
 import random
 import re
@@ -25,6 +24,7 @@ from reprokit.load.site import import_modules
 from reprokit.load.target import Target
 from reprokit.outcome import EAGER
 from reprokit.runtime import exceptions
+from reprokit.runtime.observe import tensors_in
 
 Compiler = Callable[[Any], Any]
 

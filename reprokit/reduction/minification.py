@@ -9,6 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from reprokit.analysis.halves import halves_of
+from reprokit.bisect.history import reporting
+from reprokit.bisect.passes import PassSearch
+from reprokit.bisect.result import BisectReport
 from reprokit.classify import Classification, classify
 from reprokit.errors import Cancelled, CannotTest, Unsupported
 from reprokit.execution.lab import Lab
@@ -36,6 +39,7 @@ class Request:
     time_limit: float | None = None
     resume: bool = False
     force: bool = False
+    bisect: bool = False
 
 
 class Minification:
@@ -52,6 +56,7 @@ class Minification:
         self.complete = False
         self.timing = {"diagnosis": time.monotonic() - start}
         self._written: tuple[int, ...] | None = None
+        self.original = report.table.case
         lab.use_all_gpus(report.table.case)
         self._pin(self._made_renderable(report.table))
 
@@ -95,6 +100,8 @@ class Minification:
                 self._reduce_in_time()
                 self.timing["reduction"] = time.monotonic() - start
             self._finish()
+            if self.request.bisect and not self.report.error:
+                self._bisect()
         except KeyboardInterrupt:
             self.report.interrupted = True
             self._keep_on_disk()
@@ -206,6 +213,17 @@ class Minification:
         self.report.error = (
             f"no repro could be verified: {self.shipper.problem}. The attempt is in {self.report.reduction.repro}."
         )
+
+    def _bisect(self) -> None:
+        found, lab = BisectReport(), self.lab
+        assert self.report.table
+        if self.rate:
+            lab = replace(lab, options=replace(lab.options, repeat=attempts_for(self.rate)))
+        with reporting(found):  # the repro is verified, whatever happens here
+            PassSearch(lab, self.report.table, self.original, found, self.progress).run()
+        self.report.culprit, self.report.workaround = found.culprit, found.workaround
+        self.report.notes += [f"no pass was blamed: {found.error}"] if found.error else found.notes
+        self.report.notes += [f"the step at fault is one of: {', '.join(found.range)}"] * (len(found.range) > 1)
 
     def _final_table(self, step: Step) -> Classification:
         assert step.failure

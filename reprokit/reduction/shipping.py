@@ -88,8 +88,7 @@ class Shipper:
         return bool(shown) or self._refuse("it does not show the failure under plain python", runs[0]), rate
 
     def _refuse(self, reason: str, run: PlainRun) -> bool:
-        last_line = run.output.strip().rpartition("\n")[2][:200]
-        self.problem = f"{reason} (status {run.status}{': ' * bool(last_line)}{last_line})"
+        self.problem = f"{reason} (status {run.status}{': ' * bool(run.last_line)}{run.last_line})"
         return False
 
 

@@ -68,3 +68,10 @@ def scale_data(job: tuple[Store, list[tuple[Recorded, str]], float]) -> list[Rec
 
     store, entries, factor = job
     return [record(load(store, data.key, dtype) * factor, store) for data, dtype in entries]
+
+
+def differing_config(wanted: dict[str, object]) -> set[str]:
+    """The settings that this torch has, with another value than the wanted one."""
+    from reprokit import compat
+
+    return {key for key, value in wanted.items() if compat.has_config(key) and compat.config_value(key) != value}

@@ -1,0 +1,168 @@
+"""`reprokit bisect passes`: the step of the compiler without which the failure goes away, and a setting that does it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from reprokit.bisect import switches
+from reprokit.bisect.hooks import Step
+from reprokit.bisect.result import BisectReport, Tested
+from reprokit.bisect.search import Mark, in_a_row, search
+from reprokit.bisect.switches import Switch, switched
+from reprokit.case import Case
+from reprokit.classify import Classification
+from reprokit.errors import CannotTest, Unsupported
+from reprokit.execution.lab import Ask, Lab
+from reprokit.outcome import BUILTIN_STAGES, DYNAMO, EAGER, EXPORT, INDUCTOR, is_compiling
+from reprokit.progress import Progress
+
+Item = TypeVar("Item", Step, Switch)
+_ONE_BY_ONE = 16
+
+
+class PassSearch:
+    """`original` is the case on which a workaround must work, if `table` is of a smaller one."""
+
+    def __init__(
+        self, lab: Lab, table: Classification, original: Case, report: BisectReport, progress: Progress
+    ) -> None:
+        assert table.case and table.verdict
+        self.lab, self.case, self.failure, self.original = lab, table.case, table.verdict, original
+        self.eager, self.report, self.progress = table.outcome(EAGER), report, progress
+        self.steps: list[Step] = []
+        self._marks: dict[frozenset[Any], Mark] = {}
+
+    def run(self) -> None:
+        stage, self.report.failure = self.failure.stage, self.failure
+        if not is_compiling(stage) or stage in (DYNAMO, EXPORT):
+            raise CannotTest(f"it diverges at the stage {stage}, which has no passes. `reprokit minify` finds its ops.")
+        if self._mark([], "nothing") is not Mark.BAD:
+            raise CannotTest("it does not fail again. For a failure that shows only sometimes, pass --repeat N.")
+        uses_inductor = stage == INDUCTOR or any(step.subsystem == "lowerings" for step in self.steps)
+        candidates = self._in_inductor() if uses_inductor or stage not in BUILTIN_STAGES else []
+        if not (self.report.culprit or self.report.range):
+            candidates = self._in_aot_autograd(uses_inductor)
+        if not (self.report.culprit or self.report.range):
+            self.report.range = [stage]
+            self.report.notes.append(f"no step or setting of {stage} that can be turned off makes it go away")
+        self.report.workaround = next(filter(None, map(self._as_workaround, candidates)), None)
+
+    def _in_inductor(self) -> list[Switch | Step]:
+        """Returns what may serve as a workaround."""
+        passes = [step for step in self.steps if step.subsystem.endswith("_passes")]
+        patterns = [step for step in passes if step.inside]
+        lowerings, graphs = (self._of(subsystem) for subsystem in ("lowerings", "cudagraphs"))
+        if not (passes or lowerings):
+            return []
+        settings, generating = self._known(switches.BEFORE_LOWERINGS), self._known(switches.CODE_GENERATION)
+        groups = {"patterns": patterns, "passes": [step for step in passes if not step.inside]}
+        self._mark_all({**groups, "layout and precision settings": settings, "cudagraphs": graphs})
+        for name, steps in groups.items():
+            if step := self._blame(steps, name):
+                return [*switches.for_a_pass(step.subsystem, step.inside or step.item, bool(step.inside))]
+        if setting := self._blame(settings, "layout and precision settings"):
+            return [setting]
+        if step := self._blame(graphs, "cudagraphs"):
+            return [step]
+        self._mark_all({"lowerings": lowerings, "code generation settings": generating})
+        self._blame(lowerings, "lowerings")
+        return [*filter(None, [self._blame(generating, "code generation settings")])]
+
+    def _in_aot_autograd(self, uses_inductor: bool) -> list[Switch | Step]:
+        if setting := self._blame(self._known(switches.AOT_AUTOGRAD), "AOTAutograd settings"):
+            return [setting]
+        # Under Inductor, leaving one out only takes its ops away from the lowerings: the stage before had them all.
+        if not uses_inductor:
+            self._blame(self._of("decomposition"), "decompositions")
+        return []
+
+    def _of(self, subsystem: str) -> list[Step]:
+        return [step for step in self.steps if step.subsystem == subsystem]
+
+    def _known(self, candidates: list[Switch]) -> list[Switch]:
+        useful = self.lab.job("reprokit.runtime.machine:differing_config", {s.key: s.value for s in candidates})
+        return [
+            switch
+            for switch in candidates
+            if switch.key in useful or any(switch.key in s.text for s in self.case.setup)
+        ]
+
+    def _blame(self, items: Sequence[Item], name: str) -> Item | None:
+        """Point k of the search has the first k items as they are, and the rest turned off."""
+        mark = self._mark(items, f"all {name}") if items else Mark.BAD
+        found: Sequence[Item] = ()
+        if mark is Mark.GOOD:
+            points = search(in_a_row(range(1, len(items) + 1)), lambda k: self._mark(items[k:], _span(items[k:])))
+            found = [items[k - 1] for k in points.points]
+        if mark is Mark.SKIP or len(found) > 1:  # some are needed for any compilation
+            alone = (item for item in (found or items)[:_ONE_BY_ONE] if self._mark([item], str(item)) is Mark.GOOD)
+            found = [*filter(None, [next(alone, None)])] or found
+        if found and not (self.report.culprit or self.report.range):
+            names = [_as_culprit(item) for item in found]
+            self.report.culprit, self.report.range = (names[0], []) if len(names) == 1 else (None, names)
+        return found[0] if len(found) == 1 else None
+
+    def _mark_all(self, groups: dict[str, Sequence[Any]]) -> None:
+        with ThreadPoolExecutor(self.lab.jobs_for(self.case)) as threads:
+            list(threads.map(lambda name: self._mark(groups[name], f"all {name}"), filter(groups.get, groups)))
+
+    def _mark(self, items: Sequence[Step | Switch], name: str) -> Mark:
+        if frozenset(items) not in self._marks:
+            self.progress.step(f"compiling without {name}")
+            case = switched(self.case, [item for item in items if isinstance(item, Switch)])
+            steps = frozenset(item for item in items if isinstance(item, Step))
+            tested = self._test(case, f"without {name}", steps, self._note_step if not items else lambda event: None)
+            self._marks[frozenset(items)] = tested.mark
+        return self._marks[frozenset(items)]
+
+    def _note_step(self, event: Any) -> None:
+        self.steps += [event] * (isinstance(event, Step) and event not in self.steps)
+
+    def _test(self, case: Case, name: str, steps: frozenset[Step], on_event: Callable[[Any], None]) -> Tested:
+        found, problem = None, ""
+        for trial in range(self.lab.options.repeat or 1):
+            ask = Ask(
+                fresh=trial > 0 or self.failure.kind == "crash",
+                around=("reprokit.bisect.hooks:without", steps),
+                on_event=on_event,
+            )
+            try:
+                found = self.lab.run(case, self.failure.stage, self.eager, ask).divergence
+            except Unsupported as error:
+                problem = str(error)
+            if found or problem:
+                break
+        is_same = found and found.is_loosely(self.failure) and found.matches(self.lab.options.match)
+        detail = problem or (f"{found.label}: {found.message}" if found and not is_same else "")
+        self.report.tested.append(Tested(name, Mark.BAD if is_same else Mark.SKIP if detail else Mark.GOOD, detail))
+        return self.report.tested[-1]
+
+    def _as_workaround(self, candidate: Switch | Step) -> str | None:
+        """Tested as the user would apply it: a setting, on the whole case, with no hook in the way."""
+        if isinstance(candidate, Step):
+            mode = "max-autotune-no-cudagraphs" if self.original.settings.mode == "max-autotune" else None
+            off = [Switch("torch._inductor.config.triton.cudagraphs", False)]
+            text = f"torch.compile(..., mode={mode or 'default'!r})" if self.original.settings.mode else str(off[0])
+            case = switched(self.original.with_settings(mode=mode), off)
+        else:
+            text, case = str(candidate), switched(self.original, [candidate])
+        self.progress.step(f"trying {text} on the original case")
+        try:
+            eager = self.lab.run(case, EAGER)
+            runs = (
+                self.lab.run(case, self.failure.stage, eager, Ask(fresh=n > 0))
+                for n in range(self.lab.options.repeat or 1)
+            )
+            return None if any(outcome.divergences for outcome in runs) else text
+        except Unsupported:  # this torch has no such setting
+            return None
+
+
+def _as_culprit(item: Step | Switch) -> str:
+    return str(item) if isinstance(item, Step) else f"config: {item.key.partition('.config.')[2]}"
+
+
+def _span(items: Sequence[Step | Switch]) -> str:
+    return _as_culprit(items[0]) + f" and the {len(items) - 1} after it" * (len(items) > 1)
