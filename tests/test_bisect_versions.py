@@ -64,7 +64,7 @@ def run(user, monkeypatch):
 
 def test_versions_are_in_the_order_of_their_release():
     ordered = ["2.9.1+cpu", "2.10.0.dev20250101", "2.10.0a0+git1", "2.10.0rc2", "2.10", "2.10.1"]
-    assert sorted(reversed(ordered), key=version_key) == ordered
+    assert sorted(set(ordered), key=version_key) == ordered
 
 
 def test_the_first_bad_release_and_the_fix(run, user):

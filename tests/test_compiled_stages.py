@@ -67,8 +67,8 @@ def test_explain_finds_an_error_that_needs_fusion(user):
 
 
 def test_a_fault_that_needs_one_partitioner(user):
-    # Only the min-cut partitioner recomputes the exponential in the backward graph.
-    source = AOT % ("exp", "right", "wrong")
+    spoils = "lambda *args, **how: [(graph, wrong(graph, ()))[0] for graph in min_cut(*args, **how)]"
+    source = (AOT % ("cos", "right", "right")).replace("partition_fn=min_cut", f"partition_fn={spoils}")
     assert user.check(source, stages=("mine",)).halves.partitioners_differ is True
 
 

@@ -1,4 +1,4 @@
-"""`reprokit bisect passes`: the step of the compiler without which the failure goes away, and a setting that does it."""
+"""`reprokit bisect passes`: the compiler's step without which the failure goes away, and a workaround."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from reprokit.outcome import BUILTIN_STAGES, DYNAMO, EAGER, EXPORT, INDUCTOR, is
 from reprokit.progress import Progress
 
 Item = TypeVar("Item", Step, Switch)
-_ONE_BY_ONE = 16
+_ONE_BY_ONE = 40
 
 
 class PassSearch:
@@ -57,15 +57,16 @@ class PassSearch:
         if not (passes or lowerings):
             return []
         settings, generating = self._known(switches.BEFORE_LOWERINGS), self._known(switches.CODE_GENERATION)
-        groups = {"patterns": patterns, "passes": [step for step in passes if not step.inside]}
-        self._mark_all({**groups, "layout and precision settings": settings, "cudagraphs": graphs})
-        for name, steps in groups.items():
-            if step := self._blame(steps, name):
-                return [*switches.for_a_pass(step.subsystem, step.inside or step.item, bool(step.inside))]
-        if setting := self._blame(settings, "layout and precision settings"):
-            return [setting]
-        if step := self._blame(graphs, "cudagraphs"):
-            return [step]
+        groups: dict[str, Sequence[Any]] = {"patterns": patterns, "passes": [s for s in passes if not s.inside]}
+        groups |= {"layout and precision settings": settings, "cudagraphs": graphs}
+        self._mark_all(groups)
+        # Some passes cannot be left out, and then each is tried alone. That is slow, so it waits for the other clues.
+        for wanted in (Mark.GOOD, Mark.SKIP):
+            for name, items in groups.items():
+                if items and self._mark(items, f"all {name}") is wanted and (found := self._blame(items, name)):
+                    if isinstance(found, Step) and found.subsystem != "cudagraphs":
+                        return [*switches.for_a_pass(found.subsystem, found.inside or found.item, bool(found.inside))]
+                    return [found]
         self._mark_all({"lowerings": lowerings, "code generation settings": generating})
         self._blame(lowerings, "lowerings")
         return [*filter(None, [self._blame(generating, "code generation settings")])]
@@ -97,8 +98,8 @@ class PassSearch:
             points = search(in_a_row(range(1, len(items) + 1)), lambda k: self._mark(items[k:], _span(items[k:])))
             found = [items[k - 1] for k in points.points]
         if mark is Mark.SKIP or len(found) > 1:  # some are needed for any compilation
-            alone = (item for item in (found or items)[:_ONE_BY_ONE] if self._mark([item], str(item)) is Mark.GOOD)
-            found = [*filter(None, [next(alone, None)])] or found
+            suspects = (found or items)[:_ONE_BY_ONE]
+            found = next(([item] for item in suspects if self._mark([item], _as_culprit(item)) is Mark.GOOD), found)
         if found and not (self.report.culprit or self.report.range):
             names = [_as_culprit(item) for item in found]
             self.report.culprit, self.report.range = (names[0], []) if len(names) == 1 else (None, names)
@@ -122,9 +123,10 @@ class PassSearch:
 
     def _test(self, case: Case, name: str, steps: frozenset[Step], on_event: Callable[[Any], None]) -> Tested:
         found, problem = None, ""
+        depends_on_the_process = self.failure.kind == "crash" or "CUDA error" in self.failure.message
         for trial in range(self.lab.options.repeat or 1):
             ask = Ask(
-                fresh=trial > 0 or self.failure.kind == "crash",
+                fresh=trial > 0 or depends_on_the_process,
                 around=("reprokit.bisect.hooks:without", steps),
                 on_event=on_event,
             )
