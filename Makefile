@@ -1,6 +1,7 @@
 PYTHON ?= python3
-VENV ?= .venv
-CONSTRAINTS ?= constraints.txt
+# `make test TORCH=x.y.z` uses that release, in an environment of its own.
+VENV ?= .venv$(if $(TORCH),-$(TORCH))
+CONSTRAINTS ?= $(if $(TORCH),/dev/null,constraints.txt)
 BIN := $(VENV)/bin
 # Named after the pins, so that other pins install again.
 INSTALLED := $(VENV)/.installed-$(firstword $(shell cksum < "$(CONSTRAINTS)"))
@@ -23,6 +24,6 @@ benchmark: $(INSTALLED)
 
 $(INSTALLED): setup.cfg pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -c "$(CONSTRAINTS)" -e ".[dev,sweep]"
+	$(BIN)/python -m pip install -c "$(CONSTRAINTS)" -e ".[dev,sweep]" $(if $(TORCH),"torch==$(TORCH)")
 	rm -f $(VENV)/.installed-*
 	touch $@

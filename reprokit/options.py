@@ -21,6 +21,7 @@ class Options:
     seed: int = 0
     jobs: int | None = None
     timeout: float | None = None
+    memory_limit: int | None = None  # bytes
     match: str | None = None
     repeat: int | None = None
     max_calls: int | None = None

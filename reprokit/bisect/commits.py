@@ -124,6 +124,8 @@ class _Tester:
         path = self.checkout.folder / self.script
         if not path.exists():  # it was committed later
             return replace(target, path=self.spare if self.checkout.in_place else target.path, name=str(path), cwd=cwd)
+        if target.module:
+            return replace(target, path=path, cwd=cwd)
         spec = str(path) + f":{target.factory}" * bool(target.factory)
         return replace(read_target(spec, target.arguments, self.options.trust), cwd=cwd)
 

@@ -60,6 +60,10 @@ class PassSearch:
         groups: dict[str, Sequence[Any]] = {"patterns": patterns, "passes": [s for s in passes if not s.inside]}
         groups |= {"layout and precision settings": settings, "cudagraphs": graphs}
         self._mark_all(groups)
+        # Where a pattern is left out, a similar one may match in its place.
+        while later := [step for step in self.steps if step.inside and step not in patterns]:
+            patterns += later
+            self._mark(patterns, f"all {len(patterns)} patterns")
         # Some passes cannot be left out, and then each is tried alone. That is slow, so it waits for the other clues.
         for wanted in (Mark.GOOD, Mark.SKIP):
             for name, items in groups.items():
@@ -114,7 +118,8 @@ class PassSearch:
             self.progress.step(f"compiling without {name}")
             case = switched(self.case, [item for item in items if isinstance(item, Switch)])
             steps = frozenset(item for item in items if isinstance(item, Step))
-            tested = self._test(case, f"without {name}", steps, self._note_step if not items else lambda event: None)
+            of_interest = all(isinstance(item, Step) and item.inside for item in items)  # nothing, or patterns
+            tested = self._test(case, f"without {name}", steps, self._note_step if of_interest else lambda event: None)
             self._marks[frozenset(items)] = tested.mark
         return self._marks[frozenset(items)]
 

@@ -27,8 +27,9 @@ def _taken(given: dict[str, Any], *names: str) -> dict[str, Any]:
 def main() -> None:
     """Turn a torch.compile failure into a few-line repro, and name the stage to blame.
 
-    TARGET is a script that calls torch.compile, a model file, file.py:factory, or a repro: these are run, more
-    than once. Or it is what PyTorch printed or generated (a graph, a log, a .pt2 file): that is only read. - is stdin.
+    TARGET is a script that calls torch.compile, -m package.module, a model file, file.py:factory, or a repro: these
+    are run, more than once. Or it is what PyTorch printed or generated (a graph, a log, a .pt2 file): that is only
+    read. - is stdin.
     """
 
 

@@ -29,6 +29,13 @@ def _regex(context: click.Context, parameter: click.Parameter, value: str | None
     return value
 
 
+def _bytes(context: click.Context, parameter: click.Parameter, value: str | None) -> int | None:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])(?:I?B)?", (value or "").upper())
+    if value is not None and not (found and float(found[1])):
+        raise click.BadParameter("use a size with its unit, as in 8G or 500M")
+    return int(float(found[1]) * 1024 ** " KMGT".index(found[2])) if found else None
+
+
 def _symbols(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[Any, ...]:
     found = [re.fullmatch(r"(\w+)=(\d{1,18}(\.\d+)?)", item.strip()) for value in values for item in value.split(",")]
     if not all(found):
@@ -47,12 +54,23 @@ def _inputs(context: click.Context, parameter: click.Parameter, values: tuple[st
     return values
 
 
+def _as_spec(word: str) -> str:
+    return word.replace("\0", "-m ")
+
+
 class WithScriptArguments(click.Command):
     """What follows -- is the script's, and reaches the command as `arguments`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         cut = args.index("--") if "--" in args else len(args)
-        rest = super().parse_args(ctx, args[:cut])
+        words = args[:cut]
+        while "-m" in words[:-1]:  # the two words are one target, which must not look like an option
+            at = words.index("-m")
+            words[at : at + 2] = [f"\0{words[at + 1]}"]
+        rest = super().parse_args(ctx, words)
+        for name in {"target", "repro", "specs"} & ctx.params.keys():
+            given = ctx.params[name]
+            ctx.params[name] = _as_spec(given) if isinstance(given, str) else tuple(map(_as_spec, given or ()))
         ctx.params["arguments"] = tuple(args[cut + 1 :])
         return rest
 
@@ -89,6 +107,7 @@ testing = combined(
     option(
         "--timeout", type=POSITIVE, metavar="SECONDS", help="For each compiled call. Default: scaled from the first."
     ),
+    option("--memory-limit", metavar="SIZE", callback=_bytes, help="For each worker, as in 8G or 500M."),
     option("--repeat", type=COUNT, metavar="N", help="Try up to N times, for a rare failure."),
     option("--import", "imports", multiple=True, metavar="MODULE", help="Import this first, for its custom ops."),
 )

@@ -71,6 +71,9 @@ class Lab:
     stop: threading.Event = field(default_factory=threading.Event)
     _turns: Turns = field(default_factory=Turns)
 
+    def __post_init__(self) -> None:
+        self.pool.limit_memory(self.options.memory_limit)
+
     def cancelled(self) -> bool:
         return self.stop.is_set() or self.pool.interrupted
 

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import shutil
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from typing import Any
 from reprokit.errors import Cancelled, CannotTest
 from reprokit.execution.environment import Env, worker_environment
 from reprokit.execution.process import Died, Worker
+from reprokit.execution.worker import MEMORY_LIMIT
 
 _JOBS_PER_WORKER = 100  # torch keeps a little of every compilation
 _MAX_IDLE = 10
@@ -41,12 +43,14 @@ class Lease:
 
 class _Nursery:
     def __init__(self, pool: Pool, env: Env) -> None:
-        self._pool = pool
+        self._pool, self._environment = pool, worker_environment(env) | pool.environment
+        # Elsewhere, system libraries do not survive a fork of a process that has loaded torch.
+        self._spawns = (
+            os.environ.get("REPROKIT_START_METHOD", "fork" if sys.platform == "linux" else "spawn") == "spawn"
+        )
         self._log = pool.scratch / f"nursery-{id(self)}.log"
         with self._log.open("ab") as log:
-            self._cold = pool.adopt(
-                Worker.spawn(worker_environment(env) | pool.environment, pool.scratch, log.fileno(), pool.python)
-            )
+            self._cold = pool.adopt(Worker.spawn(self._environment, pool.scratch, log.fileno(), pool.python))
         self._has_gpu = in_background(lambda: self._cold.call("reprokit.runtime.machine:preload", None))
         self._warm: Future[Worker] | None = None
 
@@ -64,6 +68,8 @@ class _Nursery:
 
     def _make_warm(self) -> Worker:
         _ = self.has_gpu
+        if self._spawns:
+            return self._cold
         with self._log.open("ab") as log:
             warm = self._pool.adopt(self._cold.fork(log.fileno(), _HIDE_GPUS))
         warm.call("reprokit.stages:warm_up", "cpu")
@@ -72,6 +78,11 @@ class _Nursery:
     def fork(self, output: int, environment: dict[str, str], warm: bool | None) -> tuple[Worker, bool]:
         """With `warm` None, take the warm parent only if it is ready."""
         _ = self.has_gpu
+        if self._spawns:
+            pool = self._pool
+            worker = pool.adopt(Worker.spawn(self._environment | environment, pool.scratch, output, pool.python))
+            worker.call("reprokit.runtime.machine:preload", None)
+            return worker, bool(warm)  # it warms up in its first query, and is then the one to use again
         parent = None
         if warm or (warm is None and self._warm and self._warm.done()):
             with contextlib.suppress(Died):
@@ -92,6 +103,7 @@ class Pool:
         self._workers: list[Worker] = []
         self._idle: list[Lease] = []
         self._serials = itertools.count()
+        self._memory_limit: int | None = None
         self._gpus: Iterator[str] | None = None
 
     def __enter__(self) -> Pool:
@@ -124,6 +136,7 @@ class Pool:
         return worker
 
     def fork(self, env: Env, output: int, warm: bool | None, environment: dict[str, str]) -> tuple[Worker, bool]:
+        environment = {**environment, MEMORY_LIMIT: str(self._memory_limit or "")}
         try:
             return self.nursery(env).fork(output, environment, warm)
         except Died:  # somebody killed the nursery
@@ -132,6 +145,11 @@ class Pool:
                     raise Cancelled from None
                 self._nurseries.pop(env, None)
             return self.nursery(env).fork(output, environment, warm)
+
+    def limit_memory(self, limit: int | None) -> None:
+        if limit != self._memory_limit:
+            self._memory_limit = limit
+            self.dismiss_idle()
 
     def spread_over(self, gpus: list[str]) -> None:
         """Show each new worker one of these GPUs, in turn. The first choice stands."""

@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any
 
 import reprokit
-from reprokit.errors import Cancelled
+from reprokit.errors import Cancelled, OutOfMemory
 from reprokit.execution.jobs import Running
-from reprokit.execution.worker import FORK
+from reprokit.execution.worker import FORK, OVER_THE_LIMIT
 
 # The worker finds reprokit where the supervisor did, and then forgets that folder and the current one.
 _BOOTSTRAP = (
@@ -155,7 +155,10 @@ class Worker:
 
     def _exit_status(self) -> int | None:
         try:
-            return int(self._status.recv(32))
+            status = self._status.recv(32)
+            if status == OVER_THE_LIMIT:
+                raise OutOfMemory("a worker went over --memory-limit. Raise it, or make the target smaller.")
+            return int(status)
         except (OSError, ValueError):
             return None
         finally:

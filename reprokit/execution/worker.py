@@ -15,6 +15,7 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 import traceback
 import warnings
 from multiprocessing.connection import Connection
@@ -24,6 +25,7 @@ from reprokit.errors import CannotTest
 from reprokit.execution import channel, redirect
 
 FORK = "fork"
+MEMORY_LIMIT, OVER_THE_LIMIT = "REPROKIT_MEMORY_LIMIT", b"memory"
 
 
 def main() -> NoReturn:
@@ -60,12 +62,29 @@ def _monitor(jobs: int, status: int) -> NoReturn:
             os.read(status, 1)
         kill_group()
 
+    def kill_when_too_large(limit: int) -> None:
+        while _own_memory(pid) <= limit:
+            time.sleep(0.02)
+        too_large.set()
+        kill_group()
+
+    too_large = threading.Event()
     threading.Thread(target=kill_when_abandoned, daemon=True).start()
+    if limit := os.environ.get(MEMORY_LIMIT):
+        threading.Thread(target=kill_when_too_large, args=(int(limit),), daemon=True).start()
     ended = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     kill_group()
     with contextlib.suppress(OSError):
-        os.write(status, str(ended).encode())
+        os.write(status, OVER_THE_LIMIT if too_large.is_set() else str(ended).encode())
     os._exit(0)
+
+
+def _own_memory(pid: int) -> int:
+    """Resident, without files. A limit on the address space would break CUDA, and look like a crash."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/statm") as numbers:
+        _, resident, shared, *_ = map(int, numbers.read().split())
+        return (resident - shared) * resource.getpagesize()
+    return 0
 
 
 def _serve(connection: Connection) -> NoReturn:

@@ -206,13 +206,13 @@ class Project:
         """The local frames that are running now, innermost first."""
         scopes, frame = [], inspect.currentframe()
         while frame:
-            if self.is_local(frame.f_globals.get("__name__")) and _is_readable(frame.f_code.co_filename):
+            if self.is_local(frame.f_globals.get("__name__")) and is_readable(frame.f_code.co_filename):
                 scopes.append(Scope.of_frame(frame))
             frame = frame.f_back
         return scopes
 
 
-def _is_readable(file: str) -> bool:
+def is_readable(file: str) -> bool:
     return os.path.isfile(file) or is_cell(file)
 
 

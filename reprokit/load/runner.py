@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
 import random
 import re
@@ -53,9 +54,15 @@ def _run(job: ScriptJob, interceptor: Interceptor) -> Ended:
     module.__file__ = str(target.path)
     sys.modules["__main__"] = sys.modules[module.__name__] = module
     sys.argv = [target.name, *target.arguments, *["--once"] * target.is_repro]
-    sys.path.insert(0, str((target.cwd / target.name).resolve().parent))
+    sys.path.insert(0, str(target.cwd if target.module else (target.cwd / target.name).resolve().parent))
 
-    ended = attempt(target, lambda: exec(compile(source, target.path, "exec", dont_inherit=True), vars(module)))
+    def execute() -> None:
+        if target.module:
+            module.__spec__ = importlib.util.find_spec(target.module)  # which imports its packages
+            module.__package__ = target.module.rpartition(".")[0]
+        exec(compile(source, target.path, "exec", dont_inherit=True), vars(module))
+
+    ended = attempt(target, execute)
     if interceptor.calls:
         return ended
     drive = _driver(target, vars(module))

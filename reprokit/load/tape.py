@@ -20,6 +20,7 @@ from reprokit.errors import Unsupported
 from reprokit.graph import Graph, Location, Namer, Node, Ref
 from reprokit.load.callables import normalised, target_of
 from reprokit.load.constants import to_data
+from reprokit.load.project import is_readable
 from reprokit.runtime.snapshot import Snapshots
 from reprokit.store import Store
 
@@ -114,6 +115,6 @@ def _caller() -> Location | None:
     frame = inspect.currentframe()
     while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
-    if frame is None or not linecache.getline(file := frame.f_code.co_filename, frame.f_lineno):
+    if frame is None or not is_readable(file := frame.f_code.co_filename):
         return None
     return Location(file, frame.f_lineno, linecache.getline(file, frame.f_lineno).strip())

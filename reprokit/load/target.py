@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import importlib.util
 import re
 import sys
 import warnings
 from dataclasses import dataclass, replace
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from reprokit.read.documents import Document, Found
 from reprokit.read.limits import MAX_FILE_BYTES
 from reprokit.render import REPRO_FORMAT, REPRO_MARK
 
-STDIN = "-"
+STDIN, MODULE = "-", "-m "
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Target:
     is_repro: bool = False  # written by reprokit
     options: tuple[tuple[str, Any], ...] = ()  # with which a repro was made
     outside_fake_mode: bool = False
+    module: str | None = None  # its dotted name, if it is run as by `python -m`
     live: Any = None  # a call in this very process, from the Python API
     graphs: tuple[Found, ...] = ()  # if there are any, they are read and nothing is run
     script: str | None = None  # trusted code to run in place of the file
@@ -47,6 +50,10 @@ class Target:
 
 
 def read_target(spec: str, arguments: tuple[str, ...] = (), trust: bool = False) -> Target:
+    if spec.startswith(MODULE):
+        module, path = _find_module(spec.removeprefix(MODULE))
+        fingerprint = hashlib.sha1(path.read_bytes() + repr((module, arguments)).encode()).hexdigest()
+        return Target(path, module, None, arguments, Path.cwd(), fingerprint, module=module)
     name, _, factory = spec.rpartition(":")
     if Path(spec).exists() or not (name and factory.isidentifier()):
         name, factory = spec, ""
@@ -88,6 +95,20 @@ def _options_of(repro: str) -> tuple[tuple[str, Any], ...]:
         "fallback_kernels": False if "allow_fallback_kernels=False" in repro else None,
     }
     return tuple((name, value) for name, value in options.items() if value is not None)
+
+
+def _find_module(name: str) -> tuple[str, Path]:
+    """Without importing its packages, which belongs in a worker."""
+    parts, spec = name.split("."), None
+    if all(part.isidentifier() for part in parts):
+        spec = PathFinder.find_spec(parts[0], [str(Path.cwd())]) or importlib.util.find_spec(parts[0])
+    for part in parts[1:]:
+        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    if spec and spec.submodule_search_locations is not None:
+        return _find_module(f"{name}.__main__")
+    if not (spec and spec.origin and spec.origin.endswith(".py")):
+        raise CannotTest(f"there is no module {name} with Python source, here or installed. Check the name.")
+    return name, Path(spec.origin)
 
 
 def _document(name: str) -> Document:

@@ -72,8 +72,11 @@ class Minification:
         same = [d for d in (smaller.findings if smaller else ()) if d.signature == table.verdict.signature]
         if not (isolated and smaller and same and same[0].renderable):
             raise CannotTest(f"no repro could be made: the op does not fail alone. {table.verdict.message}")
-        settings = table.case.settings
-        case = isolated.with_settings(backend=settings.backend, backend_code=settings.backend_code)
+        settings, source = table.case.settings, table.verdict.source
+        graph = isolated.graph.map_nodes(lambda node: replace(node, location=source))
+        case = replace(isolated, program=graph).with_settings(
+            backend=settings.backend, backend_code=settings.backend_code
+        )
         return replace(smaller, case=case, pinned=same[0])
 
     def _pin(self, table: Classification) -> None:

@@ -16,7 +16,7 @@ from reprokit.reduction.edit import Answer, Trial
 from reprokit.store import write_atomically
 
 STATE_FORMAT = 1
-_FREE_TO_CHANGE = ("jobs",)
+_FREE_TO_CHANGE = ("jobs", "memory_limit")
 
 
 class Journal:
