@@ -1,6 +1,7 @@
-"""`reprokit bisect passes` beside PyTorch's CompilerBisector, on repros that reprokit has minified.
+"""`reprokit bisect passes` on a minified repro, beside three ways to use PyTorch's CompilerBisector.
 
-Usage: bisect_passes.py REPRO.py...   Both start in a new process with an empty kernel cache.
+Usage: bisect_passes.py MINIFIED_REPRO.py WHOLE_REPRO.py, from `reprokit minify` and `reprokit render` of one script.
+Each starts in a new process with an empty kernel cache.
 """
 
 import json
@@ -10,8 +11,7 @@ import sys
 import tempfile
 import time
 
-# The documented way to use it: a function that is true where the result is right.
-PYTORCH = """
+IN_PROCESS = """
 import runpy, sys, torch
 from torch._inductor.compiler_bisector import CompilerBisector
 
@@ -43,13 +43,18 @@ def timed(*arguments: str) -> tuple[float, str]:
 
 
 def main() -> None:
-    for repro in sys.argv[1:]:
-        ours, printed = timed("-m", "reprokit", "bisect", "passes", repro, "--json")
-        report = json.loads(printed)
-        theirs, printed = timed("-c", PYTORCH, repro)
-        runs, _, answer = printed.rpartition("RESULT ")[2].strip().partition(" ")
-        print(f"| {repro} | {ours:.0f} s, {report['queries']} runs: {report['culprit']} ", end="")
-        print(f"| {theirs:.0f} s, {runs[:20]} runs: {answer[:80]} | {theirs / ours:.1f} |", flush=True)
+    minified, whole = sys.argv[1:]
+    ours, printed = timed("-m", "reprokit", "bisect", "passes", minified, "--json")
+    print(f"| reprokit | minified | {ours:.0f} | 1 | {json.loads(printed)['culprit']} |", flush=True)
+    others = [
+        ("do_bisect", "minified", ["-c", IN_PROCESS, minified]),
+        ("its command line", "minified", ["-m", "torch._inductor.compiler_bisector", "run", sys.executable, minified]),
+        ("do_bisect", "whole", ["-c", IN_PROCESS, whole]),
+    ]
+    for name, case, arguments in others:
+        seconds, printed = timed(*arguments)
+        answer = [line for line in printed.splitlines() if line.startswith(("RESULT", "Binary search completed"))]
+        print(f"| {name} | {case} | {seconds:.0f} | {seconds / ours:.1f} | {''.join(answer[-1:])[:120]} |", flush=True)
 
 
 if __name__ == "__main__":
