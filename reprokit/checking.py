@@ -52,6 +52,8 @@ def check(pool: Pool, target: Target, options: Options, progress: Progress, extr
             progress.step(f"saving each stage's graphs in {extras.dump_graphs}")
             dump.dump_graphs(lab, diagnosis.cases, extras.dump_graphs)
             report.notes.append(f"what each stage made of {len(diagnosis.cases)} graph(s) is in {extras.dump_graphs}")
+    if expected and not (report.verdict or report.error):
+        report.error = diagnosis.incomplete  # the expected failure may lie in what did not run
     if expected and (verdict := report.verdict):
         # Across commits and versions, frames and wording move. Only these stay.
         found = {"stage": verdict.stage, "kind": verdict.kind, "exception": verdict.exception or None}

@@ -18,7 +18,8 @@ from reprokit.report import SCHEMA, Report
 from reprokit.store import write_atomically
 
 _IS_A_TARGET = re.compile(
-    r"torch\.compile\b|\.compile\(\)|\.optimize\(|torch\.export\.export\(|^def get_inputs|^(model, *)?(inputs|args) *=",
+    r"torch\.compile\b|(?<!\bre)\.compile\(|\.optimize\(|torch\.export\.export\("
+    r"|^def get_inputs|^(model, *)?(inputs|args) *=",
     re.M,
 )
 _NOT_IN_XML = re.compile("[^\t\n\r -\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
@@ -27,18 +28,25 @@ _BESIDE_A_REPRO = ("test_repro.py", "unverified_repro.py", "conftest.py", "setup
 
 def targets_in(spec: str) -> list[str]:
     """The scripts and repros of a folder. One that PyTorch wrote, or that has none, is a single target."""
-    folder = Path(spec)
-    if not folder.is_dir() or any(folder.rglob("fx_graph_*.py")):
+    if not Path(spec).is_dir():
         return [spec]
     scripts, generated = [], []
-    for path in sorted(folder.rglob("*.py")):
-        if path.name not in _BESIDE_A_REPRO and not any(part[0] == "." for part in path.relative_to(folder).parts):
-            document = read_file(path, str(path))
-            if document.is_generated:
+    for parent, folders, files in os.walk(spec):
+        is_dump = Path(parent).name == "torch_compile_debug" or any(name.startswith("fx_graph_") for name in files)
+        folders[:] = [] if is_dump else [name for name in folders if not _is_foreign(Path(parent, name))]
+        generated += [parent] * is_dump
+        for path in (Path(parent, name) for name in files if name.endswith(".py") and name not in _BESIDE_A_REPRO):
+            document = None if is_dump else read_file(path, str(path))
+            if document and document.is_generated:
                 generated.append(str(path))
-            elif REPRO_MARK in document.source or _IS_A_TARGET.search(document.code or document.source):
+            elif document and (REPRO_MARK in document.source or _IS_A_TARGET.search(document.code or document.source)):
                 scripts.append(str(path))
     return sorted(scripts + generated) if scripts else [spec]
+
+
+def _is_foreign(folder: Path) -> bool:
+    is_environment = (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
+    return is_environment or folder.name.startswith((".", "torchinductor_")) or folder.name == "site-packages"
 
 
 @dataclass

@@ -492,6 +492,28 @@ def uncompiled(value: Any) -> Any:
     return value
 
 
+def settings_of_compiled(compiled: Any) -> dict[str, Any] | None:
+    """The arguments of the torch.compile call that made this module or function, if they can be found."""
+    function = getattr(compiled, "_compiled_call_impl", None) or compiled
+    cells = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+    candidates = (getattr(compiled, "dynamo_ctx", None), *cells)
+    context = next((found for found in candidates if isinstance(found, torch._dynamo.eval_frame.OptimizeContext)), None)
+    inner = getattr(context, "callback", None)
+    while inner is not None and not isinstance(inner, (torch._TorchCompileWrapper, torch._TorchCompileInductorWrapper)):
+        inner = getattr(inner, "_torchdynamo_orig_backend", None)
+    if inner is None:
+        return None
+    backend, mode, options = unwrap_backend(inner)
+    fullgraph = bool(getattr(context, "fullgraph", False))
+    return {
+        "backend": backend,
+        "mode": mode,
+        "options": options or None,
+        "dynamic": inner.dynamic,
+        "fullgraph": fullgraph,
+    }
+
+
 def owner_of_call(function: Any) -> Any:
     """The module behind the bound method that `model.compile()` compiles, else the function."""
     return function.__self__ if getattr(function, "__name__", "") == "_call_impl" else function

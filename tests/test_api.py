@@ -23,6 +23,14 @@ def test_modules_graphs_and_functions(make):
     assert isinstance(report, reprokit.Report) and report.verdict.label == "faulty/values"
 
 
+@pytest.mark.parametrize("model", [lambda x: x.erf(), faults.Stack()], ids=["function", "module"])
+def test_a_compiled_model_keeps_its_settings(model):
+    compiled = torch.compile(model, backend=faults.on_op("erf", faults.off_by_one), dynamic=True, fullgraph=True)
+    report = reprokit.check(compiled, torch.randn(8), stages="faulty")
+    settings = report.table.case.settings
+    assert (report.verdict.kind, settings.dynamic, settings.fullgraph) == ("values", True, True)
+
+
 def test_the_callers_state_is_left_alone():
     model, x = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Dropout(inplace=True)), torch.randn(4, 3)
     state, rng, optimize = copy.deepcopy(model.state_dict()), torch.get_rng_state(), torch._dynamo.optimize

@@ -36,3 +36,7 @@ def test_a_folder_that_pytorch_wrote_is_one_target(user):
     user.write(HEALTHY, "debug/run/output_code.py")
     user.write("", "debug/run/fx_graph_runnable.py")
     assert targets_in("debug") == ["debug"]
+    user.write("model.compile(fullgraph=True)", "debug/mine.py")
+    user.write(HEALTHY, "debug/venv/lib/theirs.py")
+    user.write("", "debug/venv/pyvenv.cfg")
+    assert targets_in("debug") == ["debug/mine.py", "debug/run"]

@@ -214,6 +214,11 @@ def test_nan_minifies_to_the_op_that_first_makes_one(user, body, options, op, op
     assert (report.verdict.stage, report.verdict.op, ops_of(report)) == ("nan", op, ops)
 
 
+def test_nan_from_an_op_that_returns_nothing(user):
+    source = "model, inputs = (lambda x: (y := x - 9, torch._foreach_sqrt_([y]), y + 1)[2]), [torch.ones(2)]"
+    assert user.check(source, nan=True).verdict.op == "aten._foreach_sqrt_"
+
+
 def test_a_nan_that_reaches_no_result_does_not_count(user):
     assert user.check("model, inputs = (lambda x: x.log().nan_to_num()), [-torch.ones(2)]", nan=True).verdict is None
 

@@ -269,3 +269,19 @@ def test_a_graph_break_under_fullgraph(user):
     assert report.verdict.label == "dynamo/error"
     assert "fullgraph" in report.reduction.needs
     assert not any(op in report.reduction.text for op in (".sin()", ".cos()", ".tanh()"))
+
+
+def test_autocast_inside_a_graph_is_written_as_a_block(user):
+    report = user.minify("""
+        def f(x):
+            with torch.autocast("cpu", torch.bfloat16):
+                y = x.sin() @ x
+                with torch.autocast("cpu", enabled=False):
+                    y = y.cos()
+            return y.float() + 1
+
+        backend = faults.on_op("matmul", lambda y, *_: y + (y.dtype == torch.bfloat16))
+        torch.compile(f, backend=backend)(torch.randn(4, 4))
+    """)
+    assert ops_of(report) == ["_enter_autocast", "matmul", "_exit_autocast"]
+    assert 'with torch.autocast("cpu", torch.bfloat16, True):' in report.reduction.text

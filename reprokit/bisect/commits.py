@@ -107,13 +107,12 @@ class _Tester:
                 lab = lab_for(pool, target, _narrowed(self.options, pinned), Path(caches, "data"))
                 diagnosis = diagnose(lab, target, Progress(), every_stage=True, patience=_PATIENCE)
         tables = (diagnosis.table, *diagnosis.other_findings)
-        if pinned and pinned.stage == FAKE:
-            return [found for table in tables for found in table.findings]
-        if found := list(filter(None, [diagnosis.table.verdict, *diagnosis.table.findings[:1]])):
-            return found[:1]
-        if diagnosis.incomplete:
+        found = [divergence for table in tables for divergence in table.findings]
+        if not (pinned and pinned.stage == FAKE):
+            found = list(filter(None, [diagnosis.table.verdict, *found]))[:1]
+        if diagnosis.incomplete and not found:
             raise CannotTest(diagnosis.incomplete)
-        return []
+        return found
 
     def _target(self) -> Target:
         target = self.target

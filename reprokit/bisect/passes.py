@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from reprokit.bisect import switches
@@ -19,7 +20,7 @@ from reprokit.outcome import BUILTIN_STAGES, DYNAMO, EAGER, EXPORT, INDUCTOR, is
 from reprokit.progress import Progress
 
 Item = TypeVar("Item", Step, Switch)
-_ONE_BY_ONE = 40
+_ONE_BY_ONE, _REPEATS, _TRIALS = 40, 2, 12
 
 
 class PassSearch:
@@ -38,6 +39,7 @@ class PassSearch:
         stage, self.report.failure = self.failure.stage, self.failure
         if not is_compiling(stage) or stage in (DYNAMO, EXPORT):
             raise CannotTest(f"it diverges at the stage {stage}, which has no passes. `reprokit minify` finds its ops.")
+        self._choose_trials()
         if self._mark([], "nothing") is not Mark.BAD:
             raise CannotTest("it does not fail again. For a failure that shows only sometimes, pass --repeat N.")
         uses_inductor = stage == INDUCTOR or any(step.subsystem == "lowerings" for step in self.steps)
@@ -48,6 +50,14 @@ class PassSearch:
             self.report.range = [stage]
             self.report.notes.append(f"no step or setting of {stage} that can be turned off makes it go away")
         self.report.workaround = next(filter(None, map(self._as_workaround, candidates)), None)
+
+    def _choose_trials(self) -> None:
+        """One lucky run of a failure that shows only sometimes would blame whatever was left out in it."""
+        if self.lab.options.repeat is None and self.failure.kind != "timeout":
+            again = (self.lab.run(self.case, self.failure.stage, self.eager, Ask(fresh=True)) for _ in range(_REPEATS))
+            if not all(outcome.divergences for outcome in again):
+                self.lab = replace(self.lab, options=replace(self.lab.options, repeat=_TRIALS))
+                self.report.notes.append(f"it fails only sometimes, so each point got up to {_TRIALS} trials")
 
     def _in_inductor(self) -> list[Switch | Step]:
         """Returns what may serve as a workaround."""

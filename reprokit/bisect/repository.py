@@ -121,6 +121,8 @@ def checkout_of(repository: Repository, scratch: Path, start: str, in_place: boo
     folder = Path(repository.ask("rev-parse", "--absolute-git-dir"))
     if changed := repository.changed_files():
         raise CannotTest(f"--in-place would lose your changes to {changed[0]}. Commit or stash them first.")
+    if hidden := [entry[2:] for entry in repository.ask("ls-files", "-v", "-z").split("\0") if entry[:1].islower()]:
+        raise CannotTest(f"--in-place could lose changes to {hidden[0]}, which is marked assume-unchanged. Unmark it.")
     if any((folder / name).exists() for name in ("MERGE_HEAD", "CHERRY_PICK_HEAD", "rebase-merge", "rebase-apply")):
         raise CannotTest("--in-place would lose the merge or rebase in progress. Finish it first.")
     branch = repository.ask("branch", "--show-current")
@@ -129,4 +131,4 @@ def checkout_of(repository: Repository, scratch: Path, start: str, in_place: boo
     try:
         yield checkout
     finally:
-        checkout.switch(*original)
+        checkout.switch("--force", *original)  # over what a build has put where the branch has a file

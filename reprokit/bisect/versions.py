@@ -56,10 +56,12 @@ def bisect_versions(target: Target, options: Options, request: VersionsRequest, 
         repro = _repro_of(target, options, pythons[bad], Path(folder), progress)
         standalone = Standalone(repro, options.repeat or 1, (options.timeout or 0) + FIRST_TIMEOUT)
         history = History(lambda version, _: standalone.failures(pythons[version]()), options.match, report, progress)
-        if history.ends_differ(bad, good):
-            history.find(in_a_row(versions[1:]), request.find_fix)
-        for version in versions if request.test_all else ():
+        for version in (bad, *versions) if request.test_all else ():
             history.mark(version)
+        if history.ends_differ(bad, good):
+            # A failure may come and go, and with all versions tested the first change is known.
+            alike = [v for v in versions if v in history.results and history.mark(v) is history.mark(versions[-1])]
+            history.find(in_a_row(versions[1 : versions.index(alike[0]) + 1]), request.find_fix)
         report.tested.sort(key=lambda tested: versions.index(tested.point))
     return report
 
@@ -104,7 +106,8 @@ def _from_the_index(request: VersionsRequest, progress: Progress) -> Pythons:
 
 def _repro_of(target: Target, options: Options, bad: Callable[[], Path], folder: Path, progress: Progress) -> Path:
     """Made with our torch if that shows the failure, else with the bad one. Failing both, it compares all values."""
-    if target.is_repro and target.script is None:
+    as_written = replace(options, match=None, repeat=None, timeout=None, jobs=None, trust=False) == Options()
+    if target.is_repro and target.script is None and as_written:
         return target.path
     progress.step(f"making a standalone repro of {target.name}")
     options, request = replace(options, repeat=None), Request(folder / "repro", force=True)

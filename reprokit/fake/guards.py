@@ -15,8 +15,8 @@ from reprokit.fake.mismatches import Side
 _LARGEST_SIZE, _MOST_ELEMENTS = 4096, 2**24
 
 
-def needless_guard(func: Any, real: Side, fake: Side, guards: list[Any]) -> tuple[str, str] | None:
-    """Whether it specialises or guards, and how. The real op must accept a size that the guard excludes."""
+def needless_guard(func: Any, real: Side, fake: Side, guards: list[Any]) -> tuple[str, str, str] | None:
+    """Specialises or guards, a message, and the guard. The real op must take a size that the guard excludes."""
     pairs = [
         (a, b) for a, b in zip(*map(compat.tree_leaves, (real.args, fake.args)), strict=True) if torch.is_tensor(a)
     ]
@@ -39,7 +39,11 @@ def needless_guard(func: Any, real: Side, fake: Side, guards: list[Any]) -> tupl
             condition = _in_words(f"{guard.lhs} == {guard.rhs}" if specialises else str(guard), names)
             changed = ", ".join(f"{names[symbol]} = {n}" for symbol, n in example.items() if n != sizes[symbol])
             verb = "specialises" if specialises else "guards"
-            return verb, f"its fake {verb} on {condition}, though the real op also takes {changed}"
+            return (
+                verb,
+                f"its fake {verb} on {condition}, though the real op also takes {changed}",
+                re.sub(r"s\d+", "s", str(guard)),
+            )
     return None
 
 

@@ -161,7 +161,14 @@ class OperatorCheck:
                 needless = needless_guard(self.func, real, fake, guards)
             if needless:
                 self._add(
-                    Divergence(FAKE, "metadata", needless[1], gist=needless[0], fake_run=(*self.how, FakeRun.GUARDS))
+                    Divergence(
+                        FAKE,
+                        "metadata",
+                        needless[1],
+                        gist=needless[0],
+                        fake=needless[2],
+                        fake_run=(*self.how, FakeRun.GUARDS),
+                    )
                 )
 
     def _copies_of_read_only_arguments(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:

@@ -32,6 +32,14 @@ class LiveCall:
     predicate: Callable[..., Any] | None = None
     _fresh: Any = None
 
+    def __post_init__(self) -> None:
+        """A model that is compiled already is tested with its own settings, where the caller gives none."""
+        if compat.uncompiled(self.model) is not self.model or compat.compiled_in_place(self.model):
+            inherited = compat.settings_of_compiled(self.model)
+            if inherited is None:
+                raise CannotTest("the model is compiled with settings that cannot be read. Pass it uncompiled.")
+            self.compile_options = {**inherited, **self.compile_options}
+
     def run(self, job: ScriptJob, lab: Lab, listener: Callable[[Any], None]) -> Ended:
         compat.import_compiler()
         self._fresh = self._fresh or lab.job("reprokit.load.ambient:fresh_process", None)

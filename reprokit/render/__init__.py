@@ -35,7 +35,18 @@ REPRO_MARK = "# reprokit repro, format "
 ALIGN_RNG = "torch._inductor.config.fallback_random = True"
 
 _NO_GRAPH_CACHES = (("TORCHINDUCTOR_FX_GRAPH_CACHE", "0"), ("TORCHINDUCTOR_AUTOGRAD_CACHE", "0"))
-_STANDARD_MODULES = ("faulthandler", "math", "operator", "os", "pathlib", "subprocess", "sys", "tempfile", "threading")
+_STANDARD_MODULES = (
+    "faulthandler",
+    "math",
+    "operator",
+    "os",
+    "pathlib",
+    "re",
+    "subprocess",
+    "sys",
+    "tempfile",
+    "threading",
+)
 _TORCH_IMPORTS = {
     "rand_strided(": "from torch._dynamo.testing import rand_strided",
     "FakeTensorMode(": "from torch._subclasses import FakeTensorMode",

@@ -19,6 +19,7 @@ RESERVED = frozenset(
 )
 # Longer graphs free each value after its last use, as the user's program did. Short ones read better without.
 FREE_VALUES_ABOVE = 20
+END_OF_BLOCK = "# end of autocast"
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class _Speller:
         if len(lines) > FREE_VALUES_ABOVE:
             for index, dead in _last_uses(graph, variables).items():
                 lines[index] += f"; del {', '.join(dead)}"
+        _write_autocast_as_blocks(graph, lines, spell)
         lines.append(f"return {spell.value(graph.outputs)}")
         return Function(name, [variables[name] for name in graph.inputs], lines), variables
 
@@ -100,6 +102,21 @@ class _Speller:
         name = f"subgraph_{len(self.helpers)}"
         self.helpers.append(Function(name, function.parameters, function.lines))
         return name
+
+
+def _write_autocast_as_blocks(graph: Graph, lines: list[str], spell: Expressions) -> None:
+    """Not every release of Dynamo can trace its own calls for autocast. Each node keeps its line."""
+    opened: list[int] = []
+    for end, node in enumerate(graph.nodes):
+        if node.op == "_enter_autocast" and not node.operands:
+            opened.append(end)
+        elif node.op == "_exit_autocast" and opened and node.args == (Ref(graph.nodes[opened[-1]].name),):
+            start = opened.pop()
+            enter = graph.nodes[start]
+            args = enter.args[:3] if enter.args[3:] == (None,) else enter.args
+            lines[start] = f"with {spell.call('torch.autocast', args, enter.kwargs)}:"
+            lines[start + 1 : end] = [f"    {line}" for line in lines[start + 1 : end]]
+            lines[end] = END_OF_BLOCK if end > start + 1 else f"    pass  {END_OF_BLOCK}"
 
 
 def _last_uses(graph: Graph, variables: dict[str, str]) -> dict[int, list[str]]:

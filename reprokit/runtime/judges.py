@@ -103,7 +103,14 @@ class _Tracker(compat.TorchDispatchMode):
         inherited = [origin for leaf, _ in operands if (origin := self.origin_of(leaf))]
         result = func(*args, **(kwargs or {}))
         name = str(getattr(func, "overloadpacket", func))
-        for tensor in compat.tree_leaves(result) if "empty" not in name else ():
+        before = {id(leaf): state for leaf, state in operands}
+        given = (
+            compat.tree_leaves((args, kwargs))
+            if not compat.is_higher_order(func) and compat.mutates_arguments(func)
+            else []
+        )
+        written = [leaf for leaf in given if _state(leaf) > before.get(id(leaf), 0)]  # it need not return them
+        for tensor in [*compat.tree_leaves(result), *written] if "empty" not in name else ():
             if isinstance(tensor, torch.Tensor) and (state := _state(tensor)):
                 self.count += 1
                 origin = min(inherited, key=lambda origin: origin.order, default=None)

@@ -13,6 +13,7 @@ from reprokit.errors import Unsupported
 from reprokit.execution import channel
 from reprokit.execution.jobs import RecordJob, Running, StageJob, TraceJob, ValueInfo
 from reprokit.load.constants import to_data
+from reprokit.render.forward import END_OF_BLOCK
 from reprokit.runtime.program import Program
 from reprokit.runtime.snapshot import Snapshots, device_name, dtype_name, unsupported_kind
 from reprokit.stages import retire_if_spoilt
@@ -31,11 +32,19 @@ def _watch(job: StageJob, call: int, before_line: BeforeLine) -> None:
         # Not by sys.settrace, which copies every variable at every line.
         code = program.forward_code
         variables = dict(zip(code.co_varnames[1 : code.co_argcount], args, strict=True))
-        for number, line in enumerate(job.runnable.body.splitlines()[code.co_firstlineno :]):
-            before_line(number, variables)
-            if line.lstrip().startswith("return "):
-                raise _Enough
-            exec(line.lstrip(), program.namespace, variables)
+        with contextlib.ExitStack() as all_blocks:
+            blocks: list[contextlib.ExitStack] = []
+            for number, line in enumerate(map(str.lstrip, job.runnable.body.splitlines()[code.co_firstlineno :])):
+                before_line(number, variables)
+                if line.startswith("return "):
+                    raise _Enough
+                if line.startswith("with "):
+                    blocks.append(all_blocks.enter_context(contextlib.ExitStack()))
+                    blocks[-1].enter_context(eval(line[len("with ") : -1], program.namespace))
+                elif line.removeprefix("pass  ") == END_OF_BLOCK:
+                    blocks.pop().close()
+                else:
+                    exec(line, program.namespace, variables)
 
     channel.emit(Running(call, "forward"))
     # A case that fails in eager still has the values up to its failure.
@@ -51,7 +60,7 @@ def describe_values(job: TraceJob) -> None:
     def before_line(line: int, variables: dict[str, Any]) -> None:
         for name in [job.nodes[line - 1][0]] if line else job.inputs:
             channel.emit({name: _info(variables.get(job.variables.get(name, "")), operands)})
-        values = [variables[job.variables[name]] for name in job.nodes[line][1]] if line < len(job.nodes) else []
+        values = [variables.get(job.variables[name]) for name in job.nodes[line][1]] if line < len(job.nodes) else []
         operands[:] = [(value, compat.version_of(value)) for value in values if isinstance(value, torch.Tensor)]
 
     _watch(job.run, job.run.runnable.calls - 1, before_line)

@@ -28,18 +28,21 @@ class Journal:
         done = {}
         for line in self._path.read_text().splitlines() if self._path.exists() else ():
             with contextlib.suppress(ValueError):  # cut off by a kill
-                version, unit, tested, skipped, found, remarks = json.loads(line)
+                version, unit, tested, skipped, found, remarks, stages = json.loads(line)
                 if version > JOURNAL_FORMAT:
                     raise CannotTest(f"{self.folder} was written by a newer reprokit. Upgrade, or leave out --resume.")
                 findings = [Found(*decode(entry)) for entry in found]
-                done[Unit(*unit)] = Swept(Unit(*unit), tested, skipped, findings, tuple(remarks))
+                done[Unit(*unit)] = Swept(Unit(*unit), tested, skipped, findings, tuple(remarks), stages)
         return done
 
     def add(self, swept: Swept) -> None:
         found = [encode((entry.divergence, entry.layout, entry.case)) for entry in swept.found]
         unit = [swept.unit.operator, swept.unit.dtype]
         with self._lock, self._path.open("a") as file:
-            file.write("\n" + json.dumps([JOURNAL_FORMAT, unit, swept.tested, swept.skipped, found, swept.remarks]))
+            file.write(
+                "\n"
+                + json.dumps([JOURNAL_FORMAT, unit, swept.tested, swept.skipped, found, swept.remarks, swept.stages])
+            )
 
 
 @contextlib.contextmanager

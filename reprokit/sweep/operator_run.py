@@ -11,7 +11,7 @@ from reprokit.errors import OutOfMemory, Unsupported
 from reprokit.execution.environment import case_env
 from reprokit.execution.lab import Lab, death_as_divergence
 from reprokit.execution.process import Died, TimedOut
-from reprokit.outcome import EAGER, is_compiling
+from reprokit.outcome import EAGER, FAKE, is_compiling
 from reprokit.sweep.records import ContextLost, Found, OperatorJob, Sampled, Started, Survey, Swept, Unit
 
 _SAMPLE_SECONDS = 120
@@ -67,13 +67,14 @@ class OperatorRun:
             self.current, self.next = event, event.number + 1
         elif isinstance(event, Sampled) and self.current:
             layout, self.current = self.current.layout, None
+            for divergence, case in event.found:
+                self.swept.add(Found(divergence, layout, case))
             if event.skipped:
                 return self.swept.skip(event.skipped)
             self.swept.tested += event.case is None
+            self.swept.ran({EAGER, FAKE})
             self.swept.remarks = tuple(dict.fromkeys((*self.swept.remarks, *event.remarks)))
             self.cases += [(layout, event.case)] if event.case else []
-            for divergence, case in event.found:
-                self.swept.add(Found(divergence, layout, case))
 
     def _compile(self, layout: str, case: Case) -> None:
         lab = replace(self.lab, options=replace(self.lab.options, fake=False, stages=self.compiling, jobs=1))
@@ -81,9 +82,10 @@ class OperatorRun:
             eager = lab.run(case, EAGER)
             if eager.divergence:
                 return self.swept.skip("eager refuses it")
-            verdict = classify(lab, case, every_stage=False, eager=eager).verdict
+            table = classify(lab, case, every_stage=False, eager=eager)
         except (Unsupported, OutOfMemory) as error:
             return self.swept.skip(str(error))
         self.swept.tested += 1
-        if verdict:
-            self.swept.add(Found(verdict, layout, case))
+        self.swept.ran({outcome.stage for outcome in table.outcomes if outcome.status != "skipped"})
+        if table.verdict:
+            self.swept.add(Found(table.verdict, layout, case))

@@ -67,6 +67,10 @@ class Swept:
     skipped: dict[str, int] = field(default_factory=dict)  # samples, by the reason
     found: list[Found] = field(default_factory=list)
     remarks: tuple[str, ...] = ()
+    stages: list[str] = field(default_factory=list)  # that some sample reached
+
+    def ran(self, stages: set[str]) -> None:
+        self.stages = sorted({*self.stages, *stages})
 
     def skip(self, reason: str) -> None:
         self.skipped[reason] = self.skipped.get(reason, 0) + 1

@@ -58,7 +58,7 @@ class SweepReport:
     @property
     def outcomes(self) -> tuple[Outcome, ...]:
         counts = Counter(group.example.divergence.stage for group in self.groups)
-        ran = self.selected if any(swept.tested for swept in self.swept) else ()
+        ran = {stage for swept in self.swept for stage in swept.stages} & set(self.selected)
         return tuple(
             Outcome(stage, "diverged", message=terminal.counted(counts[stage], "finding"))
             if counts[stage]

@@ -25,7 +25,7 @@ from reprokit.progress import Progress
 from reprokit.reduction.minification import Request
 from reprokit.reduction.output import open_output
 from reprokit.reduction.run import minify_diagnosis
-from reprokit.store import Store
+from reprokit.store import Store, key_of
 from reprokit.sweep.baseline import Entry, read_baseline, what_of, write_baseline
 from reprokit.sweep.journal import Journal, open_journal
 from reprokit.sweep.operator_run import OperatorRun, ask_worker
@@ -85,6 +85,9 @@ def sweep(pool: Pool, options: Options, request: SweepRequest, progress: Progres
     report.seconds = time.monotonic() - start
     if not (report.error or report.groups or any(swept.tested for swept in report.swept)) and report.swept:
         report.error = f"no sample could be tested: {next(iter(report.untested.values()))}."
+    elif request.ops and report.untested and not (report.error or report.new):
+        name, reason = next(iter(report.untested.items()))
+        report.error = f"no sample of {name} could be tested: {reason}. Correct its samples."
     return report
 
 
@@ -180,6 +183,7 @@ def _update(report: SweepReport, known: set[Entry], options: Options, path: Path
 def _minify(lab: Lab, group: Group, output: Path, report: SweepReport, progress: Progress) -> None:
     found, case = group.example.divergence, group.example.case
     name = re.sub(r"\W+", "_", f"{group.operators[0]}-{found.stage}-{what_of(found).split(' ')[-1] or found.kind}")
+    name += f"_{key_of(repr(found.signature).encode())[:4]}"  # an operator may have two findings of one sort
     progress.step(f"minifying {group.operators[0]}")
     try:
         if case is None:

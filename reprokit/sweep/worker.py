@@ -99,21 +99,24 @@ def _try(operator: Operator, sample: Sample, checker: Checker | None, site: Site
         with torch.autograd.set_multithreading_enabled(False):
             with checker.forward():
                 result = operator.function(*sample[0], **sample[1])
-            _backward(result, checker)
+            problem = _backward_problem(result, checker)
     except Exception:  # such a layout may be invalid, and a fake need not say so
         checker.found = known
         return Sampled(skipped="eager refuses it")
     if checker.ops == ops:
         return Sampled(skipped="it calls no operator")
-    return Sampled(tuple(found), case, None, (*checker.unsupported, *checker.remarks))
+    return Sampled(tuple(found), None if problem else case, problem, (*checker.unsupported, *checker.remarks))
 
 
-def _backward(result: Any, checker: Checker) -> None:
+def _backward_problem(result: Any, checker: Checker) -> str | None:
     live = [out for out in compat.tree_leaves(result) if torch.is_tensor(out) and out.requires_grad]
-    with contextlib.suppress(RuntimeError):  # not every sample has a derivative
+    try:
         gradients = [torch.rand_like(out, memory_format=torch.contiguous_format) for out in live]
         with checker.backward():
             torch.autograd.backward(live, gradients)
+    except RuntimeError:
+        return "its backward pass raises in eager"
+    return None
 
 
 def _case_of(operator: Operator, sample: Sample, site: Site) -> Case:
