@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 import time
 import traceback
 from collections.abc import Callable
@@ -212,8 +213,22 @@ def warm_up(device: str) -> None:
     """Pay Inductor's one-time costs. If that fails, the first real query says why."""
     compat.reset_compiler()
     compat.set_compile_threads(1)
+    with_gradient = device != "cpu" or _autograd_survives_forks(2)  # the CPU's warm worker is forked again
     with contextlib.suppress(Exception):
-        torch.compile(lambda x: x.sin().sum())(torch.ones(8, device=device, requires_grad=True))
+        torch.compile(lambda x: x.sin().sum())(torch.ones(8, device=device, requires_grad=with_gradient))
     compat.reset_compiler()
     compat.forget_decompositions()
     gc.freeze()
+
+
+def _autograd_survives_forks(depth: int) -> bool:
+    """Some builds refuse a backward pass in a fork of a process that has traced one. Throwaway forks find out."""
+    if depth == 0:
+        return True
+    if (child := os.fork()) == 0:
+        try:
+            torch.ones(1, requires_grad=True).sum().backward()
+            os._exit(int(not _autograd_survives_forks(depth - 1)))
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1] == 0

@@ -52,7 +52,7 @@ def test_help_does_not_import_torch(user):
     ("arguments", "status", "message"),
     [
         (["check", "absent.py"], 125, "absent.py does not exist"),
-        (["check", "."], 125, "is a folder"),
+        (["check", "."], 125, "the folder . holds no"),
         (["minify", "broken.py"], 125, "broken.py, line 1: SyntaxError"),
         (["check", "faults.py", "--expect", "faults.py"], 125, "not a reprokit report"),
         (["minify", "faults.py", "--resume"], 125, "no unfinished run"),

@@ -43,9 +43,10 @@ def test_a_device_side_assert_costs_one_worker(user):
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_healthy_training(user, mode, dtype):
+    # The sizes are multiples of 8, since Inductor may pad any other matmul, and its result then has other strides.
     report = user.check(f"""
         torch.set_float32_matmul_precision("high")
-        model = nn.Sequential(nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), nn.Linear(64, 4)).cuda()
+        model = nn.Sequential(nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), nn.Linear(64, 8)).cuda()
         optimizer, compiled = torch.optim.SGD(model.parameters(), 0.1), torch.compile(model, mode={mode!r})
         for _ in range(4):
             with torch.autocast("cuda", torch.{dtype}, enabled={dtype != "float32"}):

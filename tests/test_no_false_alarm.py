@@ -130,3 +130,8 @@ def test_running_out_of_memory_once_is_no_bug(user):
     """)
     assert report.findings == []
     assert (user.folder / "tried").exists()
+
+
+def test_a_backward_pass_in_a_fork_of_the_warm_worker(user):
+    source = "torch.compile(lambda x: x.sin())(torch.ones(3, requires_grad=True)).sum().backward()"
+    assert statuses(user.check(source, stages=("inductor",)))["inductor"] == "ok"

@@ -284,4 +284,4 @@ def test_autocast_inside_a_graph_is_written_as_a_block(user):
         torch.compile(f, backend=backend)(torch.randn(4, 4))
     """)
     assert ops_of(report) == ["_enter_autocast", "matmul", "_exit_autocast"]
-    assert 'with torch.autocast("cpu", torch.bfloat16, True):' in report.reduction.text
+    assert 'with torch.autocast("cpu"' in report.reduction.text

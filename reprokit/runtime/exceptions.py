@@ -98,5 +98,7 @@ def _refuse_setup_problem(error: BaseException, text: str) -> None:
         raise (OutOfMemory if "Memory" in name else CannotTest)(
             f"{name}: {text} {_REMEDIES.get(name, '')}".strip()
         ) from None
+    if "in combination with fork-based multiprocessing" in text:
+        raise CannotTest("autograd refuses to run in a forked process. Set REPROKIT_START_METHOD=spawn.") from None
     if os.strerror(errno.ENOSPC) in str(error):
         raise CannotTest("the disk is full. Free some space and run again.") from None
