@@ -227,7 +227,8 @@ def _autograd_survives_forks(depth: int) -> bool:
         return True
     if (child := os.fork()) == 0:
         try:
-            torch.ones(1, requires_grad=True).sum().backward()
+            with compat.fake_mode():  # as tracing does: it can make torch think that there is a GPU
+                torch.ones(1, requires_grad=True).sum().backward()
             os._exit(int(not _autograd_survives_forks(depth - 1)))
         finally:
             os._exit(1)

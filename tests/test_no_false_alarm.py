@@ -1,6 +1,7 @@
 """Rounding and open results are no divergence, and do not hide one that is there."""
 
 import pytest
+from conftest import statuses
 
 HEALTHY = {
     "cancelling sum": ("lambda x: torch.cat([x, -x]).sum()", "torch.randn(200_000) * 1e3"),
