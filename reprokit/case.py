@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from reprokit.graph import Device, Graph, Location, Node, leaves, map_leaves
+from reprokit.graph import LAUNCH, Device, Graph, Location, Node, leaves, map_leaves
 from reprokit.tensors import Literal, Random, Recorded, Tensor, itemsize
 
 SHORT_LITERAL = 8  # up to this many elements, writing them all out reads better than planting some
@@ -150,6 +150,11 @@ class Case:
         """Dynamo writes mode switches and torch.func transforms as calls into torch's private parts."""
         nodes = self.program.all_nodes() if isinstance(self.program, Graph) else ()
         return any("._" in node.target and not node.target.startswith("torch.ops.") for node in nodes)
+
+    @cached_property
+    def launches_kernels(self) -> bool:
+        """A Triton kernel checks no size, stride or dtype: with other ones it would read out of bounds."""
+        return isinstance(self.program, Graph) and any(node.op == LAUNCH for node in self.program.all_nodes())
 
     @property
     def uses_cuda(self) -> bool:

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from reprokit.observation import Observation
 from reprokit.outcome import NUMERIC_KINDS, Divergence, Probe
 from reprokit.runtime.rounding import Tolerance, Yardstick, judge
@@ -39,15 +37,12 @@ class Comparison:
         return [divergence for divergence in ordered if divergence]
 
     def _numeric(self, expected: Observation, actual: Observation) -> dict[str, Divergence]:
-        suspects = {
-            (kind, path): Yardstick(want)
-            for kind, path, want, got in _pairs(expected, actual)
-            if judge(want, got, self.tolerance)
-        }
-        # The reruns need the memory, and most tensors, such as unchanged weights, are settled.
-        for settled in {(kind, path) for kind, path, _, _ in _pairs(expected, actual)} - suspects.keys():
-            for seen in (expected, actual):
-                del seen.tensors_by_kind()[settled[0]][settled[1]]
+        suspects: Yardsticks = {}
+        for kind, path in _comparable(expected, actual):
+            if judge(expected.tensor(kind, path), actual.tensor(kind, path), self.tolerance):
+                suspects[kind, path] = Yardstick(expected.tensor(kind, path))
+            else:  # the reruns need the memory, and most tensors, such as unchanged weights, are settled
+                del expected.tensors_by_kind()[kind][path], actual.tensors_by_kind()[kind][path]
         if suspects:
             self.measure_noise(suspects)
         found: dict[str, Divergence] = {}
@@ -105,18 +100,18 @@ def differing_fact(
     return None
 
 
-def _pairs(expected: Observation, actual: Observation) -> Iterator[tuple[str, str, torch.Tensor, torch.Tensor]]:
+def _comparable(expected: Observation, actual: Observation) -> Iterator[tuple[str, str]]:
     for kind in NUMERIC_KINDS:
-        for path, want in expected.tensors_by_kind()[kind].items():
-            got = actual.tensor(kind, path)
+        for path in list(expected.tensors_by_kind()[kind]):
+            want, got = expected.tensor(kind, path), actual.tensor(kind, path)
             if want is not None and got is not None and (want.shape, want.dtype) == (got.shape, got.dtype):
-                yield kind, path, want, got
+                yield kind, path
 
 
 def add_run(yardsticks: Yardsticks, run: Observation, *, float64: bool = False) -> None:
     for (kind, path), yardstick in yardsticks.items():
         tensor = run.tensor(kind, path)
-        if tensor is None or (*tensor.shape, *[2] * tensor.is_complex()) != yardstick.expected.shape:
+        if tensor is None or tensor.shape != yardstick.shape:
             continue
         if float64:
             yardstick.add_float64_run(tensor, run.uses_rng)

@@ -8,6 +8,7 @@ import functools
 import importlib
 import logging
 import os
+import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator
@@ -93,6 +94,10 @@ def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any
 
 def mutates_arguments(op: Any) -> bool:
     return bool(op._schema.is_mutable)
+
+
+def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    return torch._decomp.decomposition_table.get(op)
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -198,6 +203,15 @@ def read_only_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[st
         for name, value in given[0].items()
         if storages.isdisjoint(storage_id(leaf) for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
     }
+
+
+def is_collective(target: str) -> bool:
+    return bool(re.match(r"torch\.(ops\.(_?c10d\w*|_dtensor|symm_mem)|distributed)\.", target))
+
+
+def fake_process_group_backend() -> str:
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # which registers it
+    return "fake"
 
 
 # Fake tensors
@@ -528,6 +542,14 @@ def module_state(module: torch.nn.Module) -> dict[str, Any]:
 
 def has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def triton_launch(arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The kernel and the constant arguments, which a node of Dynamo's names by their place in a table."""
+    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+
+    constants = kernel_side_table.get_constant_args(arguments["constant_args_idx"])
+    return kernel_side_table.get_kernel(arguments["kernel_idx"]), constants
 
 
 def example_value(node: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -101,6 +102,9 @@ class _Examination:
 
     def _test_window(self, calls: list[CompiledCall], patience: float) -> None:
         before = len(self.tables)
+        for call in calls:
+            if call.refused:
+                self._not_tested(call, call.refused)
         # A call that Dynamo itself gets wrong comes before its own graphs, and spoils all later ones.
         suspect = self.whole.first_dynamo_problem(calls)
         graphs = [graph for graph in self.recording.graphs.values() if graph.positions]
@@ -153,7 +157,8 @@ class _Examination:
                 self.tables.append((position, table))
         except Unsupported as error:
             call, reason = self.recording.calls[graph.positions[0][0]], str(error)
-            self._add(graph.positions[0], lambda: self.whole.as_source(call, reason))
+            if not call.refused:
+                self._add(graph.positions[0], lambda: self.whole.as_source(call, reason))
 
     def _classify(self, recorded: Case, graph: RecordedGraph) -> Classification:
         case = apply_overrides(recorded, self.lab.options, graph.mutated)
@@ -192,7 +197,11 @@ class _Examination:
         try:
             self.tables.append((position, classify_call()))
         except Unsupported as error:
-            self.not_tested.append(f"the call at {self.recording.calls[position[0]].where} cannot be tested: {error}")
+            self._not_tested(self.recording.calls[position[0]], str(error))
+
+    def _not_tested(self, call: CompiledCall, reason: str) -> None:
+        if (text := f"the call at {call.where} cannot be tested: {reason}") not in self.not_tested:
+            self.not_tested.append(text)
 
     def _first_blame(self) -> tuple[Position, Classification] | None:
         return min(
@@ -269,6 +278,8 @@ def _failed_before_any_call(target: Target, ended: Ended | None, has_gpu: bool) 
         return f"{text} Install what it imports for the Python that runs reprokit."
     if not has_gpu and any(word in failure.message for word in ("CUDA", "NVIDIA")):
         return f"{text} It needs a CUDA device and this machine has none: run it on one that has."
+    if re.search(r"\b(LOCAL_)?RANK\b|\bWORLD_SIZE\b", failure.message):
+        return f"{text} If it is a script for torchrun, use: torchrun --nproc-per-node N -m reprokit ..."
     if failure.exception == "SystemExit":
         return f"{text} If it needs arguments, put them after --."
     return f"{text} Make it run under plain python first."

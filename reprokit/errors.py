@@ -1,5 +1,14 @@
 """Failures of the run itself, as opposed to divergences of the user's program."""
 
+import errno
+import os
+
+FULL_DISK = "the disk is full. Free some space, or point -o, TMPDIR and TORCHINDUCTOR_CACHE_DIR at another disk."
+
+
+def is_full_disk(message: str) -> bool:
+    return any(os.strerror(number) in message for number in (errno.ENOSPC, errno.EDQUOT))
+
 
 class CannotTest(Exception):
     """No verdict can be given. The message names the cause and the remedy."""
@@ -11,6 +20,10 @@ class CannotTest(Exception):
 
 class Unsupported(CannotTest):
     """The program holds something that cannot be written into a repro."""
+
+
+class Collective(Unsupported):
+    """Without the other ranks, not even the call's source can be tested."""
 
 
 class Unreadable(CannotTest):

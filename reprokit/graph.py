@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+LAUNCH = "triton_kernel"  # `add.triton_kernel(grid, **arguments)` is the node for `add[grid](**arguments)`
+
 
 @dataclass(frozen=True)
 class Ref:

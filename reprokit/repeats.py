@@ -76,7 +76,8 @@ def _scaled(data: Data) -> Data:
 def _new_sizes(lab: Lab, case: Case) -> Iterator[Case]:
     """Equal sizes change together, as Dynamo assumes. They get smaller, so that recorded values still fill them."""
     last = replace(case, calls=case.calls[-1:])
-    if any(node.subgraphs for node in case.graph.nodes) or case.measure()["input_bytes"] > _LARGEST_INPUTS:
+    has_fixed_sizes = case.launches_kernels or any(node.subgraphs for node in case.graph.nodes)
+    if has_fixed_sizes or case.measure()["input_bytes"] > _LARGEST_INPUTS:
         return
     slots = [Slot(t.shape[dim], label, dim) for label, t in last.tensors().items() for dim in _varying(t, case)]
     sizes = list(dict.fromkeys(slot.value for slot in slots))[:_MOST_SIZES]

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from reprokit import compat
-from reprokit.compare import Comparison, Yardsticks, add_run
+from reprokit.compare import Comparison
 from reprokit.errors import Unsupported
 from reprokit.execution import channel
 from reprokit.execution.environment import available_cores
@@ -23,11 +23,10 @@ from reprokit.execution.jobs import Running, StageJob
 from reprokit.execution.worker import named_function
 from reprokit.observation import Observation
 from reprokit.outcome import DYNAMO, EAGER, EXPORT, NUMERIC_KINDS, Divergence, Outcome, Probe
-from reprokit.runtime.noise import Shaken, float64_ops, widen_in_place
 from reprokit.runtime.program import Program, RunFailed
+from reprokit.runtime.reruns import measure_noise
 from reprokit.runtime.rounding import Tolerance, count_non_finite
 
-_NOISY_RUNS = 6
 _DRAW_AS_EAGER = (DYNAMO, "aot_eager", EXPORT)
 
 
@@ -134,7 +133,7 @@ class _Run:
         if self.numeric and other_numbers:
             self.note = "draws other random numbers than eager; what depends on them was not compared"
         tolerance = Tolerance(self.job.rtol, self.job.atol)
-        measure = partial(measure_noise, self.program, call, reseed=other_numbers)
+        measure = partial(measure_noise, self.program, call, reseed=other_numbers, alone=self.job.alone)
         found = Comparison(stage, tolerance, measure).divergences(expected, actual, self.numeric)
         # CUDA may have started during the call, and then its generator has no state before it.
         same_generators = len(actual.rng_before.split()) == len(actual.rng_after.split())
@@ -155,29 +154,6 @@ def _disturbed_generator(stage: str, expected: Observation, actual: Observation)
     return Divergence(
         stage, "mutation", message, gist="rng", probe=Probe(f"hash(tuple({owner}.get_rng_state().tolist()))")
     )
-
-
-def measure_noise(program: Program, call: int, yardsticks: Yardsticks, reseed: bool = False) -> None:
-    model = program.model()
-
-    def shaken(mode: Shaken, seed: int, *args: Any) -> Any:
-        if reseed:
-            torch.manual_seed(seed)
-        with mode:
-            return model(*args)
-
-    def in_float64(*args: Any) -> Any:
-        with float64_ops():
-            return model(*args)
-
-    # An op may refuse a mode or float64. Each run that works narrows the doubt.
-    with torch.autograd.set_multithreading_enabled(False):
-        for run in range(_NOISY_RUNS * (3 if reseed else 1)):
-            mode = Shaken(run)
-            with contextlib.suppress(RunFailed):
-                add_run(yardsticks, program.observe(partial(shaken, mode, run + 1), call, backward_mode=mode))
-    with contextlib.suppress(RunFailed, Unsupported):
-        add_run(yardsticks, program.observe(in_float64, call, convert=widen_in_place), float64=True)
 
 
 def _announce(call: int, phase: str) -> None:

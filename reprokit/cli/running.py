@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import click
 
 from reprokit import api, terminal
-from reprokit.errors import CannotTest, Unreadable
+from reprokit.errors import FULL_DISK, CannotTest, Unreadable, is_full_disk
 from reprokit.execution.pool import Pool
 from reprokit.load.target import read_target
 from reprokit.options import Options
@@ -35,6 +35,7 @@ def execute(
     work: Callable[[Progress], Any], status_of: Callable[[Any], int], as_json: bool, blank: Any = Report
 ) -> NoReturn:
     """`work` returns a report, and `blank` makes an empty one of its kind."""
+    _leave_it_to_the_first_rank()
     for stream in (sys.stdout, sys.stderr):
         getattr(stream, "reconfigure", dict)(errors="backslashreplace")
     try:
@@ -56,6 +57,13 @@ def execute(
     sys.exit(INTERRUPTED if report.interrupted else CANNOT_TEST if report.error else status_of(report))
 
 
+def _leave_it_to_the_first_rank() -> None:
+    """torchrun starts one reprokit for each rank, and takes its own status from the one that fails."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
+        click.echo(f"reprokit: rank {os.environ.get('RANK')} is not tested; local rank 0 gives the result.", err=True)
+        sys.exit(0)
+
+
 def reported(work: Callable[[], Any], blank: Any = Report) -> Any:
     """Any failure of the run itself, as a report with an error."""
     try:
@@ -64,9 +72,11 @@ def reported(work: Callable[[], Any], blank: Any = Report) -> Any:
         return blank(error=f"{error} If it is valid Python that you have read and is safe, --trust runs it instead.")
     except CannotTest as error:
         return error.report or blank(error=str(error))
-    except OSError as error:
-        return blank(error=f"{error.strerror or error}{f': {error.filename}' * bool(error.filename)}")
     except Exception as error:
+        if is_full_disk(str(error)):
+            return blank(error=FULL_DISK)
+        if isinstance(error, OSError):
+            return blank(error=f"{error.strerror or error}{f': {error.filename}' * bool(error.filename)}")
         if os.environ.get("REPROKIT_DEBUG"):
             traceback.print_exc()
         reason = str(error).strip().rpartition("\n")[2]

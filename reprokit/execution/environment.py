@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import mmap
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+
+LARGE_MODEL = 2**29  # bytes. Host memory gives no warning before it runs out, so one process at a time holds one.
 
 Env = tuple[tuple[str, str], ...]
 
@@ -55,3 +59,11 @@ def available_memory() -> int:
         if line.startswith("MemAvailable:"):
             return int(line.split()[1]) * 1024
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+
+
+def own_memory(pid: int) -> int:
+    """Resident, without files."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/statm") as numbers:
+        _, resident, shared, *_ = map(int, numbers.read().split())
+        return (resident - shared) * mmap.PAGESIZE
+    return 0

@@ -27,6 +27,7 @@ class StageJob:
     warm_first: bool = False
     fallback_kernels: bool = True
     around: Around | None = None
+    alone: bool = False  # no other query runs beside it
 
 
 @dataclass(frozen=True)

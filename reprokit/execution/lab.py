@@ -7,14 +7,14 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from reprokit import render
 from reprokit.case import Case, Source, recurrent_nodes
 from reprokit.errors import CannotTest, OutOfMemory
-from reprokit.execution.environment import available_cores, available_memory, case_env
+from reprokit.execution.environment import LARGE_MODEL, available_cores, available_memory, case_env
 from reprokit.execution.jobs import Around, IsolateJob, Machine, RecordJob, StageJob, TraceJob, ValueInfo
 from reprokit.execution.pool import Lease, Pool, in_background
 from reprokit.execution.process import Died, TimedOut
@@ -36,6 +36,8 @@ _JOBS = {
     NAN: "reprokit.runtime.judges:find_non_finite",
     PREDICATE: "reprokit.runtime.judges:ask_predicate",
 }
+
+T = TypeVar("T")
 
 
 def _ignore(event: Any) -> None:
@@ -118,14 +120,19 @@ class Lab:
 
     def run(self, case: Case, stage: str, eager: Outcome | None = None, ask: Ask = Ask()) -> Outcome:
         """Run one stage. All but eager need eager's outcome."""
-        with suppress(OutOfMemory), self._turns.shared():
-            return _with_sources(self._run(case, stage, eager, ask), case)
+        return _with_sources(self._in_turn(case, partial(self._run, case, stage, eager, ask)), case)
+
+    def _in_turn(self, case: Case, query: Callable[[bool], T]) -> T:
+        """Beside other queries, and alone if memory then runs out. The query is told which."""
+        if case.uses_cuda or case.measure()["input_bytes"] <= LARGE_MODEL:
+            with suppress(OutOfMemory), self._turns.shared():
+                return query(False)
         with self._turns.alone():
             self.pool.dismiss_idle()
-            return _with_sources(self._run(case, stage, eager, ask), case)
+            return query(True)
 
-    def _run(self, case: Case, stage: str, eager: Outcome | None, ask: Ask) -> Outcome:
-        job = replace(self.stage_job(case, stage, eager, ask.pinned), around=ask.around)
+    def _run(self, case: Case, stage: str, eager: Outcome | None, ask: Ask, alone: bool) -> Outcome:
+        job = replace(self.stage_job(case, stage, eager, ask.pinned), around=ask.around, alone=alone)
         inductor, name = render.uses_inductor(case, stage), _JOBS.get(stage)
         timeout = self.options.timeout or ask.timeout or usual_timeout(case, eager) * unrolling(case)
         # A backend or op that the user defined may keep state, and a crash may come from an earlier case's damage.
@@ -231,13 +238,14 @@ class Lab:
     ) -> Any:
         """None if the case ends the worker, as one that crashes or hangs in eager does."""
         runnable = argument.runnable if isinstance(argument, StageJob) else render.runnable(case)
-        with self._lease(case, runnable, inductor=inductor) as lease:
-            lease.reusable = not _needs_own_worker(case)
-            try:
-                timeout = self.options.timeout or FIRST_TIMEOUT
-                return lease.worker.call(name, argument, timeout=timeout, on_event=on_event, cancelled=self.cancelled)
-            except (Died, TimedOut):
-                return None
+        waiting = {"timeout": self.options.timeout or FIRST_TIMEOUT, "on_event": on_event, "cancelled": self.cancelled}
+
+        def query(alone: bool) -> Any:
+            with self._lease(case, runnable, inductor=inductor) as lease, suppress(Died, TimedOut):
+                lease.reusable = not _needs_own_worker(case)
+                return lease.worker.call(name, argument, **waiting)
+
+        return self._in_turn(case, query)
 
 
 def _needs_own_worker(case: Case) -> bool:

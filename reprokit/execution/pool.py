@@ -179,6 +179,7 @@ class Pool:
                 self._idle += [] if done else [lease]
                 surplus = [lease] if done else [self._idle.pop(0)] if len(self._idle) > _MAX_IDLE else []
             for old in surplus:
+                old.worker.kill()  # now, since the next query may need its memory
                 in_background(old.worker.stop)
 
     def _take_idle(self, key: tuple[Env, str, bool], inductor: bool) -> Lease | None:

@@ -23,6 +23,7 @@ from typing import Any, NoReturn
 
 from reprokit.errors import CannotTest
 from reprokit.execution import channel, redirect
+from reprokit.execution.environment import own_memory
 
 FORK = "fork"
 MEMORY_LIMIT, OVER_THE_LIMIT = "REPROKIT_MEMORY_LIMIT", b"memory"
@@ -63,7 +64,8 @@ def _monitor(jobs: int, status: int) -> NoReturn:
         kill_group()
 
     def kill_when_too_large(limit: int) -> None:
-        while _own_memory(pid) <= limit:
+        # A limit on the address space would break CUDA, and look like a crash.
+        while own_memory(pid) <= limit:
             time.sleep(0.02)
         too_large.set()
         kill_group()
@@ -77,14 +79,6 @@ def _monitor(jobs: int, status: int) -> NoReturn:
     with contextlib.suppress(OSError):
         os.write(status, OVER_THE_LIMIT if too_large.is_set() else str(ended).encode())
     os._exit(0)
-
-
-def _own_memory(pid: int) -> int:
-    """Resident, without files. A limit on the address space would break CUDA, and look like a crash."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/statm") as numbers:
-        _, resident, shared, *_ = map(int, numbers.read().split())
-        return (resident - shared) * resource.getpagesize()
-    return 0
 
 
 def _serve(connection: Connection) -> NoReturn:

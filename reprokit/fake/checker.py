@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from reprokit import compat
 from reprokit.fake.operator import Checked, OperatorCheck, Rules
 from reprokit.outcome import FAKE, Divergence, Outcome, Signature
-from reprokit.runtime.snapshot import unsupported_kind
+from reprokit.runtime.snapshot import copy_unless_differentiable, unsupported_kind
 
 _RUN_THEIR_FUNCTIONS = ("torch.ops.higher_order.cond", "torch.ops.higher_order.while_loop")
 _NO_OPERATORS = frozenset(
@@ -91,7 +91,7 @@ class Checker:
             return False
         inner = Checker(self.rules, self.statement, self.on_mismatch)
         inner.call = self.call
-        args, kwargs = compat.tree_map_only(torch.Tensor, lambda t: t if t.requires_grad else _copy(t), (args, kwargs))
+        args, kwargs = compat.tree_map_only(torch.Tensor, copy_unless_differentiable, (args, kwargs))
         with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]), _DispatchedOps(inner, "forward"):
             func(*args, **kwargs)
         self.found |= {signature: found for signature, found in inner.found.items() if signature not in self.found}
@@ -120,13 +120,6 @@ class Checker:
             self.found[divergence.signature] = divergence
             if self.on_mismatch:
                 self.on_mismatch(divergence, *call)
-
-
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    """With the same strides, gaps and overlaps."""
-    return tensor.new_empty(0).set_(
-        tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride()
-    )
 
 
 class _ForwardOps(TorchFunctionMode):

@@ -85,6 +85,7 @@ class OperatorCheck:
         try:
             checked.result = self.func(*self.args, **self.kwargs)
         except Exception as error:
+            exceptions.refuse_setup_problem(error)
             checked.error = error
             if fake and self._raises_whatever_the_values(error):
                 found = exceptions.describe(error, FAKE)

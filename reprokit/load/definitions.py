@@ -225,6 +225,12 @@ class Definitions:
             return text
         raise Unsupported(f"{name or type(value).__name__} cannot be imported or copied into a repro")
 
+    def decorated(self, function: types.FunctionType) -> str:
+        """The name of what its decorators make of this function, such as a Triton kernel."""
+        if "<locals>" not in function.__qualname__ and (module := sys.modules.get(function.__module__)):
+            return self.bind(function.__name__, Scope.of_module(module))
+        return self._carry_nested(find_function(function.__code__), Scope.of_function(function), function)
+
     def _carry_nested(self, node: Any, scope: Scope, value: Any) -> str:
         """Something that was defined inside a function moves to the top, and the variables around it too."""
         if isinstance(node, ast.Lambda):

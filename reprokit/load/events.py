@@ -34,6 +34,7 @@ class ScriptJob:
     env: Env
     mode: Mode
     until: int | None = None  # pause before the call with this number; None: whenever there is enough to test
+    skip: int = 0  # calls that an earlier start of this run has reported
     variant: int = 0  # SHAKEN: which way to round. TAPE: the op before which to stop, if not 0
 
 
@@ -48,6 +49,11 @@ class CallStarted:
 class CallEnded:
     result: Observation | Divergence | None  # None if it could not be observed
     broke_graph: bool = False
+
+
+@dataclass(frozen=True)
+class CallRefused:
+    reason: str  # what it holds that cannot be tested in any way
 
 
 @dataclass(frozen=True)
@@ -104,7 +110,7 @@ class Note:
 
 @dataclass(frozen=True)
 class Paused:
-    pass
+    heavy: bool  # it holds too much memory to wait beside other runs
 
 
 @dataclass(frozen=True)

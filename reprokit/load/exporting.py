@@ -12,6 +12,7 @@ import torch
 
 from reprokit import compat
 from reprokit.outcome import AOTI, EXPORT
+from reprokit.runtime.snapshot import copy_unless_differentiable
 
 StandIn = Callable[[str, Any, Callable[..., Any], dict[str, Any]], Any]
 
@@ -25,7 +26,8 @@ def intercepted(stand_in: StandIn) -> Iterator[None]:
 
     def announce(stage: str, model: Any, examples: Any, run: Callable[..., Any], how: dict[str, Any]) -> None:
         if call := stand_in(stage, model, run, how):
-            args, kwargs = compat.tree_map_only(torch.Tensor, _copy, examples)
+            # Exporting leaves its examples as they are, even for a model that changes its inputs.
+            args, kwargs = compat.tree_map_only(torch.Tensor, copy_unless_differentiable, examples)
             call(*args, **(kwargs or {}))
 
     @functools.wraps(export)
@@ -55,10 +57,3 @@ def intercepted(stand_in: StandIn) -> Iterator[None]:
         mock.patch.object(inductor, "aoti_compile_and_package", packaged),
     ):
         yield
-
-
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    """Exporting leaves its examples as they are, even for a model that changes its inputs."""
-    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-    overlaps = 0 in tensor.stride()
-    return tensor if tensor.requires_grad or overlaps else copy.copy_(tensor)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -13,16 +13,19 @@ from torch import fx
 
 from reprokit import compat
 from reprokit.case import Call
-from reprokit.errors import Unsupported
+from reprokit.errors import Collective, Unsupported
 from reprokit.graph import Build, Graph, Location, Namer, Node, Ref, plain_name
 from reprokit.load.callables import normalised, target_of
 from reprokit.load.constants import refuse, to_data
+from reprokit.load.definitions import Definitions
+from reprokit.load.kernels import launch
 from reprokit.render.expressions import IN_PLACE
 from reprokit.runtime.snapshot import Snapshots
 from reprokit.store import Store
 
 _CHECKPOINT = "torch.ops.higher_order.tag_activation_checkpoint"
 _FLEX_ATTENTION = "torch.ops.higher_order.flex_attention"
+_TRITON_KERNEL = "torch.ops.higher_order.triton_kernel_wrapper_mutation"
 _WITH_LAST_ARGUMENTS = "(lambda function, *last: lambda *first: function(*first, *last))"
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*\n\s*(?!File ")(.*)')
 
@@ -36,10 +39,10 @@ class _Input:
 
 
 class ConvertedGraph:
-    """`reference` names functions from outside torch. With `all_dynamic`, the user passed dynamic=True."""
+    """`definitions` takes in code from outside torch. With `all_dynamic`, the user passed dynamic=True."""
 
-    def __init__(self, module: fx.GraphModule, reference: Callable[[Any], str] | None, all_dynamic: bool) -> None:
-        self._reference = reference
+    def __init__(self, module: fx.GraphModule, definitions: Definitions | None, all_dynamic: bool) -> None:
+        self._definitions = definitions
         self._inputs: dict[str, _Input] = {}
         self._has_symbolic_int = False
         self.graph = self._convert(module, top_level=True)
@@ -127,7 +130,8 @@ class ConvertedGraph:
         return Ref(name)
 
     def _node(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
-        target = f".{node.target}" if node.op == "call_method" else target_of(node.target, self._reference)
+        reference = self._definitions.reference if self._definitions else None
+        target = f".{node.target}" if node.op == "call_method" else target_of(node.target, reference)
         example = compat.example_value(node)
         if target == _CHECKPOINT:
             if "_checkpoint_context_fn" in compat.subgraph_meta(node):
@@ -135,8 +139,12 @@ class ConvertedGraph:
             target = "torch.utils.checkpoint.checkpoint"
         elif target == _FLEX_ATTENTION:
             args = flex_arguments(*args)
+        elif target == _TRITON_KERNEL and self._definitions:
+            target, args, kwargs = launch(kwargs, self._definitions.decorated)
         elif "triton_kernel_wrapper" in target:
-            raise Unsupported("a user-defined Triton kernel is not supported in a graph")
+            raise Unsupported("a user-defined Triton kernel is not supported in an ATen graph")
+        elif compat.is_collective(target):
+            raise Collective(f"the collective {Node('', target).op} is not supported")
         elif target in IN_PLACE and not isinstance(compat.example_value(node.args[0]), torch.Tensor):
             target = "operator." + {"iand": "and_", "ior": "or_"}.get(op := target.removeprefix("operator."), op[1:])
         return normalised(Node(node.name, target, args, kwargs, _location(node), _dynamic_dims(example)))

@@ -12,9 +12,9 @@ from torch import fx
 from torch.utils.hooks import unserializable_hook
 
 from reprokit import compat
-from reprokit.errors import Unsupported
+from reprokit.errors import Collective, Unsupported
 from reprokit.execution import channel
-from reprokit.load.events import BackwardReached, GraphCalled, GraphFound, GraphReturned
+from reprokit.load.events import BackwardReached, CallRefused, GraphCalled, GraphFound, GraphReturned
 from reprokit.load.fx import ConvertedGraph
 from reprokit.load.site import Site
 
@@ -37,7 +37,7 @@ class _RecordedGraph:
         try:
             # Now, since Dynamo clears the graph's metadata once the backend has returned.
             self.definitions = site.definitions()
-            self.converted = ConvertedGraph(module, self.definitions.reference, site.dynamic is True)
+            self.converted = ConvertedGraph(module, self.definitions, site.dynamic is True)
         except Exception as error:
             self.problem = error
 
@@ -48,6 +48,8 @@ class _RecordedGraph:
             self.converted, self.problem = None, error
             reason = str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {error}"
             channel.emit(GraphFound(self.number, reason))
+            if isinstance(error, Collective):
+                channel.emit(CallRefused(reason))
         tensors = {position: arg for position, arg in enumerate(args) if isinstance(arg, torch.Tensor)}
         versions = {position: compat.version_of(tensor) for position, tensor in tensors.items()}
         outputs = self.module.forward(*args)

@@ -9,8 +9,7 @@ import hashlib
 import inspect
 import os
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -21,22 +20,20 @@ from torch.utils.weak import WeakIdKeyDictionary
 from reprokit import compat
 from reprokit.errors import CannotTest
 from reprokit.execution import channel
-from reprokit.execution.environment import case_env
 from reprokit.execution.jobs import Running
 from reprokit.load import exporting
 from reprokit.load.ambient import Ambient
 from reprokit.load.closeup import Closeup
-from reprokit.load.events import CallEnded, CallStarted, EnvChanged, GpusChosen, GradientSeen, Mode, Paused, ScriptJob
+from reprokit.load.events import CallEnded, CallRefused, CallStarted, GradientSeen, Mode, ScriptJob
 from reprokit.load.graph_recorder import recording_backend
+from reprokit.load.pausing import Pauses
 from reprokit.load.project import Project
 from reprokit.load.site import Site
 from reprokit.observation import Observation
 from reprokit.runtime import exceptions
-from reprokit.runtime.observe import observe, rng_state, walk
+from reprokit.runtime.observe import observe, rng_state, tensors_in, walk
 from reprokit.runtime.snapshot import freeze, record, unsupported_kind
 
-# A long script is paused after this much, so that what it has done can be tested and cleared away.
-_WINDOW_SECONDS, _WINDOW_CALLS, _WINDOW_BYTES = 20, 200, 2**31
 _PASS_IT_ON = (compat.TORCH_FOLDER + "__init__.py", os.path.join(compat.TORCH_FOLDER, "nn", "modules", "module.py"))
 
 
@@ -45,10 +42,8 @@ class Interceptor:
         self.job, self.project, self.ambient = job, project or Project(), ambient or Ambient()
         self.calls = 0
         self.sites = 0
-        self._until = job.until
-        self._window = (0, 0.0)  # the number and time of its first call
+        self._pauses = Pauses(job)
         self._pid = os.getpid()
-        self._visible_gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._inside = threading.local()
         self._backends: list[tuple[Any, Callable[..., Any]]] = []
         self._leaves = WeakIdKeyDictionary()
@@ -92,7 +87,7 @@ class Interceptor:
         """Equal settings share one, or Dynamo would compile anew where it really does not."""
         key = (site.backend, site.mode, site.options, site.dynamic, site.fullgraph, site.exports, site.strict)
         if not any(key == known for known, _ in self._backends):
-            self._backends.append((key, recording_backend(site, self._in_call)))
+            self._backends.append((key, recording_backend(site, self._in_reported_call)))
         return next(backend for known, backend in self._backends if key == known)
 
     def _stand_in(self, site: Site, original: Any, context: Callable[[Any], Any]) -> Any:
@@ -111,6 +106,9 @@ class Interceptor:
 
     def _in_call(self) -> bool:
         return getattr(self._inside, "call", False) and os.getpid() == self._pid
+
+    def _in_reported_call(self) -> bool:
+        return self._in_call() and self.calls > self.job.skip
 
     def _wrapped(self, site: Site, original: Any, entry: Callable[..., Any]) -> Callable[..., Any]:
         chosen = entry if self.job.mode in (Mode.RECORD, Mode.LIVE) else original
@@ -131,8 +129,10 @@ class Interceptor:
         return stand_in
 
     def _call(self, site: Site, original: Any, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        self._pause_if_due()
+        self._pauses.before_call(self.calls)
         number, self.calls = self.calls, self.calls + 1
+        if number < self.job.skip:
+            return function(*args, **kwargs)
         owner = getattr(original, "__self__", original)
         watched = [*args, *kwargs.values(), *([owner] if isinstance(owner, torch.nn.Module) else [])]
         scopes = self.project.live_scopes()
@@ -141,6 +141,7 @@ class Interceptor:
         with contextlib.suppress(Exception):  # as after a device-side assert, which the script swallowed
             digest, rng_before = self._note_inputs(number, watched), rng_state()
         channel.emit(CallStarted(site.stage, digest, where))
+        self._note_tensors(tensors_in("", watched).values())
         compat.surface_errors()
         self.ambient.look()
         breaks = compat.graph_breaks()
@@ -176,6 +177,14 @@ class Interceptor:
                     parts.append((path, repr(value)))
         return hashlib.sha1(repr(parts).encode()).hexdigest()
 
+    def _note_tensors(self, tensors: Collection[torch.Tensor]) -> None:
+        with compat.unobserved():
+            # Dynamo leaves some of these out of its graphs, and what remains would pass for the whole call.
+            if kind := next(filter(None, map(unsupported_kind, tensors)), None):
+                channel.emit(CallRefused(f"{kind} is not supported"))
+            held = sum(tensor.nbytes for tensor in tensors if tensor.is_cpu and not unsupported_kind(tensor))
+        self._pauses.largest_call = max(self._pauses.largest_call, held)
+
     def _watch_gradient(self, leaf: torch.Tensor, call: int, path: str) -> None:
         if leaf not in self._leaves:
             place: list[Any] = self._leaves.setdefault(leaf, [])
@@ -193,31 +202,6 @@ class Interceptor:
             return {path: freeze(tensor, self.job.store) for path, tensor in tensors.items()}
 
         return replace(seen, outputs=frozen(seen.outputs), inputs=frozen(seen.inputs))
-
-    def _pause_if_due(self) -> None:
-        if self.job.target.live:
-            return
-        if self.calls == 0 and (env := case_env()) != self.job.env:
-            channel.answer(EnvChanged(env))  # torch has read the old values, so the script must start again
-            channel.receive()
-        if self.calls == 0 and (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) != self._visible_gpus and visible:
-            channel.emit(GpusChosen(visible))
-        first, started = self._window
-        if self.calls == first:
-            self._window = (first, time.monotonic())
-            return
-        due = (self._until is not None and self.calls >= self._until) or self.calls == self.job.options.max_calls
-        if self._until is None:
-            stored = sum(path.stat().st_size for path in self.job.store.folder.glob("[!.]*"))
-            due |= (
-                time.monotonic() - started > _WINDOW_SECONDS
-                or self.calls - first >= _WINDOW_CALLS
-                or stored > _WINDOW_BYTES
-            )
-        if due:
-            channel.answer(Paused())
-            self._until = channel.receive()
-            self._window = (self.calls, time.monotonic())
 
 
 def _called_by_torch() -> bool:

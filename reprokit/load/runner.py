@@ -19,6 +19,7 @@ import torch
 
 from reprokit import compat
 from reprokit.errors import CannotTest
+from reprokit.load.distributed import run_without_peers
 from reprokit.load.events import Ended, ScriptJob
 from reprokit.load.interceptor import Interceptor
 from reprokit.load.site import import_modules
@@ -36,6 +37,7 @@ _MODEL_FILES = (
 
 def run_script(job: ScriptJob) -> Ended:
     os.chdir(job.target.cwd)
+    run_without_peers()
     interceptor = Interceptor(job)
     with interceptor.installed():
         return _run(job, interceptor)
@@ -171,5 +173,5 @@ def _nothing_compiled(target: Target, sites: int) -> str:
     if os.environ.get("TORCHDYNAMO_DISABLE") == "1":
         return "TORCHDYNAMO_DISABLE=1 turns torch.compile off. Unset it."
     if sites:
-        return f"{target.name} uses torch.compile but never calls the result, so nothing is compiled. Call it."
+        return f"{target.name} uses torch.compile but never calls the result in its own process. Call it there."
     return f"{target.name} has nothing to compile. {_MODEL_FILES}"

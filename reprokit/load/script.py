@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reprokit.case import Call, Case
-from reprokit.errors import CannotTest
+from reprokit.errors import CannotTest, OutOfMemory
 from reprokit.execution.lab import FIRST_TIMEOUT, Lab, death_as_divergence
 from reprokit.execution.process import Died, TimedOut
 from reprokit.graph import Ref
@@ -31,6 +31,7 @@ class CompiledCall:
     backward: bool = False  # a gradient reached one of its inputs or graphs
     graph_failed: bool = False
     broke_graph: bool = False  # so some of its ops are in no graph
+    refused: str | None = None  # why it cannot be called healthy
 
     @property
     def failure(self) -> Divergence | None:
@@ -75,6 +76,7 @@ class ScriptRun:
         self._worker: Any = None
         self._pump: threading.Thread | None = None
         self._order = 0
+        self._needs_room = False
 
     def __enter__(self) -> ScriptRun:
         return self
@@ -93,23 +95,41 @@ class ScriptRun:
         if self.job.target.live:
             self.ended = self.ended or self.job.target.live.run(replace(self.job, until=until), self.lab, self._take)
             return
+        known = len(self.calls)
+        try:
+            self._go_on(until)
+        except OutOfMemory:
+            if self.job.mode is events.Mode.RECORD:
+                raise
+            # The recording fitted, so the memory is held by reprokit's idle workers.
+            self._let_go()
+            del self.calls[known:], self.cases[:]
+            self._go_on(until)
+
+    def _go_on(self, until: int | None) -> None:
         wanted = until or len(self.calls) + 1
-        if self._worker is None:
-            self._start(replace(self.job, until=until))
         while not self.ended:
-            if self.paused:
+            if self._worker is None:
+                self._start(replace(self.job, until=until, skip=len(self.calls)))
+            elif self.paused:
                 self._worker.send(until)
             answer = self._next_answer(wanted)
             self.paused = isinstance(answer, events.Paused)
             if isinstance(answer, events.EnvChanged):
                 self.stop()
-                self.job = replace(self.job, env=answer.env)
-                self._start(replace(self.job, until=until))
+                self.job, self._worker = replace(self.job, env=answer.env), None
             elif isinstance(answer, events.Ended):
                 self.ended = answer
                 self.stop()
             elif len(self.calls) >= wanted:
+                if self.paused and answer.heavy:
+                    self._let_go()
                 return
+
+    def _let_go(self) -> None:
+        """Give up its memory. To go on, it starts again and passes over the calls that it has reported."""
+        self.stop()
+        self._worker, self._show_output, self._needs_room = None, None, True
 
     def _next_answer(self, wanted: int) -> Any:
         timeout = self.lab.options.timeout or FIRST_TIMEOUT
@@ -131,6 +151,8 @@ class ScriptRun:
             call.result = None
 
     def _start(self, job: ScriptJob) -> None:
+        if self._needs_room:
+            self.lab.pool.dismiss_idle()
         if self._show_output:
             reading, output = os.pipe()
             self._pump = threading.Thread(target=_pump, args=(reading, self._show_output), daemon=True)
@@ -162,6 +184,8 @@ class ScriptRun:
                 self.calls.append(CompiledCall(len(self.calls), backend, inputs, where))
             case events.CallEnded(result, broke_graph):
                 self.calls[-1].result, self.calls[-1].broke_graph = result, broke_graph
+            case events.CallRefused(reason):
+                self.calls[-1].refused = self.calls[-1].refused or reason
             case events.GradientSeen(number, path, gradient):
                 call = self.calls[number]
                 call.backward = True

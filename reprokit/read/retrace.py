@@ -9,7 +9,7 @@ from typing import Any
 from reprokit import compat
 from reprokit.case import Statement
 from reprokit.errors import CannotTest
-from reprokit.graph import Code, Graph, Node
+from reprokit.graph import LAUNCH, Code, Graph, Node
 from reprokit.load.callables import normalised
 from reprokit.load.fx import flex_arguments
 from reprokit.read.listing import Listing, Spec
@@ -24,10 +24,10 @@ _HELPERS = {
     return (token, *(result if isinstance(result, tuple) else [result]))""",
     "graphsafe_run_with_rng_state": """def graphsafe_run_with_rng_state(op, *args, rng_state=None, **kwargs):
     return op(*args, **kwargs)""",
-    "launch_kernel": """def launch_kernel(kernel, grid, cloned, **kwargs):
-    kwargs = {name: value.clone() if name in cloned else value for name, value in kwargs.items()}
+    LAUNCH: f"""def {LAUNCH}(kernel, grid, cloned, **kwargs):
+    kwargs = {{name: value.clone() if name in cloned else value for name, value in kwargs.items()}}
     kernel[grid](**kwargs)
-    return {name: kwargs[name] for name in cloned}""",
+    return {{name: kwargs[name] for name in cloned}}""",
 }
 
 
@@ -74,7 +74,7 @@ def traceable(listing: Listing, trust: bool) -> tuple[Graph, list[Statement]]:
     if "torch.utils.checkpoint.checkpoint" in targets:  # which the compiler treats otherwise without gradients
         unstated = {name: spec for name, spec in listing.inputs.items() if isinstance(spec, Spec) and not spec.storage}
         listing.inputs |= {name: replace(spec, requires_grad=True) for name, spec in unstated.items()}
-    if "launch_kernel" in targets:
+    if LAUNCH in targets:
         setup += [Statement(text, "import") for text in ("import triton", "import triton.language as tl")]
         setup.append(Statement(listing.kernels.source, "definition"))
     return graph, setup
@@ -112,4 +112,4 @@ def _launch(node: Node, listing: Listing, trust: bool) -> Node:
         )
     args = (Code(kernels.names[given["kernel_idx"]]), tuple(given["grid"][0]), given.get("tensors_to_clone", []))
     kwargs = {**given["kwargs"], **kernels.constants.get(given.get("constant_args_idx", -1), {})}
-    return replace(node, target="launch_kernel", args=args, kwargs=kwargs)
+    return replace(node, target=LAUNCH, args=args, kwargs=kwargs)

@@ -8,7 +8,7 @@ from typing import Any
 
 from reprokit.case import Case
 from reprokit.execution.jobs import ValueInfo
-from reprokit.graph import Graph, Namer, Node, Ref, names_in, substitute
+from reprokit.graph import LAUNCH, Graph, Namer, Node, Ref, names_in, substitute
 from reprokit.reduction.edit import Recorder
 from reprokit.render.expressions import IN_PLACE
 from reprokit.tensors import Tensor
@@ -42,6 +42,7 @@ def mode_pairs(graph: Graph) -> list[tuple[int, int]]:
 
 def mutates(node: Node, infos: Infos) -> bool:
     by_name = (node.op.endswith("_") and not node.target.startswith("operator.")) or node.op == "setitem"
+    by_name |= node.op == LAUNCH
     return by_name or node.target in IN_PLACE or "out" in node.kwargs or infos.get(node.name, _UNKNOWN).mutates
 
 
@@ -128,7 +129,8 @@ def mutated_values(nodes: list[Node], infos: Infos) -> set[str]:
     changed: set[str] = set()
     for node in reversed(nodes):
         if mutates(node, infos) or (node.name in changed and infos.get(node.name, _UNKNOWN).is_view):
-            changed.update(node.operands[:1] if not node.target.startswith("torch.ops.") else node.operands)
+            any_operand = node.target.startswith("torch.ops.") or node.op == LAUNCH
+            changed.update(node.operands if any_operand else node.operands[:1])
     return changed
 
 

@@ -21,7 +21,7 @@ _FEW = 6  # up to this many ops, removing them one by one takes the fewest queri
 def _keeping(case: Case, context: Context, names: Collection[str], bridged: bool = False) -> Iterator[Edit]:
     graph, infos = case.graph, context.probes.values(case)
     kept = closure(graph, names, infos)
-    bridges = bridges_over(graph, graph.by_name.keys() - kept, infos) if bridged else {}
+    bridges = bridges_over(graph, graph.by_name.keys() - kept, infos) if bridged and not case.launches_kernels else {}
     used = {name for node in graph.nodes if node.name in kept for name in node.operands}
     bridges = {name: stand_in for name, stand_in in bridges.items() if name in used}
     if 0 < len(kept) < len(graph.nodes):
@@ -110,7 +110,7 @@ def cut_single_nodes(case: Case, context: Context) -> Iterator[Edit]:
     for node in singles:
         kept = everything - {node.name}
         yield Edit(("cut", node.name), partial(keep, case, kept, context.probes), keeps=kept)
-    for node in singles:
+    for node in singles if not case.launches_kernels else ():
         is_interior = any(node.name in user.operands for user in graph.nodes)
         tensors = [name for name in node.operands if name in infos and infos[name].shape is not None]
         same_form = bridges_over(graph, {node.name}, infos).get(node.name)

@@ -2,8 +2,20 @@
 
 from __future__ import annotations
 
+from functools import wraps
+
 from reprokit.reduction import arguments, layout, nodes, recurrent, settings, shapes, statements, subgraphs, values
 from reprokit.reduction.edit import Pass
+
+
+def _changing_layouts(*passes: Pass) -> tuple[Pass, ...]:
+    """These rely on eager to refuse an invalid program, which a Triton kernel does not do."""
+
+    def guarded(propose: Pass) -> Pass:
+        return wraps(propose)(lambda case, context: iter(()) if case.launches_kernels else propose(case, context))
+
+    return tuple(map(guarded, passes))
+
 
 PHASES: tuple[tuple[Pass, ...], ...] = (
     # Real values, strides and settings stay until the graph is small: giving them up early hides bugs.
@@ -15,7 +27,7 @@ PHASES: tuple[tuple[Pass, ...], ...] = (
         nodes.cut_single_nodes,
         nodes.drop_outputs,
         subgraphs.inline_subgraphs,
-        subgraphs.shrink_subgraphs,
+        *_changing_layouts(subgraphs.shrink_subgraphs),
         statements.reduce_statements,
         statements.drop_attributes,
     ),
@@ -27,7 +39,7 @@ PHASES: tuple[tuple[Pass, ...], ...] = (
         nodes.inline_sizes,
     ),
     (values.randomise, values.plant),
-    (arguments.shorten_lists, arguments.drop_arguments, layout.simplify_layouts),
-    (shapes.shrink_everything, arguments.infer_sizes, shapes.shrink_sizes, shapes.drop_dimensions),
-    (values.write_literals, values.blank_halves, layout.simplify_dtypes, settings.move_to_cpu),
+    _changing_layouts(arguments.shorten_lists, arguments.drop_arguments, layout.simplify_layouts),
+    _changing_layouts(shapes.shrink_everything, arguments.infer_sizes, shapes.shrink_sizes, shapes.drop_dimensions),
+    (values.write_literals, values.blank_halves, *_changing_layouts(layout.simplify_dtypes), settings.move_to_cpu),
 )

@@ -53,6 +53,7 @@ _TORCH_IMPORTS = {
     "SchemaCheckMode(": "from torch._subclasses.schema_check_mode import SchemaCheckMode",
     "ShapeEnv(": "from torch.fx.experimental.symbolic_shapes import ShapeEnv",
     "aoti_compile_and_package(": "import torch._inductor",
+    "triton.language.": "import triton.language",
     "tree_map(": "from torch.utils._pytree import tree_map",
     "tree_leaves(": "from torch.utils._pytree import tree_leaves",
     "tree_map_only(": "from torch.utils._pytree import tree_map_only",

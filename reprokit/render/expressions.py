@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from reprokit.graph import Build, Code, Device, Node
+from reprokit.graph import LAUNCH, Build, Code, Device, Node
 
 _BINARY = {
     **{"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**", "matmul": "@"},
@@ -76,6 +76,8 @@ class Expressions:
         args, op = node.args, node.op
         if node.target.startswith("."):
             return self.call(self._operand(args[0]) + node.target, args[1:], node.kwargs)
+        if node.target.endswith(f".{LAUNCH}"):
+            return self.call(f"{node.target.rpartition('.')[0]}[{self._subscript(args[0])}]", (), node.kwargs)
         if node.target == "getattr" and len(args) == 2 and is_name(args[1]):
             return f"{self._operand(args[0])}.{args[1]}"
         if node.target in IN_PLACE:

@@ -9,8 +9,8 @@ from reprokit.execution import channel
 from reprokit.execution.jobs import Running, StageJob
 from reprokit.outcome import Divergence
 from reprokit.runtime.program import Program, RunFailed
+from reprokit.runtime.reruns import measure_noise
 from reprokit.runtime.rounding import Tolerance, Yardstick, judge
-from reprokit.stages import measure_noise
 
 
 def measure_errors(request: tuple[StageJob, Divergence]) -> dict[str, tuple[float, float, bool]]:

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import re
 import traceback
 
+import torch
+
 from reprokit import compat
-from reprokit.errors import CannotTest, OutOfMemory
+from reprokit.errors import FULL_DISK, CannotTest, OutOfMemory, is_full_disk
 from reprokit.execution import channel
 from reprokit.outcome import Divergence, gist, marker
 
 _MAX_DETAIL = 8000
+_HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: can't allocate|std::bad_alloc|Killed signal terminated program")
+_GPU_IS_FULL = re.compile(r"(CUDA\]?|driver error)[\w ]*:? out of memory|ALLOC(ATION)?_FAILED|_OUT_OF_MEMORY")
+# Without memory for a handle or a workspace, these libraries name another cause.
+_GPU_LIBRARY_FAILS = re.compile(r"(?i)cu(blas|dnn|solver|sparse|fft)|unable to find an engine")
+_ROOM_FOR_A_LIBRARY = 2**29
 _REMEDIES = {
     "InvalidCxxCompiler": "Install a C++ compiler, or point CXX at one.",
     "InvalidBackend": "Name a registered backend, or give it as module:function.",
@@ -48,7 +54,7 @@ def headline(error: BaseException) -> str:
 def describe(error: BaseException, stage: str, call: int = 0, phase: str = "forward") -> Divergence:
     root = root_cause(error)
     name, text = type(root).__name__, headline(root)
-    _refuse_setup_problem(root, text)
+    refuse_setup_problem(error)
     message = f"{name}: {text}" if text else name
     whole = f"{type(error).__name__}: {error}"
     markers = (marker(message), marker(text), name, type(error).__name__)
@@ -87,11 +93,13 @@ def _raising_frame(error: BaseException) -> str:
     return f"{os.path.basename(last.filename) if in_torch else ''}:{re.sub(r'_?[0-9]+$', '', last.name)}"
 
 
-def _refuse_setup_problem(error: BaseException, text: str) -> None:
-    name = type(error).__name__
-    if isinstance(error, MemoryError) or "DefaultCPUAllocator: can't allocate" in text:
+def refuse_setup_problem(error: BaseException) -> None:
+    """Raise CannotTest if the error speaks of the machine and not of the program."""
+    root = root_cause(error)
+    name, text = type(root).__name__, headline(root)
+    if isinstance(root, MemoryError) or _HOST_IS_FULL.search(text):
         name = "MemoryError"
-    if text.startswith("CUDA error: out of memory") or "ALLOC_FAILED" in text:
+    if _GPU_IS_FULL.search(text) or (_GPU_LIBRARY_FAILS.search(text) and _gpu_is_nearly_full()):
         name = "OutOfMemoryError"
     if name in compat.SETUP_ERRORS or name == "MemoryError":
         channel.retire()
@@ -100,5 +108,12 @@ def _refuse_setup_problem(error: BaseException, text: str) -> None:
         ) from None
     if "in combination with fork-based multiprocessing" in text:
         raise CannotTest("autograd refuses to run in a forked process. Set REPROKIT_START_METHOD=spawn.") from None
-    if os.strerror(errno.ENOSPC) in str(error):
-        raise CannotTest("the disk is full. Free some space and run again.") from None
+    if is_full_disk(str(error)):
+        raise CannotTest(FULL_DISK) from None
+
+
+def _gpu_is_nearly_full() -> bool:
+    try:
+        return bool(torch.cuda.is_initialized() and torch.cuda.mem_get_info()[0] < _ROOM_FOR_A_LIBRARY)
+    except RuntimeError:  # the context is lost, which lack of memory does not cause
+        return False

@@ -56,11 +56,11 @@ def describe(with_gpus: bool) -> Machine:
 def save_data(job: tuple[Store, list[str], Path]) -> None:
     import torch
 
-    from reprokit.runtime.snapshot import StoredData
+    from reprokit.runtime.snapshot import load
 
     store, names, path = job
     with replacing(path) as file:
-        torch.save({name: StoredData(store)[name] for name in names}, file)
+        torch.save({name: load(store, *name.split(".")) for name in names}, file)
 
 
 def scale_data(job: tuple[Store, list[tuple[Recorded, str]], float]) -> list[Recorded]:

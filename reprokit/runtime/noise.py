@@ -1,27 +1,20 @@
-"""Other honest ways to run a program: in float64, and with rounding and open choices falling otherwise."""
+"""Run a program with its rounding and its open choices falling otherwise."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import math
+import re
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from reprokit import compat
-from reprokit.runtime.observe import tensors_in
-
-_WIDER = {
-    torch.float16: torch.float64,
-    torch.bfloat16: torch.float64,
-    torch.float32: torch.float64,
-    torch.complex64: torch.complex128,
-}
-_CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
+from reprokit.runtime.float64 import WIDER
 
 # Honest float32 kernels differ by a few ulps. Half types compute in float32 and round once.
 _ULPS = 8
+_MOST_ULPS_OF_A_SUM = 64  # beyond 4096 terms, kernels add in blocks
 _TF32_EPS = 2.0**-11
 
 # These move or choose values and round nothing, so a tie in them is the same tie everywhere.
@@ -36,41 +29,9 @@ _EXACT = frozenset(
 )
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _BREAKS_TIES = ("argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "nanmedian", "mode")
+_FUSED_SUMS = re.compile(r"(batch|layer|group|rms)_norm|softmax")
+_SUMS = ("sum", "mean", "var", "var_mean")
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward")
-
-
-class _Float64(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _CASTS:
-            func = torch.Tensor.double
-        elif func is not torch.Tensor.view:  # there a dtype names a bit pattern
-            args, kwargs = compat.tree_map_only(torch.dtype, lambda dtype: _WIDER.get(dtype, dtype), (args, kwargs))
-        return func(*args, **(kwargs or {}))
-
-
-@contextlib.contextmanager
-def float64_ops() -> Iterator[None]:
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        with _Float64():
-            yield
-    finally:
-        torch.set_default_dtype(default)
-
-
-def widen_in_place(args: Any) -> Any:
-    """Turn the tensors of fresh arguments to float64, keeping their layout and what they share."""
-    sharing: dict[int, list[torch.Tensor]] = {}
-    for tensor in tensors_in("", args).values():
-        if tensor.dtype in _WIDER:
-            sharing.setdefault(compat.storage_id(tensor), []).append(tensor)
-    for first, *others in sharing.values():  # a storage at a time, so that the old one is freed
-        buffer = first.new_empty(0).set_(first.untyped_storage()).to(_WIDER[first.dtype])
-        for tensor in (first, *others):
-            wide = buffer.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-            tensor.data = wide.conj() if tensor.is_conj() else wide
-    return args
 
 
 class Shaken(compat.TorchDispatchMode):
@@ -102,7 +63,35 @@ class Shaken(compat.TorchDispatchMode):
             return self._round_otherwise(result) if result.element_size() < args[0].element_size() else result
         if torch.Tag.pointwise not in func.tags and not compat.mutates_arguments(func):
             args = tuple(self._as_terms(arg, name) if isinstance(arg, torch.Tensor) else arg for arg in args)
-        return compat.tree_map_only(torch.Tensor, self._round_otherwise, func(*args, **kwargs))
+        inner_errors = self._inner_errors(func, args, kwargs) if _FUSED_SUMS.search(name) else []
+        result = func(*args, **kwargs)
+        for tensor, error in zip(compat.tree_leaves(result), inner_errors, strict=False):
+            if error is not None and torch.is_tensor(tensor) and tensor.shape == error.shape and _shakeable(tensor):
+                tensor.add_(error)
+        terms = args[0].numel() // max(compat.tree_leaves(result)[0].numel(), 1) if name in _SUMS else 1
+        ulps = min(max(_ULPS, math.sqrt(terms)), _MOST_ULPS_OF_A_SUM)
+        return compat.tree_map_only(torch.Tensor, lambda tensor: self._round_otherwise(tensor, ulps), result)
+
+    def _inner_errors(self, func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor | None]:
+        """What the rounding of a fused op's own means and sums does to each result.
+
+        It moves a whole row one way, and later sums add that up. Only the difference of two runs of the op's
+        decomposition is taken, so that a wrong decomposition does not pass for noise.
+        """
+        parts = compat.decomposition_of(func)
+        if parts is None or not (torch.is_tensor(args[0]) and args[0].element_size() > 2):
+            return []
+
+        def run(mode: Any) -> list[Any]:
+            own_args, own_kwargs = compat.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+            with mode:
+                return compat.tree_leaves(parts(*own_args, **own_kwargs))
+
+        try:
+            pairs = zip(run(self), run(contextlib.nullcontext()), strict=True)
+            return [(a - b).nan_to_num(0, 0, 0) if torch.is_tensor(a) and _shakeable(a) else None for a, b in pairs]
+        except (RuntimeError, AssertionError):  # it need not take all that the kernel takes
+            return []
 
     def _uniform(self, like: torch.Tensor) -> torch.Tensor:
         """Values in [-1, 1], from a generator of its own so that the program's random numbers stay."""
@@ -113,10 +102,10 @@ class Shaken(compat.TorchDispatchMode):
         )
         return values.mul_(2 * self._sign).sub_(self._sign)
 
-    def _round_otherwise(self, result: torch.Tensor) -> torch.Tensor:
+    def _round_otherwise(self, result: torch.Tensor, ulps: float = _ULPS) -> torch.Tensor:
         if _shakeable(result):
             narrow = result.element_size() == 2
-            step = torch.finfo(result.dtype).eps * (1 if narrow else _ULPS)
+            step = torch.finfo(result.dtype).eps * (1 if narrow else ulps)
             moved = (result + result * (self._uniform(result) * step)).to(result.dtype)
             # A value with a short mantissa, such as 3.0 or 0.25, is almost surely exact.
             exact = (
@@ -160,4 +149,4 @@ def _shakeable(tensor: torch.Tensor) -> bool:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
         return False
     overlapping = any(step == 0 and size > 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (tensor.dtype in _WIDER or tensor.dtype in _WIDER.values()) and not overlapping
+    return (tensor.dtype in WIDER or tensor.dtype in WIDER.values()) and not overlapping

@@ -100,8 +100,8 @@ class Program:
             with ExitStack() as stack:
                 self.run(spy, call)
         except (Exception, SystemExit) as error:
+            exceptions.refuse_setup_problem(error)
             if phase is None:
-                exceptions.describe(error, "")  # raises if the machine is at fault
                 raise Unsupported(
                     f"its inputs or results cannot be handled ({type(error).__name__}: {error})"
                 ) from None

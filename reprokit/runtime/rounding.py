@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ _FLOORS = {torch.float64: 1e-7, torch.float32: 2e-5, torch.float16: 2e-3, torch.
 _FLOAT8_FLOOR = 0.13
 _NOISE_FACTOR = 3  # the largest of a few noisy runs is not the largest possible
 _SAMPLE = 2**16
+_STRETCH = 2**18
 _UNBOUNDED = 1e9
 
 
@@ -39,39 +41,53 @@ class Yardstick:
     """How far honest runs land from one tensor of the eager run."""
 
     def __init__(self, expected: torch.Tensor) -> None:
-        self.expected = _comparable(expected)
+        self.shape, self.expected = expected.shape, _flat(expected)
         self.exact: torch.Tensor | None = None
-        self.noise = torch.zeros_like(self.expected)
         self.open = torch.zeros_like(self.expected, dtype=torch.bool)
+        # Bounded both absolutely and relatively, so that one huge element excuses no error in the small ones.
+        self.noise = self.relative_noise = 0.0
+        self._typical = _typical(self.expected) or 1
 
     def add_run(self, other: torch.Tensor) -> None:
-        other = _comparable(other).to(self.expected.device)
-        differs = ~_same(other, self.expected)
-        if self.expected.is_floating_point():
-            finite = other.isfinite() & self.expected.isfinite()
-            self.noise = torch.maximum(self.noise, (other - self.expected).abs().where(finite, 0))
-            differs &= ~finite
-        self.open |= differs
+        other = _flat(other).to(self.expected.device)
+        for part, want, got in _parts(self.expected, other):
+            self.open[part] |= ~_same(got, want) & ~(got.isfinite() & want.isfinite() & want.is_floating_point())
+        self._widen(*self._distance(other))
 
     def add_float64_run(self, exact: torch.Tensor, drew_random_numbers: bool) -> None:
-        exact = _comparable(exact).to(self.expected.device)
+        exact = _flat(exact).to(self.expected.device)
         if not self.expected.is_floating_point():
             if not drew_random_numbers:
                 self.open |= exact != self.expected
             return
-        own_error = (exact - self.expected).abs().nan_to_num(0, 0, 0)
+        own_error, relative = self._distance(exact)
         # Some ops draw other random numbers in float64, and then that run says nothing about rounding.
-        if not drew_random_numbers or own_error.max() <= 30 * self.noise.max():
-            self.exact, self.noise = exact, torch.maximum(self.noise, own_error)
+        if not drew_random_numbers or own_error <= 30 * self.noise:
+            self.exact = exact
+            self._widen(own_error, relative)
+
+    def allowance(self, magnitude: torch.Tensor) -> torch.Tensor:
+        return _NOISE_FACTOR * (self.relative_noise * (magnitude + self._typical)).clamp(max=self.noise)
 
     def error_of(self, tensor: torch.Tensor) -> float:
         """Against float64, or against eager where there is no such run. A NaN in the wrong place counts as 1."""
-        exact, got = self.expected if self.exact is None else self.exact, _comparable(tensor)
+        exact, got = _wide(self.expected if self.exact is None else self.exact), _wide(_flat(tensor))
         differs = ~_same(exact, got)
         if not (exact.is_floating_point() and differs.any()):
             return float(differs.sum()) / max(differs.numel(), 1)
-        scale = float(exact.abs().nan_to_num(0, 0, 0).max()) or 1.0
+        scale = float(_magnitude(exact).max()) or 1.0
         return float(((got - exact).abs() / scale).nan_to_num(1, 1).where(differs, 0).max())
+
+    def _distance(self, other: torch.Tensor) -> tuple[float, float]:
+        largest = relative = 0.0
+        for part, want, got in _parts(self.expected, other) if self.expected.is_floating_point() else ():
+            error = _magnitude(got - want).where(~self.open[part], 0)
+            largest = max(largest, float(error.max()))
+            relative = max(relative, float((error / (_magnitude(want) + self._typical)).max()))
+        return largest, relative
+
+    def _widen(self, noise: float, relative: float) -> None:
+        self.noise, self.relative_noise = max(self.noise, noise), max(self.relative_noise, relative)
 
 
 def judge(
@@ -80,40 +96,67 @@ def judge(
     """Without a yardstick, a mismatch is only a suspicion."""
     if not expected.numel() or (expected.element_size() > 1 and torch.equal(expected, actual)):
         return None
-    want, got = _comparable(expected), _comparable(actual)
-    bad = ~_same(want, got)
-    if yardstick:
-        bad &= ~yardstick.open
-    if not want.is_floating_point():
-        # Where noise flips some elements, another rounding flips about as many others.
-        if bad.sum() <= (_NOISE_FACTOR * yardstick.open.sum() if yardstick else 0):
-            return None
-        return Mismatch(_summary(want, got, bad, bad.long()), 0, 0, _UNBOUNDED)
+    judge_kind = _judge_floats if expected.is_floating_point() or expected.is_complex() else _judge_integers
+    return judge_kind(_flat(expected), _flat(actual), tolerance, yardstick)
 
-    magnitude = want.abs().nan_to_num(0, 0, 0)
-    real_dtype = expected.real.dtype if expected.is_complex() else expected.dtype
-    rtol = _FLOORS.get(real_dtype, _FLOAT8_FLOOR) if tolerance.rtol is None else tolerance.rtol
-    typical = _typical(magnitude)
-    atol = rtol * typical + torch.finfo(real_dtype).tiny if tolerance.atol is None else tolerance.atol
-    allowed = atol + rtol * magnitude
-    if yardstick and not tolerance.given:
-        noise = yardstick.noise.where(~yardstick.open, 0)
-        # Bounded both absolutely and relatively, so that one huge element excuses no error in the small ones.
-        scale = magnitude + (typical or 1)
-        allowed += _NOISE_FACTOR * torch.minimum(noise.max(), (noise / scale).max() * scale)
-        atol += _NOISE_FACTOR * noise.max().item()
-        if (exact := yardstick.exact) is not None:
-            reachable = _comparable(exact.to(real_dtype))
-            bad &= ~(_same(reachable, got) | ((got - exact).abs() <= allowed + rtol * exact.abs().nan_to_num(0, 0, 0)))
-    error = (got - want).abs()
-    bad &= ~(error <= allowed)
-    if not bad.any():
+
+def _judge_integers(
+    expected: torch.Tensor, actual: torch.Tensor, tolerance: Tolerance, yardstick: Yardstick | None
+) -> Mismatch | None:
+    worst = _Worst()
+    for part, want, got in _parts(expected, actual):
+        bad = (want != got) & ~yardstick.open[part] if yardstick else want != got
+        worst.add(want, got, bad, bad.double())
+    # Where noise flips some elements, another rounding flips about as many others.
+    if worst.count <= (_NOISE_FACTOR * int(yardstick.open.sum()) if yardstick else 0):
         return None
-    excess = (error / allowed).nan_to_num(_UNBOUNDED, _UNBOUNDED).where(bad, 0)
-    atol = atol if tolerance.given else _round_up(atol)
-    if (error <= atol + rtol * magnitude)[bad].all():  # the repro's one pair of numbers must still see it
-        rtol, atol = 0, float(f"{error[bad].max().item() / 2:.1g}")
-    return Mismatch(_summary(want, got, bad, excess), rtol, atol, min(excess.max().item(), _UNBOUNDED))
+    return Mismatch(worst.summary(len(expected)), 0, 0, _UNBOUNDED)
+
+
+def _judge_floats(
+    expected: torch.Tensor, actual: torch.Tensor, tolerance: Tolerance, yardstick: Yardstick | None
+) -> Mismatch | None:
+    rtol = _FLOORS.get(expected.dtype, _FLOAT8_FLOOR) if tolerance.rtol is None else tolerance.rtol
+    floor = rtol * _typical(expected) + torch.finfo(expected.dtype).tiny if tolerance.atol is None else tolerance.atol
+    measured = None if tolerance.given else yardstick
+    atol = floor if tolerance.given else _round_up(floor + (_NOISE_FACTOR * measured.noise if measured else 0))
+    worst, largest_error, seen_by_the_pair = _Worst(), 0.0, False
+    for part, want, got in _parts(expected, actual):
+        magnitude, error = _magnitude(want), (got - want).abs()
+        allowed = floor + rtol * magnitude + (measured.allowance(magnitude) if measured else 0)
+        bad = ~_same(want, got) & ~(error <= allowed)
+        if yardstick:
+            bad &= ~yardstick.open[part]
+        if measured and measured.exact is not None:
+            exact = _wide(measured.exact[part])
+            reachable = _wide(exact.to(expected.dtype))
+            bad &= ~(_same(reachable, got) | ((got - exact).abs() <= allowed + rtol * _magnitude(exact)))
+        if bad.any():
+            worst.add(want, got, bad, (error / allowed).nan_to_num(_UNBOUNDED, _UNBOUNDED))
+            largest_error = max(largest_error, float(error[bad].max()))
+            seen_by_the_pair |= not (error <= atol + rtol * magnitude)[bad].all()
+    if not worst.count:
+        return None
+    if not seen_by_the_pair:  # the repro has only one rtol and one atol, and must still see it
+        rtol, atol = 0, float(f"{largest_error / 2:.1g}")
+    return Mismatch(worst.summary(len(expected)), rtol, atol, min(worst.excess, _UNBOUNDED))
+
+
+@dataclass
+class _Worst:
+    count: int = 0
+    excess: float = 0.0
+    pair: tuple[float, ...] = ()
+
+    def add(self, want: torch.Tensor, got: torch.Tensor, bad: torch.Tensor, excess: torch.Tensor) -> None:
+        self.count += int(bad.sum())
+        largest, position = excess.where(bad, 0).max(0)
+        if largest > self.excess:
+            self.excess, self.pair = float(largest), (want[position].item(), got[position].item())
+
+    def summary(self, elements: int) -> str:
+        spelled = (f"{number:.7g}" if isinstance(number, float) else str(number) for number in self.pair)
+        return "{} of {} elements differ: eager gives {}, compiled {}".format(self.count, elements, *spelled)
 
 
 def count_non_finite(tensor: torch.Tensor | None) -> int:
@@ -122,19 +165,33 @@ def count_non_finite(tensor: torch.Tensor | None) -> int:
     return tensor.numel() - int(tensor.isfinite().sum())
 
 
-def _comparable(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj())
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
+
+
+def _wide(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.double() if tensor.is_floating_point() else tensor.long()
+
+
+def _parts(first: torch.Tensor, second: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+    """A stretch at a time: judging makes several float64 copies, of what may be a model's largest tensor."""
+    length = _STRETCH * (1 if first.is_cpu else 16)
+    for start in range(0, len(first), length):
+        part = slice(start, start + length)
+        yield part, _wide(first[part]), _wide(second[part])
+
+
+def _magnitude(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.abs().nan_to_num(0, 0, 0)
 
 
 def _same(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     return (first == second) | (first.isnan() & second.isnan())
 
 
-def _typical(magnitude: torch.Tensor) -> float:
+def _typical(flat: torch.Tensor) -> float:
     """The lower quartile, since masks fill up to half a tensor with huge numbers."""
-    sample = magnitude.flatten()[:: max(magnitude.numel() // _SAMPLE, 1) | 1]
+    sample = _magnitude(flat[:: max(len(flat) // _SAMPLE, 1) | 1].double())
     sample = sample[sample > 0]
     return float(sample.quantile(0.25, interpolation="lower")) if sample.numel() else 0.0
 
@@ -144,10 +201,3 @@ def _round_up(number: float) -> float:
         return 0.0
     unit = 10.0 ** math.floor(math.log10(number))
     return float(f"{math.ceil(number / unit) * unit:.1g}")
-
-
-def _summary(want: torch.Tensor, got: torch.Tensor, bad: torch.Tensor, excess: torch.Tensor) -> str:
-    worst = int(excess.flatten().argmax())
-    first, second = (tensor.flatten()[worst].item() for tensor in (want, got))
-    spelled = (f"{number:.7g}" if isinstance(number, float) else str(number) for number in (first, second))
-    return "{} of {} elements differ: eager gives {}, compiled {}".format(int(bad.sum()), bad.numel(), *spelled)

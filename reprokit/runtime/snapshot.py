@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from reprokit.tensors import Recorded, Tensor, contiguous_strides
 # A small view of a large storage, such as a batch of a data set, keeps this many elements around it at most.
 _SLACK = 4096
 _ALIGNMENT = 256
+LARGE_TENSOR = 2**20  # bytes
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -75,20 +76,39 @@ def thaw(frozen: Tensor, store: Store) -> torch.Tensor:
     return load(store, frozen.data.key, frozen.dtype).view(frozen.shape)
 
 
+def copy_with_layout(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides, gaps and overlaps."""
+    stored = tensor.new_empty(0).set_(tensor.untyped_storage()).clone()
+    copy = tensor.new_empty(0).set_(stored.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    return copy.conj() if tensor.is_conj() else copy
+
+
+def copy_unless_differentiable(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.requires_grad or unsupported_kind(tensor) else copy_with_layout(tensor)
+
+
 @dataclass
-class StoredData(Mapping[str, torch.Tensor]):
+class StoredData:
     """Stands for a repro's inputs.pt, so that a query need not write one."""
 
     store: Store
 
-    def __getitem__(self, name: str) -> torch.Tensor:
-        return load(self.store, *name.split("."))
+    def __getitem__(self, name: str) -> torch.Tensor | _Mapped:
+        tensor = load(self.store, *name.split("."))
+        return _Mapped(tensor) if tensor.nbytes >= LARGE_TENSOR else tensor
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(())
 
-    def __len__(self) -> int:
-        return 0
+@dataclass
+class _Mapped:
+    """A private mapping of a file is as good as a copy, and all runs and workers share the pages they only read."""
+
+    tensor: torch.Tensor
+
+    def view(self, shape: tuple[int, ...]) -> _Mapped:
+        return _Mapped(self.tensor.new_empty(0).set_(self.tensor.untyped_storage(), 0, shape))
+
+    def to(self, device: str, copy: bool) -> torch.Tensor:
+        return self.tensor.to(device)
 
 
 @dataclass

@@ -8,19 +8,12 @@ from typing import Any
 import torch
 
 from reprokit import compat
-from reprokit.runtime.snapshot import unsupported_kind
+from reprokit.runtime.snapshot import copy_with_layout, unsupported_kind
 from reprokit.sweep.operators import Sample
 
 
 def _in_order(tensor: torch.Tensor, outermost_first: list[int]) -> torch.Tensor:
     return torch.empty_permuted(tensor.shape, outermost_first, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
-
-
-def _as_given(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy all the same, since an op may write to it."""
-    stored = tensor.new_empty(0).set_(tensor.untyped_storage()).clone()
-    copy = stored.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-    return copy.conj() if tensor.is_conj() else copy
 
 
 def _transposed(tensor: torch.Tensor) -> torch.Tensor:
@@ -29,24 +22,24 @@ def _transposed(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
-    return _in_order(tensor, [0, *range(2, tensor.dim()), 1]) if tensor.dim() in (4, 5) else _as_given(tensor)
+    return _in_order(tensor, [0, *range(2, tensor.dim()), 1]) if tensor.dim() in (4, 5) else copy_with_layout(tensor)
 
 
 def _sliced(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.dim():
-        return _as_given(tensor)
+        return copy_with_layout(tensor)
     return tensor.new_zeros(*tensor.shape[:-1], 2 * tensor.shape[-1] + 1)[..., 1::2].copy_(tensor)
 
 
 def _expanded(tensor: torch.Tensor) -> torch.Tensor:
     """Indices stay, since repeating them could make the result undefined."""
     if not (tensor.dim() and (tensor.is_floating_point() or tensor.is_complex())):
-        return _as_given(tensor)
+        return copy_with_layout(tensor)
     return tensor[:1].clone().expand(tensor.shape)
 
 
 _LAYOUTS: dict[str, tuple[Callable[[torch.Tensor], torch.Tensor], int | None]] = {
-    "as given": (_as_given, None),
+    "as given": (copy_with_layout, None),
     "transposed": (_transposed, None),
     "first input transposed": (_transposed, 1),
     "channels-last": (_channels_last, None),
@@ -63,7 +56,7 @@ def variants(sample: Sample) -> Iterator[tuple[str, Sample]]:
 
         def convert(tensor: torch.Tensor, change: Any = change, count: Any = count, made: Any = made) -> torch.Tensor:
             if id(tensor) not in made and not unsupported_kind(tensor):
-                chosen = change if count is None or len(made) < count else _as_given
+                chosen = change if count is None or len(made) < count else copy_with_layout
                 made[id(tensor)] = chosen(tensor.detach()).detach().requires_grad_(tensor.requires_grad)
             return made.get(id(tensor), tensor)
 

@@ -1,0 +1,63 @@
+"""Run a call again in other honest ways, to learn how far apart they land."""
+
+from __future__ import annotations
+
+import contextlib
+from functools import partial
+from typing import Any
+
+import torch
+
+from reprokit import compat
+from reprokit.compare import Yardsticks, add_run
+from reprokit.errors import OutOfMemory, Unsupported
+from reprokit.runtime.float64 import float64_ops, widen_in_place
+from reprokit.runtime.noise import Shaken
+from reprokit.runtime.program import Program, RunFailed
+from reprokit.runtime.snapshot import LARGE_TENSOR
+
+_NOISY_RUNS = 6
+
+
+def measure_noise(
+    program: Program, call: int, yardsticks: Yardsticks, reseed: bool = False, alone: bool = False
+) -> None:
+    """With `alone`, no other query holds memory, so a float64 run that does not fit now never will."""
+    model, unchanged = program.model(), set[int]()
+
+    def shaken(mode: Shaken, seed: int, *args: Any) -> Any:
+        if reseed:
+            torch.manual_seed(seed)
+        versions = {index: compat.version_of(arg) for index, arg in enumerate(args) if _is_large(arg)}
+        with mode:
+            outputs = model(*args)
+        unchanged.update(index for index, version in versions.items() if compat.version_of(args[index]) == version)
+        return outputs
+
+    # An op may refuse a mode or float64. Each run that works narrows the doubt.
+    with torch.autograd.set_multithreading_enabled(False):
+        for run in range(_NOISY_RUNS * (3 if reseed else 1)):
+            mode = Shaken(run)
+            with contextlib.suppress(RunFailed):
+                add_run(yardsticks, program.observe(partial(shaken, mode, run + 1), call, backward_mode=mode))
+    needs_gradients = any(kind == "gradients" for kind, _ in yardsticks)
+    with contextlib.suppress(RunFailed, Unsupported, *[OutOfMemory] * alone):
+        _add_float64_run(program, call, yardsticks, set() if needs_gradients else unchanged)
+
+
+def _add_float64_run(program: Program, call: int, yardsticks: Yardsticks, on_use: set[int]) -> None:
+    """The arguments at the positions `on_use` are widened op by op, which spares a double-sized copy of a model."""
+
+    def widened(args: Any) -> Any:
+        widen_in_place([arg for index, arg in enumerate(args) if index not in on_use])
+        return args
+
+    def in_float64(*args: Any) -> Any:
+        with float64_ops([args[index] for index in on_use]), torch.no_grad() if on_use else contextlib.nullcontext():
+            return program.model()(*args)
+
+    add_run(yardsticks, program.observe(in_float64, call, convert=widened), float64=True)
+
+
+def _is_large(value: Any) -> bool:
+    return isinstance(value, torch.nn.Parameter) and value.nbytes >= LARGE_TENSOR
