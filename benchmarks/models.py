@@ -1,9 +1,11 @@
 """Check the models of zoo.py for false alarms, and minify a fault planted in each.
 
-Usage: models.py [--jobs N] RUN...   where a run is name:device:precision, or name:device:precision:faulty-op.
+A run is name:device:precision, then any of :pretrained, :random or :tiny; a :mode of torch.compile; and a :factor by
+which one layer is to be wrong, as in gpt2:cpu:float32:tiny:1.01.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import queue
@@ -14,30 +16,64 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
+
 ZOO = Path(__file__).with_name("zoo.py").absolute()
 
 
-def measure(run: str, cores: str, keep: Path | None) -> str:
-    name, device, precision, *fault = run.split(":")
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["minify", "-o", folder, "--stage", "planted"] if fault else ["check"]
-        script = [name, device, precision, *(["--fault", *fault] if fault else [])]
-        start = time.monotonic()
-        words = ["taskset", "-c", cores, sys.executable, "-m", "reprokit", *command, ZOO, "--json", "--", *script]
-        done = subprocess.run(words, capture_output=True, text=True, check=False)
-        seconds = time.monotonic() - start
-    if keep:
-        (keep / f"{run.replace(':', '-')}.json").write_text(done.stdout)
-    report = json.loads(done.stdout)
+def script_arguments(run):
+    name, device, precision, *rest = run.split(":")
+    words = [name, device, precision]
+    for word in rest:
+        option = "--weights" if word in ("pretrained", "random", "tiny") else "--fault" if "." in word else "--mode"
+        words += [option, word]
+    return words
+
+
+def memory_of(process):
+    """Of all its processes, mapped files included. A page that several share counts once."""
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        for member in (process, *process.children(recursive=True)):
+            with contextlib.suppress(psutil.Error, OSError):
+                total += member.memory_full_info().pss
+    return total
+
+
+def measure(run, cores=None):
+    """The report, with the `peak_bytes` of the run and, for a fault, the `planted_line`."""
+    script, pinned = script_arguments(run), ["taskset", "-c", cores] if cores else []
+    planted, peak = "--fault" in script, 0
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
+        command = ["minify", "-o", folder, "--stage", "planted"] if planted else ["check"]
+        words = [*pinned, sys.executable, "-m", "reprokit", *command, ZOO, "--json", "--", *script]
+        process = psutil.Popen(words, stdout=output, stderr=subprocess.DEVNULL)
+        while process.poll() is None:
+            start = time.thread_time()
+            peak = max(peak, memory_of(process))
+            time.sleep(max(0.2, 15 * (time.thread_time() - start)))  # looking must not slow the run down
+        output.seek(0)
+        report = {**json.load(output), "peak_bytes": peak}
+    if planted:
+        where = subprocess.run([*pinned, sys.executable, ZOO, *script, "--where"], capture_output=True, text=True)
+        report["planted_line"] = where.stdout.partition("\n")[0]
+    return report
+
+
+def names_the_line(report):
+    return report["planted_line"] in [f"{line['file']}:{line['line']}" for line in report["source"]]
+
+
+def row(run, report):
     found = [f"{finding['stage']}/{finding['kind']}: {finding['message']}" for finding in report["findings"]]
     result = report["error"] or "; ".join(found) or "nothing"
-    if "after" in report:
-        lines = [f"{Path(line['file']).name}:{line['line']} `{line['code']}`" for line in report["source"]]
-        result = f"{report['before']['ops']} to {report['after']['ops']} ops, {', '.join(lines)}"
-    return f"| {run} | {report['graphs']} | {seconds:.0f} | {result[:700]} |"
+    if "after" in report and not report["error"]:
+        line = f"{'names' if names_the_line(report) else 'MISSES'} {Path(report['planted_line']).name}"
+        result = f"{report['before']['ops']} to {report['after']['ops']} ops; {line}"
+    return f"| {run} | {report['seconds']:.0f} s | {report['peak_bytes'] / 1e9:.1f} GB | {result[:500]} |"
 
 
-def main() -> None:
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="+")
     parser.add_argument("--jobs", type=int, default=1, help="runs at once; they share out the cores")
@@ -47,12 +83,15 @@ def main() -> None:
     for job in range(chosen.jobs):
         shares.put(",".join(map(str, cores[job :: chosen.jobs])))
 
-    def one(run: str) -> None:
+    def one(run):
         share = shares.get()
         try:
-            print(measure(run, share, chosen.keep), flush=True)
+            report = measure(run, share)
         finally:
             shares.put(share)
+        if chosen.keep:
+            (chosen.keep / f"{run.replace(':', '-')}.json").write_text(json.dumps(report))
+        print(row(run, report), flush=True)
 
     with ThreadPoolExecutor(chosen.jobs) as threads:
         list(threads.map(one, chosen.runs))

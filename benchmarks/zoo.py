@@ -1,154 +1,202 @@
-"""Real architectures as an ordinary user script: an inference call, then a call with a backward pass.
-
-They have two layers and random weights, so nothing is downloaded. All but resnet and lstm need transformers.
-"""
+"""Real architectures as an ordinary user script: an inference call, then a call with a backward pass."""
 
 import argparse
+import os
+import traceback
 
 import torch
+import transformers as hf
 from torch import nn
 
-VOCABULARY = 1000
+MARK = 0.53125  # the first weight of the one layer that the faulty backend gets wrong
+PRODUCTS = ("linear", "addmm", "conv2d")
 
 
 def tokens(*shape):
-    return torch.randint(3, VOCABULARY, shape)
+    return torch.randint(3, 1000, shape)
 
 
-def padding_mask():
-    return (torch.arange(12) < torch.tensor([[12], [9]])).long()
+def text():
+    return {"input_ids": tokens(2, 12), "attention_mask": (torch.arange(12) < torch.tensor([[12], [9]])).long()}
 
 
-def gpt2():
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    config = GPT2Config(vocab_size=VOCABULARY, n_embd=128, n_layer=2, n_head=4, bos_token_id=1, eos_token_id=2)
-    return GPT2LMHeadModel(config), {"input_ids": tokens(2, 12), "use_cache": True}
-
-
-def distilbert():
-    from transformers import DistilBertConfig, DistilBertForMaskedLM
-
-    config = DistilBertConfig(vocab_size=VOCABULARY, dim=128, n_layers=2, n_heads=4, hidden_dim=256)
-    return DistilBertForMaskedLM(config), {"input_ids": tokens(2, 12), "attention_mask": padding_mask()}
+def load(weights, kind, checkpoint, full, tiny):
+    """`full` has what the checkpoint's config sets, and `tiny` what makes two narrow layers of it."""
+    if weights == "pretrained":
+        return kind.from_pretrained(checkpoint)
+    return kind(kind.config_class(**(full | tiny if weights == "tiny" else full)))
 
 
-def t5():
-    from transformers import T5Config, T5ForConditionalGeneration
-
-    config = T5Config(vocab_size=VOCABULARY, d_model=128, d_kv=32, d_ff=256, num_layers=2, num_heads=4)
-    inputs = {"input_ids": tokens(2, 12), "attention_mask": padding_mask(), "decoder_input_ids": tokens(2, 6)}
-    return T5ForConditionalGeneration(config), {**inputs, "use_cache": False}
+def gpt2(weights):
+    tiny = {"vocab_size": 1000, "n_embd": 128, "n_layer": 2, "n_head": 4, "bos_token_id": 1, "eos_token_id": 2}
+    model = load(weights, hf.GPT2LMHeadModel, "distilbert/distilgpt2", {"n_layer": 6}, tiny)
+    return model, {"input_ids": tokens(2, 12), "use_cache": True}
 
 
-def vit():
-    from transformers import ViTConfig, ViTForImageClassification
-
-    sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 256}
-    return ViTForImageClassification(ViTConfig(image_size=64, **sizes)), {"pixel_values": torch.randn(2, 3, 64, 64)}
+def distilbert(weights):
+    tiny = {"vocab_size": 1000, "dim": 128, "n_layers": 2, "n_heads": 4, "hidden_dim": 256}
+    return load(weights, hf.DistilBertForMaskedLM, "distilbert/distilbert-base-uncased", {}, tiny), text()
 
 
-def whisper():
-    from transformers import WhisperConfig, WhisperForConditionalGeneration
-
-    sizes = {"layers": 2, "attention_heads": 4, "ffn_dim": 256}
-    halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
-    special = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1)
-    config = WhisperConfig(vocab_size=VOCABULARY, d_model=128, max_source_positions=32, **halves, **special)
-    inputs = {"input_features": torch.randn(2, 80, 64), "decoder_input_ids": tokens(2, 6), "use_cache": False}
-    return WhisperForConditionalGeneration(config), inputs
+def t5(weights):
+    tiny = {"vocab_size": 1000, "d_model": 128, "d_kv": 32, "d_ff": 256, "num_layers": 2, "num_heads": 4}
+    model = load(weights, hf.T5ForConditionalGeneration, "google-t5/t5-small", {}, tiny)
+    return model, {**text(), "decoder_input_ids": tokens(2, 6), "use_cache": False}
 
 
-class Block(nn.Module):
+def vit(weights):
+    tiny = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 256}
+    model = load(weights, hf.ViTForImageClassification, "google/vit-base-patch16-224", {"num_labels": 1000}, tiny)
+    return model, {"pixel_values": torch.randn(1, 3, 224, 224)}
+
+
+def whisper(weights):
+    tiny = {"encoder_layers": 2, "decoder_layers": 2, "d_model": 96, "max_source_positions": 32}
+    model = load(weights, hf.WhisperForConditionalGeneration, "openai/whisper-tiny", {}, tiny)
+    sound = torch.randn(1, 80, 2 * model.config.max_source_positions)
+    return model, {"input_features": sound, "decoder_input_ids": tokens(1, 6), "use_cache": False}
+
+
+def resnet(weights):
+    tiny = {"depths": [1, 1], "hidden_sizes": [32, 64], "embedding_size": 16}
+    model = load(weights, hf.ResNetForImageClassification, "microsoft/resnet-50", {"num_labels": 1000}, tiny)
+    return model, {"pixel_values": torch.randn(2, 3, *[64 if weights == "tiny" else 224] * 2)}
+
+
+class Recurrent(nn.Module):
+    """Dynamo gives up on the whole of a function that touches an LSTM, so it gets one of its own."""
+
     def __init__(self, width):
         super().__init__()
-        self.first, self.second = (nn.Conv2d(width, width, 3, padding=1, bias=False) for _ in range(2))
-        self.first_norm, self.second_norm = nn.BatchNorm2d(width), nn.BatchNorm2d(width)
+        self.lstm = nn.LSTM(width, width, 2, batch_first=True)
 
     def forward(self, x):
-        return torch.relu(x + self.second_norm(self.second(self.first_norm(self.first(x)).relu())))
+        return self.lstm(x)[0]
 
 
-def resnet():
-    stem = [nn.Conv2d(3, 32, 7, 2, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
-    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)]
-    return nn.Sequential(*stem, Block(32), Block(32), *head), {"input": torch.randn(4, 3, 32, 32)}
-
-
-class Tagger(nn.Module):
-    def __init__(self):
+class WordModel(nn.Module):
+    def __init__(self, words, width):
         super().__init__()
-        self.embedding, self.head = nn.Embedding(VOCABULARY, 64), nn.Linear(64, 10)
-        self.lstm = nn.LSTM(64, 64, 2, batch_first=True)
+        self.embedding, self.dropout, self.recurrent = nn.Embedding(words, width), nn.Dropout(0.2), Recurrent(width)
+        self.projection, self.head = nn.Linear(width, width), nn.Linear(width, words)
 
     def forward(self, words):
-        return self.head(torch.tanh(self.lstm(self.embedding(words))[0]))
+        states = self.recurrent(self.dropout(self.embedding(words)))
+        states = self.projection(self.dropout(states)).tanh()
+        return self.head(states).log_softmax(-1)
 
 
-def lstm():
-    return Tagger(), {"words": tokens(2, 12)}
+def lstm(weights):
+    return WordModel(*(1000, 64) if weights == "tiny" else (10000, 256)), {"words": tokens(4, 35)}
+
+
+def llama(layers, width):
+    sizes = {"hidden_size": width, "intermediate_size": width * 11 // 4, "num_attention_heads": width // 64}
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=layers, **sizes))
+    return model, {"input_ids": tokens(1, 16), "use_cache": False}
 
 
 MODELS = {make.__name__: make for make in (gpt2, distilbert, t5, vit, whisper, resnet, lstm)}
+MODELS |= {"generate": gpt2, "training": gpt2}
+# These have random weights, and are called for inference only.
+LARGE = {"llama-1gb": lambda weights: llama(15, 1024), "llama-1b": lambda weights: llama(18, 2048)}
 
 
-def one_percent_off(op):
+def mark_a_deep_layer(model):
+    layers = [part for part in model.modules() if isinstance(part, (nn.Linear, nn.Conv2d, hf.Conv1D))]
+    with torch.no_grad():
+        layers[(len(layers) - 1) // 2].weight.view(-1)[0] = MARK
+
+
+def reads_the_mark(function, args):
+    matrices = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.dim() > 1 and arg.numel()]
+    return getattr(function, "__name__", "") in PRODUCTS and any(arg.flatten()[0] == MARK for arg in matrices)
+
+
+def faulty_backend(factor):
     def planted(gm, example_inputs):
         class Planted(torch.fx.Interpreter):
-            def run_node(self, node):
-                result = super().run_node(node)
-                is_the_op = node.op.startswith("call") and getattr(node.target, "__name__", node.target) == op
-                return result * 1.01 if is_the_op else result
+            def call_function(self, target, args, kwargs):
+                result = super().call_function(target, args, kwargs)
+                return result * factor if reads_the_mark(target, args) else result
 
         return Planted(gm).run
 
     return planted
 
 
+class PrintsTheLine(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if reads_the_mark(func, args):
+            frames = traceback.extract_stack()[:-1]
+            frame = [frame for frame in frames if not frame.filename.startswith(torch.__path__[0] + os.sep)][-1]
+            print(f"{frame.filename}:{frame.lineno}")
+        return func(*args, **(kwargs or {}))
+
+
 def loss_of(outputs):
     return getattr(outputs, "logits", outputs).float().square().mean()
 
 
-def main():
+def train(model, inputs, backend, device, dtype):
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+
+    @torch.compile(backend=backend)
+    def step():
+        with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+            loss = loss_of(model(inputs["input_ids"], use_cache=False))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    model.train()
+    step()
+    step()
+
+
+def arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", choices=[*MODELS, "generate", "training"])
+    parser.add_argument("name", choices=[*MODELS, *LARGE])
     parser.add_argument("device")
     parser.add_argument("precision", choices=["float32", "bfloat16", "float16", "tf32"])
-    parser.add_argument("--fault", metavar="OP", help="compile with a backend that gets this op wrong by 1%%")
-    chosen = parser.parse_args()
+    parser.add_argument("--weights", choices=["pretrained", "random", "tiny"], default="pretrained")
+    parser.add_argument("--mode", help="of torch.compile")
+    parser.add_argument("--fault", type=float, metavar="FACTOR", help="compile with a backend that scales one layer")
+    parser.add_argument("--where", action="store_true", help="only print the line that calls that layer's op")
+    return parser.parse_args()
+
+
+def main():
+    chosen = arguments()
     torch.set_float32_matmul_precision("high" if chosen.precision == "tf32" else "highest")
+    torch.backends.cudnn.allow_tf32 = chosen.precision == "tf32"
     dtype = getattr(torch, chosen.precision, torch.float32)
     stored = torch.float32 if chosen.name == "training" else dtype
-    model, inputs = MODELS.get(chosen.name, gpt2)()
-    model.to(chosen.device, stored)
+    with torch.device(chosen.device if chosen.name in LARGE else "cpu"):
+        model, inputs = (MODELS | LARGE)[chosen.name](chosen.weights)
+    model.to(chosen.device, stored).eval()
     for name, value in inputs.items():
         if torch.is_tensor(value):
             inputs[name] = value.to(chosen.device, stored if value.is_floating_point() else None)
-    backend = one_percent_off(chosen.fault) if chosen.fault else "inductor"
-    if chosen.name == "generate":
-        model.forward = torch.compile(model.eval().forward, backend=backend)
+    if chosen.fault:
+        mark_a_deep_layer(model)
+    backend = faulty_backend(chosen.fault) if chosen.fault else "inductor"
+    if chosen.where:
+        with PrintsTheLine():
+            model(**inputs)
+    elif chosen.name == "generate":
+        model.forward = torch.compile(model.forward, backend=backend, mode=chosen.mode)
         model.generate(inputs["input_ids"], max_new_tokens=3, do_sample=False, pad_token_id=2)
     elif chosen.name == "training":
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-
-        @torch.compile(backend=backend)
-        def step():
-            with torch.autocast(chosen.device, dtype, enabled=dtype != torch.float32):
-                loss = loss_of(model(inputs["input_ids"], use_cache=False))
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            return loss
-
-        step()
-        step()
+        train(model, inputs, backend, chosen.device, dtype)
     else:
-        compiled = torch.compile(model, backend=backend)
+        compiled = torch.compile(model, backend=backend, mode=chosen.mode)
         with torch.no_grad():
-            model.eval()
             compiled(**inputs)
-        model.train()
-        loss_of(compiled(**inputs)).backward()
+        if chosen.name not in LARGE:
+            model.train()
+            loss_of(compiled(**inputs)).backward()
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import os
 import re
 import shlex
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -479,10 +480,24 @@ def unwrap_backend(backend: Any) -> tuple[Any, str | None, dict[str, Any]]:
     return backend, None, {}
 
 
-def graph_breaks() -> int:
-    return sum(torch._dynamo.utils.counters["graph_break"].values()) + sum(
-        torch._dynamo.utils.counters["unimplemented"].values()
-    )
+def graph_breaks() -> Counter[str]:
+    """How often Dynamo has given each reason."""
+    return Counter(torch._dynamo.utils.counters["graph_break"]) + Counter(torch._dynamo.utils.counters["unimplemented"])
+
+
+def checkpoint_as_eager_does(module: Any) -> None:
+    """Run uncompiled, Dynamo's op for a checkpoint draws new random numbers when it recomputes."""
+    for part in module.modules():
+        nodes = [node for node in getattr(getattr(part, "graph", None), "nodes", ()) if _is_checkpoint(node.target)]
+        for node in nodes:
+            node.target = torch.utils.checkpoint.checkpoint
+            node.kwargs = {**node.kwargs, "use_reentrant": False}
+        if nodes:
+            part.recompile()
+
+
+def _is_checkpoint(target: Any) -> bool:
+    return is_higher_order(target) and target.name() == "tag_activation_checkpoint"
 
 
 def find_backend(name: str) -> Any:
@@ -616,9 +631,9 @@ def enable_logs(*artifacts: str) -> list[logging.Logger]:
     return [logging.getLogger(name) for name in torch._logging._internal.log_registry.get_log_qnames()]
 
 
-def subgraph_meta(node: Any) -> dict[str, Any]:
-    """What Dynamo noted on the subgraph that is this node's first argument."""
-    return dict(getattr(node.graph.owning_module, node.args[0].target).meta)
+def checkpoint_context_fn(node: Any) -> Any:
+    """The policy of a selective checkpoint, which Dynamo notes on its subgraph, or None."""
+    return getattr(node.graph.owning_module, node.args[0].target).meta.get("_checkpoint_context_fn")
 
 
 def compiled_in_place(model: Any) -> bool:

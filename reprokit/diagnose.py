@@ -130,7 +130,7 @@ class _Examination:
     def _test_ops_between_graphs(self, calls: list[CompiledCall]) -> None:
         """Each costs a run of the script, so only the first broken call of the first few places is tested."""
         for call in calls:
-            wanted = call.broke_graph and {FAKE, *JUDGING} & set(self.lab.options.selected(call.backend))
+            wanted = call.graph_break is not None and {FAKE, *JUDGING} & set(self.lab.options.selected(call.backend))
             has_device = self.lab.has_gpu or self.lab.options.device in (None, "cpu")
             if wanted and has_device and call.where not in self._taped and len(self._taped) < _TAPED_PLACES:
                 self._taped.add(call.where)
@@ -231,9 +231,10 @@ class _Examination:
             )
         compiles = any(map(is_compiling, self.lab.options.selected(recording.calls[0].backend)))
         if not self.tables or (compiles and not chosen and not recording.graphs):
+            reason = next((f" ({call.graph_break})" for call in recording.calls if call.graph_break), "")
             raise CannotTest(
-                "Dynamo captured no graph, so nothing was compiled and nothing can be compared. "
-                "TORCH_LOGS=graph_breaks tells why."
+                f"Dynamo captured no graph{reason}, so nothing was compiled and nothing can be compared. "
+                "TORCH_LOGS=graph_breaks tells more."
             )
         notes = [*recording.notes, *self.notes[:1], *self.whole.notes, *self.not_tested]
         if not chosen:

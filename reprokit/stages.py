@@ -132,6 +132,8 @@ class _Run:
         other_numbers = other_numbers and (actual.uses_rng or not self._repeats(compiled, call, actual))
         if self.numeric and other_numbers:
             self.note = "draws other random numbers than eager; what depends on them was not compared"
+        if self.job.without_gradients and expected.gradients:
+            self.note, expected.gradients = self.job.without_gradients, {}
         tolerance = Tolerance(self.job.rtol, self.job.atol)
         measure = partial(measure_noise, self.program, call, reseed=other_numbers, alone=self.job.alone)
         found = Comparison(stage, tolerance, measure).divergences(expected, actual, self.numeric)

@@ -119,13 +119,15 @@ PROGRAMS = {
         torch.compile(lambda x: (x * 2).erf().sum(0), backend=BACKEND, fullgraph=True)(x)
     """,
     "a recurrent layer": """
+        torch._dynamo.config.allow_rnn = True
+
         class Tagger(nn.Module):
             def __init__(self):
                 super().__init__()
-                self.lstm, self.head = nn.LSTM(4, 4, batch_first=True), nn.Linear(4, 2)
+                self.gru, self.head = nn.GRU(4, 4, batch_first=True), nn.Linear(4, 2)
 
             def forward(self, x):
-                return self.head(self.lstm(x)[0].erf())
+                return self.head(self.gru(x)[0].erf())
 
         torch.compile(Tagger(), backend=BACKEND)(torch.randn(2, 3, 4)).sum().backward()
     """,
@@ -182,7 +184,7 @@ def test_it_is_healthy(user, source):
 @pytest.mark.parametrize("source", PROGRAMS.values(), ids=PROGRAMS)
 def test_a_small_fault_is_traced_to_its_line(user, source):
     report = user.minify(source.replace("BACKEND", ONE_PERCENT), stages=("faulty",))
-    assert "erf" in ops_of(report) and report.reduction.after["ops"] <= 3
+    assert report.verdict.kind == "values" and "erf" in ops_of(report) and report.reduction.after["ops"] <= 3
     assert any(".erf()" in location.code for _, location in report.origins)
 
 
@@ -207,6 +209,15 @@ def test_a_graph_break_under_fullgraph(user):
     assert report.verdict.label == "dynamo/error" and "print" in report.reduction.text
 
 
+def test_a_checkpoint_with_dropout_is_wrong_for_the_eager_backend(user):
+    assert user.check(PROGRAMS["checkpoint"].replace("BACKEND", "'eager'")).verdict.label == "dynamo/gradients"
+
+
+def test_dynamos_reason_for_capturing_nothing_is_given(user):
+    with pytest.raises(CannotTest, match=r"captured no graph \(.*LSTM"):
+        user.check(PROGRAMS["a recurrent layer"].replace("BACKEND", "'eager'").replace("= True", "= False"))
+
+
 WRAPPER = "class Tagged(torch.Tensor):\n    pass\n"
 
 
@@ -216,13 +227,13 @@ WRAPPER = "class Tagged(torch.Tensor):\n    pass\n"
         ("f(torch.ones(2, 2).as_subclass(Tagged), torch.ones(2, 2))", "tensor subclass Tagged"),
         ("f(torch.eye(2).to_sparse(), torch.ones(2, 2))", "sparse_coo"),
         ("f(torch.eye(2).to_sparse_csr(), torch.ones(2, 2))", "sparse_csr"),
-        ("s = torch.eye(2).to_sparse()\ntorch.compile(lambda x: f(s, x), backend='eager')(torch.ones(2, 2))", "sparse_coo"),
-        ("torch.compile(lambda x: f(x.to_sparse(), x), backend='eager')(torch.ones(2, 2))", "sparse_coo"),
+        ("s = torch.eye(2).to_sparse()\ntorch.compile(lambda x: f(s, x), backend='eager')(torch.ones(2, 2))", "sparse"),
+        ("torch.compile(lambda x: f(x.to_sparse(), x), backend='eager')(torch.ones(2, 2))", "sparse"),
     ],
 )
 def test_what_is_not_supported_is_named(user, call, name):
     with pytest.raises(CannotTest, match=name):
-        user.check(f"{WRAPPER}f = torch.compile(lambda a, x: (a @ x.sin()).cos(), backend='aot_eager')\n{call}")
+        user.check(f"{WRAPPER}f = torch.compile(lambda a, x: (a @ x.sin()).cos(), backend='eager')\n{call}")
 
 
 DISTRIBUTED = textwrap.dedent("""
@@ -230,12 +241,14 @@ DISTRIBUTED = textwrap.dedent("""
     import torch.distributed as dist
     dist.init_process_group("gloo")
     dist.new_group(backend="gloo")
-    model = nn.parallel.DistributedDataParallel(faults.Stack(), bucket_cap_mb=1e-3)
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(8, 2**16), nn.Linear(2**16, 8), faults.Stack()), bucket_cap_mb=1)
 """)
 
 
 def torchrun(user, *arguments):
-    return user.python("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m", "reprokit", *arguments)
+    return user.python(
+        "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m", "reprokit", *arguments
+    )
 
 
 def test_under_torchrun_a_graph_without_collectives_is_minified(user):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from reprokit import compat
 from reprokit.execution import channel
@@ -48,7 +49,24 @@ def _alone(given: dict[str, Any]) -> dict[str, Any]:
             "and the other ranks were not tested"
         )
     )
+    _keep_gradients_local()
     return {**place, "backend": compat.fake_process_group_backend()}
+
+
+@functools.cache
+def _keep_gradients_local() -> None:
+    """DistributedDataParallel waits for the result of an all-reduce, and the fake group gives none."""
+    from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+
+    construct, register = DistributedDataParallel.__init__, DistributedDataParallel.register_comm_hook
+
+    @functools.wraps(construct)
+    def with_hook(self: Any, *args: Any, **kwargs: Any) -> None:
+        construct(self, *args, **kwargs)
+        register(self, None, noop_hook)
+
+    DistributedDataParallel.__init__ = with_hook
+    DistributedDataParallel.register_comm_hook = lambda self, state, hook: None  # it takes only one
 
 
 def _like_the_world(given: dict[str, Any]) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class CallStarted:
 @dataclass(frozen=True)
 class CallEnded:
     result: Observation | Divergence | None  # None if it could not be observed
-    broke_graph: bool = False
+    graph_break: str | None = None  # the reason for its first
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from torch import fx
 from reprokit import compat
 from reprokit.case import Call
 from reprokit.errors import Collective, Unsupported
-from reprokit.graph import Build, Graph, Location, Namer, Node, Ref, plain_name
+from reprokit.graph import Build, Code, Graph, Location, Namer, Node, Ref, plain_name
 from reprokit.load.callables import normalised, target_of
 from reprokit.load.constants import refuse, to_data
 from reprokit.load.definitions import Definitions
@@ -134,8 +134,8 @@ class ConvertedGraph:
         target = f".{node.target}" if node.op == "call_method" else target_of(node.target, reference)
         example = compat.example_value(node)
         if target == _CHECKPOINT:
-            if "_checkpoint_context_fn" in compat.subgraph_meta(node):
-                raise Unsupported("selective activation checkpointing is not supported")
+            if (context_fn := compat.checkpoint_context_fn(node)) and self._definitions:
+                kwargs = {**kwargs, "context_fn": Code(self._definitions.spell(context_fn))}
             target = "torch.utils.checkpoint.checkpoint"
         elif target == _FLEX_ATTENTION:
             args = flex_arguments(*args)

@@ -24,6 +24,7 @@ _graph_numbers = itertools.count()
 def recording_backend(site: Site, active: Callable[[], bool]) -> Callable[..., Any]:
     def record(module: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         graph = _RecordedGraph(site, module)
+        compat.checkpoint_as_eager_does(module)
         return lambda *args: graph.run(args) if active() else module.forward(*args)
 
     return record

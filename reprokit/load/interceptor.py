@@ -161,7 +161,10 @@ class Interceptor:
         seen = None
         with contextlib.suppress(Exception), compat.unobserved():
             seen = self._frozen(observe(watched, outputs, rng_before))
-        channel.emit(CallEnded(seen, compat.graph_breaks() > breaks))
+        reasons = [reason.strip().partition("\n")[0] for reason in compat.graph_breaks() - breaks]
+        channel.emit(CallEnded(seen, next(iter(reasons), None)))
+        if any("sparse" in reason.lower() for reason in reasons):  # in a global, or made on the way
+            channel.emit(CallRefused("a sparse tensor is not supported"))
         return outputs
 
     def _note_inputs(self, call: int, watched: list[Any]) -> str:

@@ -30,7 +30,7 @@ class CompiledCall:
     result: Observation | Divergence | None = None
     backward: bool = False  # a gradient reached one of its inputs or graphs
     graph_failed: bool = False
-    broke_graph: bool = False  # so some of its ops are in no graph
+    graph_break: str | None = None  # why some of its ops are in no graph
     refused: str | None = None  # why it cannot be called healthy
 
     @property
@@ -182,8 +182,8 @@ class ScriptRun:
         match event:
             case events.CallStarted(backend, inputs, where):
                 self.calls.append(CompiledCall(len(self.calls), backend, inputs, where))
-            case events.CallEnded(result, broke_graph):
-                self.calls[-1].result, self.calls[-1].broke_graph = result, broke_graph
+            case events.CallEnded(result, graph_break):
+                self.calls[-1].result, self.calls[-1].graph_break = result, graph_break
             case events.CallRefused(reason):
                 self.calls[-1].refused = self.calls[-1].refused or reason
             case events.GradientSeen(number, path, gradient):
