@@ -188,6 +188,19 @@ def test_a_small_fault_is_traced_to_its_line(user, source):
     assert any(".erf()" in location.code for _, location in report.origins)
 
 
+def test_wrong_gradients_are_traced_to_the_wrong_values_behind_them(user):
+    source = f"""
+        def loss(x, y):
+            return ((x.erf() + 1).exp() * y).sin().sum() + 1e6
+
+        torch.compile(loss, backend={ONE_PERCENT})(torch.randn(8), torch.randn(8, requires_grad=True)).backward()
+    """
+    assert user.check(source).verdict.kind == "gradients"
+    report = user.minify(source)
+    assert (report.verdict.kind, ops_of(report)) == ("values", ["erf"])
+    assert any("faulty/gradients" in note for note in report.notes)
+
+
 def test_a_failure_that_first_shows_at_step_50(user):
     report = user.minify("""
         step = torch.compile(lambda x: (x * 2).erf() + 1, backend=faults.on_op("erf", faults.off_by_one, lambda x: x.max() > 98))

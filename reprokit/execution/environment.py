@@ -41,6 +41,7 @@ def plain_environment(env: Env = ()) -> dict[str, str]:
 
 def worker_environment(env: Env) -> dict[str, str]:
     return {
+        "OMP_WAIT_POLICY": "PASSIVE",  # else the idle threads of workers spin on each other's cores
         **plain_environment(env),
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # else importing Inductor breaks CUDA in forked children
         "TORCHINDUCTOR_COMPILE_THREADS": "1",

@@ -117,6 +117,8 @@ class Minification:
             timer.start()
         try:
             self._reduce()
+            if self._turn_to_values():
+                self._reduce()
             if self.request.level == "aten" and self._lower():
                 self._reduce()
             self.explanation, self.complete = explain(self.reducer, ask_more=self.rate is None), True
@@ -148,6 +150,24 @@ class Minification:
         self.progress.step("measuring how often it fails")
         self.rate = (self.oracle.rate(self.reducer.best, _RATE_RUNS, self.reducer.jobs), _RATE_RUNS)
 
+    def _turn_to_values(self) -> bool:
+        """Where the smallest case for wrong gradients or updates has wrong values too, those are the failure."""
+        pinned, case = self.oracle.pinned, self.reducer.best
+        if pinned.kind not in ("gradients", "mutation"):
+            return False
+        if not self.oracle.may_follow_from(self.lab.run(case, pinned.stage, self.lab.run(case, EAGER))):
+            return False
+        table = classify(self.lab, case, every_stage=False)
+        if not (table.verdict and (table.verdict.stage, table.verdict.kind) == (pinned.stage, "values")):
+            return False
+        self.report.notes.append(f"the target shows {pinned.label}, which comes from these wrong values")
+        self._pin_anew(table)
+        return True
+
+    def _pin_anew(self, table: Classification) -> None:
+        self.earlier_queries, self._written = self.earlier_queries + self.reducer.queries, None
+        self._pin(table)
+
     def _lower(self) -> bool:
         """Go on in the ATen graph that shows a failure at the same stage. A wrong gradient is a wrong value there."""
         pinned = self.oracle.pinned
@@ -166,8 +186,7 @@ class Minification:
                     and found.kind in kinds
                     and (found.stage, found.exception) == (pinned.stage, pinned.exception)
                 ):
-                    self.earlier_queries, self._written = self.reducer.queries, None
-                    self._pin(table)
+                    self._pin_anew(table)
                     return True
         self.report.notes.append("the failure does not show in the ATen graphs, so the repro stays at the torch level")
         return False

@@ -92,7 +92,7 @@ class Oracle:
             return Trial(Answer.PASSES, queries=int(stage == EAGER))
         try:
             outcome = eager if stage == EAGER else self.lab.run(case, stage, eager, ask)
-            found = outcome.divergences if stage == FAKE else outcome.divergences[:1]
+            found = outcome.divergences if stage == FAKE or self.may_follow_from(outcome) else outcome.divergences[:1]
             same = next(filter(self._is_pinned, found), None)
             if same and confirm and self._previous_stage:
                 earlier = self.lab.run(
@@ -107,6 +107,11 @@ class Oracle:
         with self._lock:
             self.others.update({d.signature: d for d in found if d.signature != self.pinned.signature})
         return Trial(Answer.OTHER if found else Answer.PASSES, None, 1)
+
+    def may_follow_from(self, outcome: Outcome) -> bool:
+        """Wrong values, too small to show in a loss, give wrong gradients and updates. Cutting brings them out."""
+        first = outcome.divergence
+        return first is not None and first.kind == "values" and self.pinned.kind in ("gradients", "mutation")
 
     def _is_pinned(self, divergence: Divergence) -> bool:
         return (
