@@ -6,13 +6,18 @@ BIN := $(VENV)/bin
 # Named after the pins, so that other pins install again.
 INSTALLED := $(VENV)/.installed-$(firstword $(shell cksum < "$(CONSTRAINTS)"))
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-models lint benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/reprokit minify examples/attention_over_heads.py
 
 test: lint
 	$(BIN)/pytest -n 2
+
+# Real architectures, and the tests that need a GPU to themselves.
+test-models: $(INSTALLED)
+	$(BIN)/python -m pip install -c "$(CONSTRAINTS)" -e ".[models]"
+	$(BIN)/pytest -m "models or whole_gpu"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

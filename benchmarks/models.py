@@ -73,12 +73,20 @@ def row(run, report):
     return f"| {run} | {report['seconds']:.0f} s | {report['peak_bytes'] / 1e9:.1f} GB | {result[:500]} |"
 
 
+def fill_the_gpu(room):
+    import torch
+
+    return torch.empty(int(torch.cuda.mem_get_info()[0] - room), dtype=torch.uint8, device="cuda")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="+")
     parser.add_argument("--jobs", type=int, default=1, help="runs at once; they share out the cores")
     parser.add_argument("--keep", type=Path, help="a folder for the reports")
+    parser.add_argument("--gpu-room", type=float, metavar="GB", help="hold all of the GPU's memory but this much")
     chosen = parser.parse_args()
+    _held = chosen.gpu_room and fill_the_gpu(chosen.gpu_room * 1e9)
     cores, shares = sorted(os.sched_getaffinity(0)), queue.SimpleQueue()
     for job in range(chosen.jobs):
         shares.put(",".join(map(str, cores[job :: chosen.jobs])))

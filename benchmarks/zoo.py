@@ -1,4 +1,4 @@
-"""Real architectures as an ordinary user script: an inference call, then a call with a backward pass."""
+"""Real architectures as an ordinary user script: a call with a backward pass, then an inference call."""
 
 import argparse
 import os
@@ -30,7 +30,7 @@ def load(weights, kind, checkpoint, full, tiny):
 def gpt2(weights):
     tiny = {"vocab_size": 1000, "n_embd": 128, "n_layer": 2, "n_head": 4, "bos_token_id": 1, "eos_token_id": 2}
     model = load(weights, hf.GPT2LMHeadModel, "distilbert/distilgpt2", {"n_layer": 6}, tiny)
-    return model, {"input_ids": tokens(2, 12), "use_cache": True}
+    return model, {"input_ids": tokens(2, 12), "use_cache": False}
 
 
 def distilbert(weights):
@@ -192,11 +192,12 @@ def main():
         train(model, inputs, backend, chosen.device, dtype)
     else:
         compiled = torch.compile(model, backend=backend, mode=chosen.mode)
-        with torch.no_grad():
-            compiled(**inputs)
         if chosen.name not in LARGE:
             model.train()
             loss_of(compiled(**inputs)).backward()
+        model.eval()
+        with torch.no_grad():
+            compiled(**inputs | {"use_cache": True} if chosen.name == "gpt2" else inputs)
 
 
 if __name__ == "__main__":

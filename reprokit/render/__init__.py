@@ -200,7 +200,7 @@ def repro(
     definitions = _setup(case, without="import")
     imports = _imports_for("\n".join([*definitions, program, check, "sys.", "os." * bool(env)]))
     imports += ["import pathlib"] * bool(data_names(case))
-    standard = sorted({line for line in imports if "torch" not in line})
+    standard = sorted({line for line in imports if "torch" not in line and "triton" not in line})
     wanted = [statement.text for statement in case.setup if statement.role == "import"]
     return fill(
         "repro.py",
