@@ -20,6 +20,7 @@ from reprokit.progress import Progress
 from reprokit.reduction import run
 from reprokit.reduction.minification import Request
 from reprokit.report import Report
+from reprokit.versions import require_torch
 
 PathLike = str | os.PathLike[str]
 
@@ -136,6 +137,7 @@ def _prepared(model: Any, args: Any, kwargs: Mapping[str, Any] | None, given: di
     if isinstance(model, str | os.PathLike):
         options = options_from(given)
         return read_target(os.fspath(model), tuple(map(str, args)), options.trust), options
+    require_torch()
     from reprokit.load.live import LiveCall
 
     if not callable(model):

@@ -281,6 +281,8 @@ def _failed_before_any_call(target: Target, ended: Ended | None, has_gpu: bool) 
         return f"{text} It needs a CUDA device and this machine has none: run it on one that has."
     if re.search(r"\b(LOCAL_)?RANK\b|\bWORLD_SIZE\b", failure.message):
         return f"{text} If it is a script for torchrun, use: torchrun --nproc-per-node N -m reprokit ..."
+    if failure.exception == "EOFError":
+        return f"{text} It gets no standard input: let it read a file."
     if failure.exception == "SystemExit":
         return f"{text} If it needs arguments, put them after --."
     return f"{text} Make it run under plain python first."

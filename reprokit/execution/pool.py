@@ -18,7 +18,7 @@ from typing import Any
 from reprokit.errors import Cancelled, CannotTest
 from reprokit.execution.environment import Env, worker_environment
 from reprokit.execution.process import Died, Worker
-from reprokit.execution.worker import MEMORY_LIMIT
+from reprokit.execution.worker import MEMORY_LIMIT, RUNS_CASES
 
 _JOBS_PER_WORKER = 100  # torch keeps a little of every compilation
 _MAX_IDLE = 10
@@ -136,7 +136,7 @@ class Pool:
         return worker
 
     def fork(self, env: Env, output: int, warm: bool | None, environment: dict[str, str]) -> tuple[Worker, bool]:
-        environment = {**environment, MEMORY_LIMIT: str(self._memory_limit or "")}
+        environment = {**environment, RUNS_CASES: "1", MEMORY_LIMIT: str(self._memory_limit or "")}
         try:
             return self.nursery(env).fork(output, environment, warm)
         except Died:  # somebody killed the nursery

@@ -13,19 +13,22 @@ import resource
 import signal
 import socket
 import sys
+import sysconfig
 import tempfile
 import threading
 import time
 import traceback
 import warnings
+from importlib.machinery import SourceFileLoader
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from reprokit.errors import CannotTest
-from reprokit.execution import channel, redirect
+from reprokit.errors import FULL_DISK, CannotTest, is_full_disk
+from reprokit.execution import channel, orphans, redirect
 from reprokit.execution.environment import own_memory
 
 FORK = "fork"
+RUNS_CASES = "REPROKIT_RUNS_CASES"
 MEMORY_LIMIT, OVER_THE_LIMIT = "REPROKIT_MEMORY_LIMIT", b"memory"
 
 
@@ -37,7 +40,19 @@ def main() -> NoReturn:
     tempfile.gettempdir()
     os.environ["TMPDIR"] = sys.argv[3]
     redirect.install()
+    _cache_bytecode_of_packages_only()
     _monitor(jobs, status)
+
+
+def _cache_bytecode_of_packages_only() -> None:
+    """The user's folders stay as they were."""
+    write = SourceFileLoader.set_data
+
+    def write_if_installed(loader: SourceFileLoader, path: str, *args: Any, **kwargs: Any) -> None:
+        if "-packages" in path or path.startswith(sysconfig.get_path("stdlib")):
+            write(loader, path, *args, **kwargs)
+
+    SourceFileLoader.set_data = write_if_installed  # type: ignore[method-assign,assignment]
 
 
 def _monitor(jobs: int, status: int) -> NoReturn:
@@ -45,6 +60,9 @@ def _monitor(jobs: int, status: int) -> NoReturn:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for descriptor in (jobs, status):
         os.set_inheritable(descriptor, False)
+    runs_cases = os.environ.pop(RUNS_CASES, None)  # else it is a nursery, whose forks may outlive it
+    if runs_cases:
+        orphans.adopt()
     pid = os.fork()
     if pid == 0:
         os.setpgid(0, 0)
@@ -76,6 +94,8 @@ def _monitor(jobs: int, status: int) -> NoReturn:
         threading.Thread(target=kill_when_too_large, args=(int(limit),), daemon=True).start()
     ended = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     kill_group()
+    if runs_cases:
+        orphans.kill_all()
     with contextlib.suppress(OSError):
         os.write(status, OVER_THE_LIMIT if too_large.is_set() else str(ended).encode())
     os._exit(0)
@@ -105,7 +125,8 @@ def _run(name: str, argument: object) -> None:
     except CannotTest as error:
         channel.fail(error)
     except Exception:
-        channel.fail(RuntimeError(f"in a worker:\n{traceback.format_exc()}"))
+        text = traceback.format_exc()
+        channel.fail(CannotTest(FULL_DISK) if is_full_disk(text) else RuntimeError(f"in a worker:\n{text}"))
 
 
 def _fork(connection: Connection, environment: dict[str, str]) -> None:

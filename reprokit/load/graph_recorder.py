@@ -17,6 +17,7 @@ from reprokit.execution import channel
 from reprokit.load.events import BackwardReached, CallRefused, GraphCalled, GraphFound, GraphReturned
 from reprokit.load.fx import ConvertedGraph
 from reprokit.load.site import Site
+from reprokit.runtime.exceptions import give_up_on_setup_problem
 
 _graph_numbers = itertools.count()
 
@@ -46,6 +47,7 @@ class _RecordedGraph:
         try:
             self._report_call(args)
         except Exception as error:  # the script must not see reprokit's troubles
+            give_up_on_setup_problem(error)
             self.converted, self.problem = None, error
             reason = str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {error}"
             channel.emit(GraphFound(self.number, reason))

@@ -132,13 +132,14 @@ class Interceptor:
         self._pauses.before_call(self.calls)
         number, self.calls = self.calls, self.calls + 1
         if number < self.job.skip:
+            channel.emit(Running(number, None))  # a sign of life
             return function(*args, **kwargs)
         owner = getattr(original, "__self__", original)
         watched = [*args, *kwargs.values(), *([owner] if isinstance(owner, torch.nn.Module) else [])]
         scopes = self.project.live_scopes()
         where = f"{os.path.basename(scopes[0].file)}:{scopes[0].line}" if scopes else self.job.target.name
         digest, rng_before = "", ""
-        with contextlib.suppress(Exception):  # as after a device-side assert, which the script swallowed
+        with exceptions.as_far_as_possible():  # as after a device-side assert, which the script swallowed
             digest, rng_before = self._note_inputs(number, watched), rng_state()
         channel.emit(CallStarted(site.stage, digest, where))
         self._note_tensors(tensors_in("", watched).values())
@@ -151,15 +152,13 @@ class Interceptor:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
         except Exception as error:
-            try:
-                channel.emit(CallEnded(exceptions.describe(error, site.stage, number)))
-            except CannotTest as problem:
-                channel.give_up(problem)
+            exceptions.give_up_on_setup_problem(error)
+            channel.emit(CallEnded(exceptions.describe(error, site.stage, number)))
             raise
         finally:
             channel.emit(Running(number, None))
         seen = None
-        with contextlib.suppress(Exception), compat.unobserved():
+        with exceptions.as_far_as_possible(), compat.unobserved():
             seen = self._frozen(observe(watched, outputs, rng_before))
         reasons = [reason.strip().partition("\n")[0] for reason in compat.graph_breaks() - breaks]
         channel.emit(CallEnded(seen, next(iter(reasons), None)))
@@ -194,7 +193,7 @@ class Interceptor:
 
             def report(gradient: torch.Tensor | None) -> None:
                 if gradient is not None and not unsupported_kind(gradient):
-                    with contextlib.suppress(Exception), compat.unobserved():
+                    with exceptions.as_far_as_possible(), compat.unobserved():
                         channel.emit(GradientSeen(place[0], place[1], freeze(gradient, self.job.store)))
 
             leaf.register_hook(unserializable_hook(torch.compiler.disable(report)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import multiprocessing.util
 import os
 import random
 import re
@@ -30,6 +31,7 @@ from reprokit.runtime.observe import tensors_in
 
 Compiler = Callable[[Any], Any]
 
+_LONGEST_SOCKET_FOLDER = 84  # a socket's whole path has at most 103 bytes on some systems
 _MODEL_FILES = (
     "Call torch.compile in it, define `model` and `inputs`, or name a function that returns both: file.py:factory."
 )
@@ -38,6 +40,8 @@ _MODEL_FILES = (
 def run_script(job: ScriptJob) -> Ended:
     os.chdir(job.target.cwd)
     run_without_peers()
+    if len(os.fsencode(scratch := os.environ["TMPDIR"])) <= _LONGEST_SOCKET_FOLDER:
+        multiprocessing.util.get_temp_dir = lambda: scratch  # a killed script leaves its data loader's sockets
     interceptor = Interceptor(job)
     with interceptor.installed():
         return _run(job, interceptor)

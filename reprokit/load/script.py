@@ -19,6 +19,8 @@ from reprokit.observation import Observation
 from reprokit.outcome import EAGER, Divergence
 
 _SILENCE = 30  # seconds without a compiled call, after which those so far are tested
+_START_UP = 120  # seconds that a script may take to its next compiled call, beyond the timeout
+_PATIENCE_BY_DEFAULT = 6  # timeouts, where the user has set none
 
 
 @dataclass
@@ -136,13 +138,19 @@ class ScriptRun:
         if self.job.mode is events.Mode.LIVE:
             timeout += FIRST_TIMEOUT  # its calls include the compiler's start-up, which does not count
 
-        def silence() -> float | None:
-            return self.lab.options.timeout or _SILENCE if len(self.calls) >= wanted else None
+        longest = _START_UP + timeout * (1 if self.lab.options.timeout else _PATIENCE_BY_DEFAULT)
+
+        def silence() -> float:
+            return self.lab.options.timeout or _SILENCE if len(self.calls) >= wanted else longest
 
         try:
-            return self._worker.result(timeout, self._take, self.lab.cancelled, silence)
+            answer = self._worker.result(timeout, self._take, self.lab.cancelled, silence)
         except (Died, TimedOut) as death:
             return self._died(death)
+        if answer is None and len(self.calls) < wanted:
+            message = f"it made no compiled call for {longest:g} s; --timeout waits longer"
+            return events.Ended(Divergence(EAGER, "timeout", message), self.job.target.name)
+        return answer
 
     def forget_window(self) -> None:
         for graph in self.graphs.values():

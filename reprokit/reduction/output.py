@@ -60,9 +60,11 @@ class Output:
 
 @contextlib.contextmanager
 def open_output(chosen: Path | None, *, resume: bool = False, force: bool = False) -> Iterator[Output]:
-    folder = (chosen or _default(resume, force)).absolute()
+    folder = (chosen or (_unfinished() if resume else Path(DEFAULT_NAME))).absolute()
     created = not folder.exists()
     try:
+        if not (chosen or resume or force):
+            folder, created = _new_default_folder(), True
         folder.mkdir(parents=True, exist_ok=True)
         lock = os.open(folder, os.O_RDONLY)
     except OSError as error:
@@ -107,13 +109,18 @@ def _claim(output: Output, lock: int, resume: bool, force: bool) -> None:
         raise CannotTest(f"cannot write to {folder}: {error.strerror}. Choose another folder with -o.") from None
 
 
-def _default(resume: bool, force: bool) -> Path:
-    if resume:
-        states = sorted(Path().glob(f"{DEFAULT_NAME}*/{STATE}/start.json"), key=lambda path: path.stat().st_mtime)
-        if not states:
-            raise CannotTest(
-                "there is no unfinished run to resume here. Name its folder with -o, or leave out --resume."
-            )
-        return states[-1].parent.parent
-    names = (Path(DEFAULT_NAME if number == 1 else f"{DEFAULT_NAME}_{number}") for number in itertools.count(1))
-    return next(name for name in names if force or not name.exists())
+def _unfinished() -> Path:
+    states = sorted(Path().glob(f"{DEFAULT_NAME}*/{STATE}/start.json"), key=lambda path: path.stat().st_mtime)
+    if not states:
+        raise CannotTest("there is no unfinished run to resume here. Name its folder with -o, or leave out --resume.")
+    return states[-1].parent.parent
+
+
+def _new_default_folder() -> Path:
+    """Making it is what takes it, so runs that start together get one each."""
+    for number in itertools.count(1):
+        folder = Path(DEFAULT_NAME if number == 1 else f"{DEFAULT_NAME}_{number}").absolute()
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder

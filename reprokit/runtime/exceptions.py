@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import traceback
+from collections.abc import Iterator
 
 import torch
 
@@ -110,6 +112,23 @@ def refuse_setup_problem(error: BaseException) -> None:
         raise CannotTest("autograd refuses to run in a forked process. Set REPROKIT_START_METHOD=spawn.") from None
     if is_full_disk(str(error)):
         raise CannotTest(FULL_DISK) from None
+
+
+def give_up_on_setup_problem(error: BaseException) -> None:
+    """Inside the user's script, which must not see reprokit's troubles and might swallow them."""
+    try:
+        refuse_setup_problem(error)
+    except CannotTest as problem:
+        channel.give_up(problem)
+
+
+@contextlib.contextmanager
+def as_far_as_possible() -> Iterator[None]:
+    """For looking at a script's values. If the disk or the memory is full, going on would test nothing."""
+    try:
+        yield
+    except Exception as error:
+        give_up_on_setup_problem(error)
 
 
 def _gpu_is_nearly_full() -> bool:

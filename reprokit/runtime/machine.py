@@ -8,24 +8,20 @@ import os
 import platform
 from pathlib import Path
 
-from reprokit.errors import CannotTest
 from reprokit.execution.jobs import Machine
 from reprokit.store import Store, replacing
 from reprokit.tensors import Recorded
+from reprokit.versions import require_torch
 
-OLDEST_TORCH = "2.11"
 _JOB_MODULES = ("fake.stage", "runtime.judges", "load.runner", "read.prepare", "runtime.tracing", "runtime.whole_calls")
 
 
 def preload(_: None) -> bool:
     """Import what every worker needs, and tell whether there is a GPU."""
     gc.disable()  # collecting during a long import only costs time
-    try:
-        import torch
-    except Exception as error:
-        raise CannotTest(f"torch cannot be imported ({error}). Install it for this Python.") from None
-    if torch.__version__ < f"{OLDEST_TORCH}.0.dev0":
-        raise CannotTest(f"torch {torch.__version__} is too old: reprokit needs {OLDEST_TORCH} or newer.")
+    require_torch()
+    import torch
+
     from reprokit import compat
 
     for name in _JOB_MODULES:
