@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from reprokit.observation import Observation
 from reprokit.outcome import NUMERIC_KINDS, Divergence, Probe
-from reprokit.runtime.rounding import Tolerance, Yardstick, judge
+from reprokit.runtime.rounding import Mismatch, Tolerance, Yardstick, judge
 
 Yardsticks = dict[tuple[str, str], Yardstick]  # by kind and path
 
@@ -18,7 +18,7 @@ Yardsticks = dict[tuple[str, str], Yardstick]  # by kind and path
 class Comparison:
     stage: str
     tolerance: Tolerance
-    measure_noise: Callable[[Yardsticks], None]  # costly, so it is called only for suspects
+    measure_noise: Callable[[Yardsticks], Iterator[None]]  # costly, so it yields after each run that it adds
 
     def divergences(self, expected: Observation, actual: Observation, numeric: bool = True) -> list[Divergence]:
         """At most one of each kind. It takes the tensors that agree out of both observations."""
@@ -38,17 +38,28 @@ class Comparison:
 
     def _numeric(self, expected: Observation, actual: Observation) -> dict[str, Divergence]:
         suspects: Yardsticks = {}
-        for kind, path in _comparable(expected, actual):
-            if judge(expected.tensor(kind, path), actual.tensor(kind, path), self.tolerance):
-                suspects[kind, path] = Yardstick(expected.tensor(kind, path))
-            else:  # the reruns need the memory, and most tensors, such as unchanged weights, are settled
-                del expected.tensors_by_kind()[kind][path], actual.tensors_by_kind()[kind][path]
-        if suspects:
-            self.measure_noise(suspects)
+
+        def unexplained(keys: Iterable[tuple[str, str]]) -> dict[tuple[str, str], Mismatch]:
+            """The reruns need the memory, so what is settled goes. Most tensors, such as weights, are at once."""
+            left = {}
+            for kind, path in list(keys):
+                pair = expected.tensor(kind, path), actual.tensor(kind, path)
+                if mismatch := judge(*pair, self.tolerance, suspects.get((kind, path))):
+                    left[kind, path] = mismatch
+                else:
+                    del expected.tensors_by_kind()[kind][path], actual.tensors_by_kind()[kind][path]
+                    suspects.pop((kind, path), None)
+            return left
+
+        mismatches = unexplained(_comparable(expected, actual))
+        suspects.update({key: Yardstick(expected.tensor(*key)) for key in mismatches})
+        # Each run can only explain more, and the first often explains all.
+        for _ in self.measure_noise(suspects) if suspects else ():
+            if not (mismatches := unexplained(suspects)):
+                break
         found: dict[str, Divergence] = {}
-        for (kind, path), yardstick in suspects.items():
-            mismatch = judge(expected.tensor(kind, path), actual.tensor(kind, path), self.tolerance, yardstick)
-            if mismatch and (kind not in found or mismatch.severity > found[kind].severity):
+        for (kind, path), mismatch in mismatches.items():
+            if kind not in found or mismatch.severity > found[kind].severity:
                 found[kind] = Divergence(
                     self.stage,
                     kind,

@@ -149,8 +149,8 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def tf32_allowed(convolution: bool) -> bool:
-    owner = torch.backends.cudnn.conv if convolution else torch.backends.cuda.matmul
+def tf32_allowed(cudnn: bool) -> bool:
+    owner = torch.backends.cudnn.conv if cudnn else torch.backends.cuda.matmul
     return bool(owner.fp32_precision == "tf32")
 
 

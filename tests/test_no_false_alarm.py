@@ -136,3 +136,18 @@ def test_running_out_of_memory_once_is_no_bug(user):
 def test_a_backward_pass_in_a_fork_of_the_warm_worker(user):
     source = "torch.compile(lambda x: x.sin())(torch.ones(3, requires_grad=True)).sum().backward()"
     assert statuses(user.check(source, stages=("inductor",)))["inductor"] == "ok"
+
+
+def test_the_rounding_inside_a_norm_adds_up_in_later_sums(user):
+    report = user.check(
+        """
+        def one_by_one(y, x, *_):
+            mean = sum(x.unbind()) / len(x)
+            return (x - mean) / (x.var(0, correction=0) + 1e-5).sqrt()
+
+        f = lambda x: nn.functional.batch_norm(x, None, None, training=True).sum(0)
+        torch.compile(f, backend=faults.on_op("batch_norm", one_by_one))(torch.randn(256, 8) + 100)
+    """,
+        stages=("faulty",),
+    )
+    assert report.findings == []

@@ -31,7 +31,7 @@ def measure_errors(request: tuple[StageJob, Divergence]) -> dict[str, tuple[floa
     shapes = {path: got.shape for path, got in actual.items() if got is not None}
     paths = [path for path, want in expected.items() if want is not None and shapes.get(path) == want.shape]
     yardsticks = {(verdict.kind, path): Yardstick(expected[path]) for path in paths}
-    measure_noise(program, last, yardsticks)
+    list(measure_noise(program, last, yardsticks))
     tolerance = Tolerance(job.rtol, job.atol)
     return {
         path: (

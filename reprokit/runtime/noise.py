@@ -31,7 +31,9 @@ _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new
 _BREAKS_TIES = ("argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "nanmedian", "mode")
 _FUSED_SUMS = re.compile(r"(batch|layer|group|rms)_norm|softmax")
 _SUMS = ("sum", "mean", "var", "var_mean")
-_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward")
+# Whatever this kernel does, another honest one takes the products inside these in TF32, where that is allowed.
+_FUSED_PRODUCTS = re.compile(r"attention|cudnn_rnn")
+_PRODUCTS = ("addbmm", "mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward")
 
 
 class Shaken(compat.TorchDispatchMode):
@@ -70,6 +72,8 @@ class Shaken(compat.TorchDispatchMode):
                 tensor.add_(error)
         terms = args[0].numel() // max(compat.tree_leaves(result)[0].numel(), 1) if name in _SUMS else 1
         ulps = min(max(_ULPS, math.sqrt(terms)), _MOST_ULPS_OF_A_SUM)
+        if _FUSED_PRODUCTS.search(name) and _may_use_tf32(name, args[0]):
+            ulps = 2 * _TF32_EPS / torch.finfo(torch.float32).eps
         return compat.tree_map_only(torch.Tensor, lambda tensor: self._round_otherwise(tensor, ulps), result)
 
     def _inner_errors(self, func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor | None]:
@@ -119,8 +123,7 @@ class Shaken(compat.TorchDispatchMode):
         if not _shakeable(operand) or operand.element_size() == 2 or "grid_sampler" in name:
             return operand
         eps = torch.finfo(operand.dtype).eps
-        tf32 = name in _PRODUCTS and operand.is_cuda and compat.tf32_allowed(convolution="conv" in name)
-        spread = _TF32_EPS if tf32 and operand.dtype == torch.float32 else eps
+        spread = _TF32_EPS if name in _PRODUCTS and _may_use_tf32(name, operand) else eps
         moved = operand + operand.abs() * (self._uniform(operand) * spread + self._sign * eps)
         # Kernels may rely on the layout that they were handed.
         same_layout = torch.empty_strided(operand.shape, operand.stride(), dtype=operand.dtype, device=operand.device)
@@ -143,6 +146,11 @@ class Shaken(compat.TorchDispatchMode):
         order = positions.flip(0) if self._run == 0 else self._uniform(positions).argsort()
         result = func(source.index_select(dim, order).reshape(args[0].shape), *args[1:], **kwargs)
         return order.take(result) if name.startswith("arg") else (result[0], order.take(result[1]))
+
+
+def _may_use_tf32(name: str, operand: Any) -> bool:
+    on_tensor_cores = torch.is_tensor(operand) and operand.is_cuda and operand.dtype == torch.float32
+    return on_tensor_cores and compat.tf32_allowed(cudnn="conv" in name or "rnn" in name)
 
 
 def _shakeable(tensor: torch.Tensor) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -21,8 +22,8 @@ _NOISY_RUNS = 6
 
 def measure_noise(
     program: Program, call: int, yardsticks: Yardsticks, reseed: bool = False, alone: bool = False
-) -> None:
-    """With `alone`, no other query holds memory, so a float64 run that does not fit now never will."""
+) -> Iterator[None]:
+    """Yields after each run. With `alone`, a float64 run that does not fit now never will, and is left out."""
     model, unchanged = program.model(), set[int]()
 
     def shaken(mode: Shaken, seed: int, *args: Any) -> Any:
@@ -35,14 +36,15 @@ def measure_noise(
         return outputs
 
     # An op may refuse a mode or float64. Each run that works narrows the doubt.
-    with torch.autograd.set_multithreading_enabled(False):
-        for run in range(_NOISY_RUNS * (3 if reseed else 1)):
-            mode = Shaken(run)
-            with contextlib.suppress(RunFailed):
-                add_run(yardsticks, program.observe(partial(shaken, mode, run + 1), call, backward_mode=mode))
+    for run in range(_NOISY_RUNS * (3 if reseed else 1)):
+        mode = Shaken(run)
+        with torch.autograd.set_multithreading_enabled(False), contextlib.suppress(RunFailed):
+            add_run(yardsticks, program.observe(partial(shaken, mode, run + 1), call, backward_mode=mode))
+        yield
     needs_gradients = any(kind == "gradients" for kind, _ in yardsticks)
     with contextlib.suppress(RunFailed, Unsupported, *[OutOfMemory] * alone):
         _add_float64_run(program, call, yardsticks, set() if needs_gradients else unchanged)
+    yield
 
 
 def _add_float64_run(program: Program, call: int, yardsticks: Yardsticks, on_use: set[int]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -25,9 +26,10 @@ def compare_calls(job: CallsJob) -> Divergence | None:
 
         return replace(seen, outputs=thawed(seen.outputs), inputs=thawed(seen.inputs), gradients=thawed(seen.gradients))
 
-    def measure_noise(yardsticks: Yardsticks) -> None:
+    def measure_noise(yardsticks: Yardsticks) -> Iterator[None]:
         for rerun in job.reruns:
             add_run(yardsticks, live(rerun))
+            yield
 
     def steady(facts: str) -> dict[str, Any]:
         """The facts on which all eager runs agree."""
