@@ -97,6 +97,12 @@ def mutates_arguments(op: Any) -> bool:
     return bool(op._schema.is_mutable)
 
 
+def written_positions(op: Any) -> set[int]:
+    """Batch norms update their running statistics, whatever their schema says."""
+    arguments = enumerate(op._schema.arguments)
+    return {i for i, a in arguments if (a.alias_info and a.alias_info.is_write) or a.name.startswith("running_")}
+
+
 def decomposition_of(op: Any) -> Callable[..., Any] | None:
     return torch._decomp.decomposition_table.get(op)
 

@@ -246,7 +246,15 @@ class _Examination:
         size = self._largest_graph(chosen[0][0]) if chosen and is_part else None
         cases = [shown.case for _, shown in ([chosen] if chosen else self.tables) if shown.case]
         return Diagnosis(
-            table, where, len(recording.calls), len(recording.graphs), notes, size, others, cases, self._early_end()
+            table,
+            where,
+            calls=len(recording.calls),
+            graphs=len(recording.graphs),
+            notes=notes,
+            size=size,
+            other_findings=others,
+            cases=cases,
+            incomplete=self._early_end(),
         )
 
     def _largest_graph(self, call: int) -> dict[str, int] | None:

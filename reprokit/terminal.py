@@ -7,6 +7,7 @@ import math
 import os
 import sys
 import time
+from functools import partial
 from typing import Any
 
 from rich.console import Console
@@ -96,12 +97,13 @@ def as_text(report: Report) -> str:
     return (text.getvalue() + (report.error or "")).rstrip()
 
 
+def say_on(console: Console, label: str, text: str, style: str = "bold") -> None:
+    console.print(Text.assemble((label, style), " ", one_line(text, 2000)), soft_wrap=True)
+
+
 def show(report: Report, console: Console | None = None) -> None:
     console = console or Console(highlight=False)
-
-    def say(label: str, text: str, style: str = "bold") -> None:
-        console.print(Text.assemble((label, style), " ", one_line(text, 2000)), soft_wrap=True)
-
+    say = partial(say_on, console)
     if report.table:
         show_stages(console, report.table.outcomes)
         console.print()

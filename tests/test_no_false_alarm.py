@@ -151,3 +151,20 @@ def test_the_rounding_inside_a_norm_adds_up_in_later_sums(user):
         stages=("faulty",),
     )
     assert report.findings == []
+
+
+def test_a_cancelling_sum_in_place(user):
+    source = """
+        def other_order(y, total, dim, index, x):
+            return total.fill_(x[::2].sum() + x[1::2].sum())
+
+        f = lambda x: x.new_zeros(1).index_add_(0, torch.zeros(len(x), dtype=torch.long), x)
+        torch.compile(f, backend=faults.on_op("index_add_", other_order))(torch.tensor([1e8, -1e8, 1.0, 0.0] * 64))
+    """
+    assert user.check(source, stages=("faulty",)).findings == []
+
+
+def test_wrong_running_statistics_are_seen(user):
+    backend = "faults.on_op('batch_norm', lambda y, x, mean, *_: (mean.mul_(1.05), y)[1])"
+    report = user.check(f"torch.compile(nn.BatchNorm1d(4), backend={backend})(torch.randn(8, 4))", stages=("faulty",))
+    assert report.verdict.kind == "mutation"

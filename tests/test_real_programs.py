@@ -43,6 +43,10 @@ PROGRAMS = {
 
         torch.compile(Tied(), backend=BACKEND)(torch.randint(20, (2, 5))).square().sum().backward()
     """,
+    "a lazy layer": """
+        layer = nn.Sequential(nn.LazyLinear(4))
+        torch.compile(lambda layer, x: layer(x).erf(), backend=BACKEND)(layer, torch.randn(2, 3))
+    """,
     "hooks": """
         model, seen = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), []
         model[0].register_forward_pre_hook(lambda module, args: (args[0] * 2,))
@@ -272,6 +276,17 @@ def test_under_torchrun_a_graph_without_collectives_is_minified(user):
     assert (done.returncode, report["after"]["ops"], report["verified"]) == (0, 1, True)
     assert any("rank 0 of 2" in note for note in report["notes"])
     assert "distributed" not in (user.folder / "out/repro.py").read_text()
+
+
+def test_a_script_that_spawns_its_ranks(user):
+    report = user.check(f"""
+        def main(rank, world_size):
+            torch.distributed.init_process_group("gloo", rank=rank, world_size=world_size)
+            torch.compile(nn.parallel.DistributedDataParallel(faults.Stack()), backend={ONE_PERCENT})(torch.ones(2, 8))
+
+        torch.multiprocessing.spawn(main, args=(2,), nprocs=2)
+    """)
+    assert report.verdict.label == "faulty/values" and "only the first was run" in report.notes[0]
 
 
 def test_a_collective_is_named(user):

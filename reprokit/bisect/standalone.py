@@ -14,8 +14,8 @@ from reprokit.execution.environment import plain_environment
 from reprokit.execution.process import Died
 from reprokit.execution.verify import PlainRun
 from reprokit.outcome import EAGER, Divergence
+from reprokit.status import CANNOT_TEST
 
-_CANNOT_TEST = 125
 _HEADER = re.compile(
     r"(?m)^# ([\w.<>-]+)/(\w+) with torch .*\n# (?:.*?\b(\w+(?:Error|Exception|Unsupported)\w*|\w+(?=:|$)))?"
 )
@@ -45,7 +45,7 @@ class Standalone:
     def _failure(self, run: PlainRun) -> Divergence:
         if run.status is None:
             return Divergence(self.stage, "timeout", f"no result after {self.timeout:g} s", detail=run.output)
-        if run.status == _CANNOT_TEST:
+        if run.status == CANNOT_TEST:
             raise CannotTest(run.last_line)
         if run.status < 0:
             if (death := Died(run.status, None)).killed_from_outside:

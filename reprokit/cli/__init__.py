@@ -14,8 +14,7 @@ import reprokit
 from reprokit.cli import parameters
 from reprokit.cli.bisecting import bisect
 from reprokit.cli.parameters import COUNT, PATH, POSITIVE, WithScriptArguments, flag
-
-NO_DIVERGENCE, DIVERGES, NOTHING_TO_MINIFY = 0, 1, 3
+from reprokit.status import DIVERGES, NO_DIVERGENCE, NOTHING_TO_MINIFY
 
 
 def _taken(given: dict[str, Any], *names: str) -> dict[str, Any]:

@@ -10,11 +10,10 @@ from typing import Any, NoReturn
 import click
 
 from reprokit import api, ci
-from reprokit.cli.running import CANNOT_TEST, checked_options, execute, list_graphs, reported
+from reprokit.cli.running import checked_options, execute, list_graphs, reported
 from reprokit.progress import Progress
 from reprokit.report import Report
-
-NO_DIVERGENCE, DIVERGES = 0, 1
+from reprokit.status import CANNOT_TEST, DIVERGES, NO_DIVERGENCE
 
 
 def check_targets(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -73,6 +74,12 @@ class WithScriptArguments(click.Command):
             ctx.params[name] = _as_spec(given) if isinstance(given, str) else tuple(map(_as_spec, given or ()))
         ctx.params["arguments"] = tuple(args[cut + 1 :])
         return rest
+
+    def invoke(self, ctx: click.Context) -> Any:
+        # torchrun starts one reprokit for each rank, and fails if any of them does.
+        if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
+            return click.echo(f"reprokit: rank {os.environ.get('RANK')} is left out; local rank 0 is tested.", err=True)
+        return super().invoke(ctx)
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return [*super().collect_usage_pieces(ctx), "[-- SCRIPT ARGUMENTS]"]

@@ -20,8 +20,7 @@ from reprokit.options import Options
 from reprokit.progress import Progress
 from reprokit.read.overview import overview
 from reprokit.report import SCHEMA, Report
-
-CANNOT_TEST, INTERRUPTED = 125, 130
+from reprokit.status import CANNOT_TEST, INTERRUPTED
 
 
 def checked_options(given: dict[str, Any]) -> Options:
@@ -35,7 +34,6 @@ def execute(
     work: Callable[[Progress], Any], status_of: Callable[[Any], int], as_json: bool, blank: Any = Report
 ) -> NoReturn:
     """`work` returns a report, and `blank` makes an empty one of its kind."""
-    _leave_it_to_the_first_rank()
     for stream in (sys.stdout, sys.stderr):
         getattr(stream, "reconfigure", dict)(errors="backslashreplace")
     try:
@@ -55,13 +53,6 @@ def execute(
     if report.error:
         click.echo(f"reprokit: {terminal.one_line(report.error, 2000)}", err=True)
     sys.exit(INTERRUPTED if report.interrupted else CANNOT_TEST if report.error else status_of(report))
-
-
-def _leave_it_to_the_first_rank() -> None:
-    """torchrun starts one reprokit for each rank, and takes its own status from the one that fails."""
-    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
-        click.echo(f"reprokit: rank {os.environ.get('RANK')} is not tested; local rank 0 gives the result.", err=True)
-        sys.exit(0)
 
 
 def reported(work: Callable[[], Any], blank: Any = Report) -> Any:

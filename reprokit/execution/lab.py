@@ -28,7 +28,7 @@ from reprokit.store import Store
 FIRST_TIMEOUT = 600  # seconds, for a call of which nothing is known yet
 _WORKER_BYTES = 2**30
 _COPIES_OF_INPUTS = 6  # eager, compiled and float64 runs with their gradients
-_MAX_JOBS = 8
+MAX_JOBS = 8
 _LARGE_INPUTS = 2**27
 _JOBS = {
     EAGER: "reprokit.stages:run_eager",
@@ -95,7 +95,7 @@ class Lab:
         memory = available_memory()
         if case.uses_cuda:
             memory = min(memory, self.machine.free_gpu_bytes * len(self.machine.gpus))
-        return max(1, min(available_cores(), memory // each, _MAX_JOBS))
+        return max(1, min(available_cores(), memory // each, MAX_JOBS))
 
     def use_all_gpus(self, case: Case) -> None:
         """Spread queries over the visible GPUs, if they are alike and the case does not name one."""

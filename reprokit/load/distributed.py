@@ -10,18 +10,34 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
+import torch.multiprocessing
 from torch.nn.parallel import DistributedDataParallel
 
 from reprokit import compat
 from reprokit.execution import channel
 from reprokit.load.events import Note
 
+_SPAWN = torch.multiprocessing.spawn
+
 
 def run_without_peers() -> None:
     """For good, in a worker that runs one script."""
+    torch.multiprocessing.spawn = _first_process_only
     if dist.is_available():
         _replace(dist.init_process_group, _alone)
         _replace(dist.new_group, _like_the_world)
+
+
+def _first_process_only(
+    fn: Callable[..., Any], args: Any = (), nprocs: int = 1, join: bool = True, *more: Any, **options: Any
+) -> Any:
+    """In this process, since compiled calls in any other are not seen."""
+    if not join:
+        return _SPAWN(fn, args, nprocs, join, *more, **options)
+    if nprocs > 1:
+        channel.emit(Note(f"of the {nprocs} processes that the script spawns, only the first was run"))
+    fn(0, *args)
+    return None
 
 
 def _replace(function: Callable[..., Any], change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:

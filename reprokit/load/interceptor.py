@@ -142,7 +142,6 @@ class Interceptor:
         with exceptions.as_far_as_possible():  # as after a device-side assert, which the script swallowed
             digest, rng_before = self._note_inputs(number, watched), rng_state()
         channel.emit(CallStarted(site.stage, digest, where))
-        self._note_tensors(tensors_in("", watched).values())
         compat.surface_errors()
         self.ambient.look()
         breaks = compat.graph_breaks()
@@ -160,6 +159,7 @@ class Interceptor:
         seen = None
         with exceptions.as_far_as_possible(), compat.unobserved():
             seen = self._frozen(observe(watched, outputs, rng_before))
+        self._note_tensors(tensors_in("", watched).values())  # only now, when lazy layers have their weights
         reasons = [reason.strip().partition("\n")[0] for reason in compat.graph_breaks() - breaks]
         channel.emit(CallEnded(seen, next(iter(reasons), None)))
         if any("sparse" in reason.lower() for reason in reasons):  # in a global, or made on the way

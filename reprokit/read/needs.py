@@ -52,8 +52,10 @@ _ALONG_A_DIM = _words("gather index_select scatter_add scatter_reduce index_add 
 _WRITE_ALONG_A_DIM = _words("scatter index_copy")
 _INDEXING = _words("index _unsafe_index index_put _unsafe_index_put _index_put_impl getitem setitem")
 _BAGS = _words("embedding_bag _embedding_bag _embedding_bag_forward_only")
-_VARIANCE_AT = {"_native_batch_norm_legit_no_training": 4, "_native_batch_norm_legit_functional": 4}
-_VARIANCE_AT |= dict.fromkeys(("batch_norm", "native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm"), 4)
+_BATCH_NORMS = _words(
+    """batch_norm native_batch_norm cudnn_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
+    _native_batch_norm_legit_functional"""
+)
 
 Shapes = Mapping[str, Shape | None]
 
@@ -129,7 +131,7 @@ class _Demands:
             yield arg(1, "other"), POSITIVE
         elif op == "pow" and type(exponent := arg(1, "exponent")) in (float, Ref) and exponent not in (2.0, 3.0):
             yield arg(0), POSITIVE
-        elif op in _VARIANCE_AT or op == "instance_norm":
+        elif op in _BATCH_NORMS or op == "instance_norm":
             yield arg(2 if self.is_functional else 4, "running_var"), POSITIVE
         elif op == "bucketize":
             yield arg(1, "boundaries"), Need(pattern="sorted")

@@ -63,8 +63,12 @@ class Shaken(compat.TorchDispatchMode):
         if name == "_to_copy":
             result = func(*args, **kwargs)
             return self._round_otherwise(result) if result.element_size() < args[0].element_size() else result
-        if torch.Tag.pointwise not in func.tags and not compat.mutates_arguments(func):
-            args = tuple(self._as_terms(arg, name) if isinstance(arg, torch.Tensor) else arg for arg in args)
+        if torch.Tag.pointwise not in func.tags:
+            written = compat.written_positions(func)  # the op would change the moved copy
+            args = tuple(
+                self._as_terms(arg, name) if isinstance(arg, torch.Tensor) and position not in written else arg
+                for position, arg in enumerate(args)
+            )
         inner_errors = self._inner_errors(func, args, kwargs) if _FUSED_SUMS.search(name) else []
         result = func(*args, **kwargs)
         for tensor, error in zip(compat.tree_leaves(result), inner_errors, strict=False):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.text import Text
 
 import reprokit
 from reprokit import terminal
@@ -100,10 +100,7 @@ class SweepReport:
 
     def show(self) -> None:
         console, counts = Console(highlight=False), self.as_json()
-
-        def say(label: str, text: str, style: str = "bold") -> None:
-            console.print(Text.assemble((label, style), " ", one_line(text, 2000)), soft_wrap=True)
-
+        say = partial(terminal.say_on, console)
         for group in self.new:
             found = group.example.divergence
             say(f"{', '.join(group.operators[:4])}:", f"{found.label} ({group.example.layout}): {found.message}", "red")

@@ -13,7 +13,7 @@ from typing import Any
 from reprokit.classify import Diagnosis, classify, untested
 from reprokit.errors import CannotTest
 from reprokit.execution.environment import available_cores, case_env
-from reprokit.execution.lab import Lab
+from reprokit.execution.lab import MAX_JOBS, Lab
 from reprokit.execution.pool import Pool
 from reprokit.execution.process import Died
 from reprokit.load.events import Mode, ScriptJob
@@ -31,8 +31,6 @@ from reprokit.sweep.journal import Journal, open_journal
 from reprokit.sweep.operator_run import OperatorRun, ask_worker
 from reprokit.sweep.records import Survey, Swept, Unit
 from reprokit.sweep.result import Group, SweepReport
-
-_MAX_JOBS = 8
 
 
 @dataclass(frozen=True)
@@ -123,7 +121,7 @@ def _sweep_all(
         journal.add(swept)
         return swept
 
-    with ThreadPoolExecutor(lab.options.jobs or min(available_cores(), _MAX_JOBS)) as threads:
+    with ThreadPoolExecutor(lab.options.jobs or min(available_cores(), MAX_JOBS)) as threads:
         try:
             for future in as_completed([threads.submit(one, unit) for unit in units if unit not in done]):
                 report.swept.append(future.result())
