@@ -61,12 +61,12 @@ def test_healthy_training(user, mode, dtype):
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, None), (1.05, "values")])
 def test_attention_may_be_taken_in_tf32(user, factor, verdict):
-    # A bias on the keys changes nothing, so its gradient is a cancelling sum.
+    # A bias on the keys changes nothing, so its gradient is a cancelling sum. With one head, the strides agree.
     report = user.check(f"""
         torch.set_float32_matmul_precision("high")
         unfused = lambda y, q, k, v: (q @ k.mT / 32**0.5).softmax(-1) @ v * {factor}
         attend = lambda q, k, v, bias: nn.functional.scaled_dot_product_attention(q, k + bias, v)
-        inputs = [torch.randn(1, 4, size, 32, device="cuda", requires_grad=True) for size in (200, 200, 200, 1)]
+        inputs = [torch.randn(4, 1, size, 32, device="cuda", requires_grad=True) for size in (200, 200, 200, 1)]
         torch.compile(attend, backend=faults.on_op("scaled_dot_product_attention", unfused))(*inputs).sum().backward()
     """)
     assert (report.verdict and report.verdict.kind) == verdict

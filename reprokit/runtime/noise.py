@@ -127,7 +127,8 @@ class Shaken(compat.TorchDispatchMode):
         if not _shakeable(operand) or operand.element_size() == 2 or "grid_sampler" in name:
             return operand
         eps = torch.finfo(operand.dtype).eps
-        spread = _TF32_EPS if name in _PRODUCTS and _may_use_tf32(name, operand) else eps
+        multiplies = name in _PRODUCTS or _FUSED_PRODUCTS.search(name)
+        spread = _TF32_EPS if multiplies and _may_use_tf32(name, operand) else eps
         moved = operand + operand.abs() * (self._uniform(operand) * spread + self._sign * eps)
         # Kernels may rely on the layout that they were handed.
         same_layout = torch.empty_strided(operand.shape, operand.stride(), dtype=operand.dtype, device=operand.device)
