@@ -134,6 +134,8 @@ class _Run:
             self.note = "draws other random numbers than eager; what depends on them was not compared"
         if self.job.without_gradients and expected.gradients:
             self.note, expected.gradients = self.job.without_gradients, {}
+        if self.job.only_kind == "values":  # which has precedence, and a model has as many gradients as weights
+            expected.gradients = {}
         tolerance = Tolerance(self.job.rtol, self.job.atol)
         measure = partial(measure_noise, self.program, call, reseed=other_numbers, alone=self.job.alone)
         found = Comparison(stage, tolerance, measure).divergences(expected, actual, self.numeric)

@@ -159,7 +159,8 @@ class Interceptor:
         seen = None
         with exceptions.as_far_as_possible(), compat.unobserved():
             seen = self._frozen(observe(watched, outputs, rng_before))
-        self._note_tensors(tensors_in("", watched).values())  # only now, when lazy layers have their weights
+        with exceptions.as_far_as_possible():
+            self._note_tensors(tensors_in("", watched).values())  # only now, when lazy layers have their weights
         reasons = [reason.strip().partition("\n")[0] for reason in compat.graph_breaks() - breaks]
         channel.emit(CallEnded(seen, next(iter(reasons), None)))
         if any("sparse" in reason.lower() for reason in reasons):  # in a global, or made on the way

@@ -8,7 +8,7 @@ import linecache
 import sys
 import types
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -52,6 +52,10 @@ class RunFailed(Exception):
     phase: str
 
 
+class _Observed(Exception):
+    pass
+
+
 class Program:
     def __init__(self, runnable: Runnable, store: Store) -> None:
         self.runnable = runnable
@@ -76,6 +80,7 @@ class Program:
         on_phase: Callable[[str], None] = lambda phase: None,
         convert: Callable[[Any], Any] = lambda args: args,
         backward_mode: AbstractContextManager[Any] | None = None,
+        forward_only: bool = False,
     ) -> Observation:
         """Run one call through the repro's own `run`. Raises RunFailed if the call does."""
         seen: list[tuple[Observation, Any]] = []
@@ -91,13 +96,15 @@ class Program:
                 torch.cuda.synchronize()
             phase = None
             seen.append((observe(list(args), outputs, rng_before), args))
+            if forward_only:
+                raise _Observed
             phase = "backward"
             on_phase(phase)
             stack.enter_context(backward_mode or nullcontext())
             return outputs
 
         try:
-            with ExitStack() as stack:
+            with ExitStack() as stack, suppress(_Observed):
                 self.run(spy, call)
         except (Exception, SystemExit) as error:
             exceptions.refuse_setup_problem(error)

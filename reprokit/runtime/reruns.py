@@ -39,7 +39,8 @@ def measure_noise(
     for run in range(_NOISY_RUNS * (3 if reseed else 1)):
         mode = Shaken(run)
         with torch.autograd.set_multithreading_enabled(False), contextlib.suppress(RunFailed):
-            add_run(yardsticks, program.observe(partial(shaken, mode, run + 1), call, backward_mode=mode))
+            noisy = partial(shaken, mode, run + 1)
+            add_run(yardsticks, program.observe(noisy, call, backward_mode=mode, forward_only=_only_values(yardsticks)))
         yield
     needs_gradients = any(kind == "gradients" for kind, _ in yardsticks)
     with contextlib.suppress(RunFailed, Unsupported, *[OutOfMemory] * alone):
@@ -58,7 +59,12 @@ def _add_float64_run(program: Program, call: int, yardsticks: Yardsticks, on_use
         with float64_ops([args[index] for index in on_use]), torch.no_grad() if on_use else contextlib.nullcontext():
             return program.model()(*args)
 
-    add_run(yardsticks, program.observe(in_float64, call, convert=widened), float64=True)
+    exact = program.observe(in_float64, call, convert=widened, forward_only=_only_values(yardsticks))
+    add_run(yardsticks, exact, float64=True)
+
+
+def _only_values(yardsticks: Yardsticks) -> bool:
+    return all(kind == "values" for kind, _ in yardsticks)
 
 
 def _is_large(value: Any) -> bool:
