@@ -227,7 +227,10 @@ def test_a_graph_break_under_fullgraph(user):
 
 
 def test_a_checkpoint_with_dropout_is_wrong_for_the_eager_backend(user):
-    assert user.check(PROGRAMS["checkpoint"].replace("BACKEND", "'eager'")).verdict.label == "dynamo/gradients"
+    # Selective, since the eager backend of torch 2.11 does not recompute a plain one.
+    source = PROGRAMS["selective checkpoint"].replace("layer(x).tanh()", "nn.functional.dropout(layer(x).tanh())")
+    assert user.check(source.replace("BACKEND", "'eager'")).verdict.label == "dynamo/gradients"
+    assert user.check(source.replace("BACKEND", "'aot_eager'")).findings == []
 
 
 def test_dynamos_reason_for_capturing_nothing_is_given(user):
