@@ -151,8 +151,12 @@ def mode_state() -> tuple[Any, ...]:
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Run reprokit's own tensor code unseen by any mode."""
-    with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+    with torch._C.DisableTorchFunction(), without_dispatch_modes():
         yield
+
+
+def without_dispatch_modes() -> Any:
+    return torch.utils._python_dispatch._disable_current_modes()
 
 
 def tf32_allowed(cudnn: bool) -> bool:

@@ -234,8 +234,8 @@ def test_a_checkpoint_with_dropout_is_wrong_for_the_eager_backend(user):
 
 
 def test_dynamos_reason_for_capturing_nothing_is_given(user):
-    with pytest.raises(CannotTest, match=r"captured no graph \(.*LSTM"):
-        user.check(PROGRAMS["a recurrent layer"].replace("BACKEND", "'eager'").replace("= True", "= False"))
+    with pytest.raises(CannotTest, match=r"captured no graph \(.*builtin"):
+        user.check("torch.compile(lambda x: print(x), backend='eager')(torch.ones(3))")
 
 
 WRAPPER = "class Tagged(torch.Tensor):\n    pass\n"

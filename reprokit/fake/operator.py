@@ -80,7 +80,8 @@ class OperatorCheck:
     def run(self) -> Checked:
         checked, layouts = self.checked, tuple(map(layout_of, self.tensors))
         # Before the real op, which may resize or restride its arguments.
-        fake, fake_error = self._on_fakes()
+        with compat.without_dispatch_modes():  # a selective checkpoint's would take the fake op for the real one
+            fake, fake_error = self._on_fakes()
         watched = self._copies_of_read_only_arguments()
         try:
             checked.result = self.func(*self.args, **self.kwargs)
