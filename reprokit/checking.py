@@ -13,7 +13,7 @@ from reprokit.analysis import dump
 from reprokit.analysis.errors import ErrorTable, errors_along_graph
 from reprokit.analysis.halves import halves_of
 from reprokit.classify import Diagnosis
-from reprokit.diagnose import diagnose
+from reprokit.diagnose import CHECKING_PATIENCE, diagnose
 from reprokit.errors import CannotTest
 from reprokit.execution.lab import Lab
 from reprokit.execution.pool import Pool
@@ -21,9 +21,6 @@ from reprokit.load.target import Target
 from reprokit.options import Options
 from reprokit.progress import Progress
 from reprokit.report import SCHEMA, Report
-from reprokit.store import Store
-
-_PATIENCE = 2  # seconds spent on running a healthy case again
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ def check(pool: Pool, target: Target, options: Options, progress: Progress, extr
         dump.check_folder(extras.dump_graphs)
     with tempfile.TemporaryDirectory(dir=pool.scratch) as folder:
         lab = lab_for(pool, target, options, Path(folder))
-        diagnosis = diagnose(lab, target, progress, every_stage=True, patience=_PATIENCE)
+        diagnosis = diagnose(lab, target, progress, every_stage=True, patience=CHECKING_PATIENCE)
         report = report_of(lab, diagnosis)
         report.halves = halves_of(lab, diagnosis.table)
         if extras.explain and report.verdict:
@@ -73,7 +70,7 @@ def lab_for(pool: Pool, target: Target, options: Options, folder: Path) -> Lab:
     made_with = {name: value for name, value in target.options if getattr(options, name) == getattr(Options, name)}
     if options.fake or options.stages or options.judge:
         made_with = {name: value for name, value in made_with.items() if name not in ("nan", "predicate")}
-    return Lab(pool, Store(folder), replace(options, **made_with))
+    return Lab.set_up(pool, folder, replace(options, **made_with))
 
 
 def report_of(lab: Lab, diagnosis: Diagnosis) -> Report:

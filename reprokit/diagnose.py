@@ -36,6 +36,8 @@ _COPYING_ERRORS = (
 )
 
 _TAPED_PLACES = 3
+# Seconds spent on running a healthy case again. Whoever minifies it, or bisects its passes, has seen it fail.
+CHECKING_PATIENCE, HUNTING_PATIENCE = 2, 8
 
 Position = tuple[int, int]  # the compiled call, and the order within the script
 

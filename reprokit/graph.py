@@ -47,6 +47,12 @@ class Location:
     line: int
     code: str
 
+    @staticmethod
+    def all_in(stack_trace: str) -> list[Location]:
+        """Outermost first. A frame whose source Python could not find has no code."""
+        frames = re.findall(r'File "([^"]+)", line (\d{1,9}), in .*(?:\n(?!\s*File ")(.*))?', stack_trace)
+        return [Location(file.replace("\0", ""), int(line), code.strip()) for file, line, code in frames]
+
 
 @dataclass(frozen=True)
 class Node:

@@ -8,7 +8,7 @@ import torch
 
 from reprokit import codec, render
 from reprokit.case import Case, Settings, Statement
-from reprokit.graph import Build, Code, Device, Graph, Node, Ref
+from reprokit.graph import Build, Code, Device, Graph, Location, Node, Ref
 from reprokit.outcome import gist, marker
 from reprokit.reduction.data import elements, rearranged, shortest, similar_strides
 from reprokit.render.text import code_block, comment, public, table_cell
@@ -118,3 +118,8 @@ def test_foreign_text_stays_text(monkeypatch):
     assert table_cell("a | `b`\n<c>") == "`` a \\| `b` <c> ``"
     assert code_block("```\nx").startswith("````\n")
     assert public('File "/home/ann/work/model.py": hunter2hunter2, 1/2') == 'File "model.py": [redacted], 1/2'
+
+
+def test_a_frame_without_source_does_not_take_the_next_frame_for_its_code():
+    stack = '  File "<string>", line 3, in run\n  File "model.py", line 7, in forward\n    y = x + 1\n'
+    assert Location.all_in(stack) == [Location("<string>", 3, ""), Location("model.py", 7, "y = x + 1")]

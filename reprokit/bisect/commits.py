@@ -14,7 +14,7 @@ from reprokit.bisect.repository import Checkout, Repository, checkout_of, git_en
 from reprokit.bisect.result import BisectReport
 from reprokit.bisect.search import Mark
 from reprokit.checking import lab_for
-from reprokit.diagnose import diagnose
+from reprokit.diagnose import CHECKING_PATIENCE, diagnose
 from reprokit.errors import CannotTest
 from reprokit.execution import redirect
 from reprokit.execution.pool import Pool
@@ -23,7 +23,6 @@ from reprokit.options import Options
 from reprokit.outcome import EAGER, FAKE, JUDGING, Divergence, ladder
 from reprokit.progress import Progress
 
-_PATIENCE = 2  # seconds spent on running a healthy commit again, without --repeat
 _SAME_ENDS = "A repro that holds a copy of your code fails at every commit: pass the script that imports it"
 
 
@@ -105,7 +104,7 @@ class _Tester:
             with Pool(environment) as pool:
                 target = self._target()
                 lab = lab_for(pool, target, _narrowed(self.options, pinned), Path(caches, "data"))
-                diagnosis = diagnose(lab, target, Progress(), every_stage=True, patience=_PATIENCE)
+                diagnosis = diagnose(lab, target, Progress(), every_stage=True, patience=CHECKING_PATIENCE)
         tables = (diagnosis.table, *diagnosis.other_findings)
         found = [divergence for table in tables for divergence in table.findings]
         if not (pinned and pinned.stage == FAKE):

@@ -10,14 +10,12 @@ from reprokit.bisect.history import reporting
 from reprokit.bisect.passes import PassSearch
 from reprokit.bisect.result import BisectReport
 from reprokit.checking import lab_for, report_of
-from reprokit.diagnose import diagnose
+from reprokit.diagnose import HUNTING_PATIENCE, diagnose
 from reprokit.errors import CannotTest
 from reprokit.execution.pool import Pool
 from reprokit.load.target import Target
 from reprokit.options import Options
 from reprokit.progress import Progress
-
-_PATIENCE = 8  # seconds spent on running a healthy case again
 
 
 def bisect_passes(target: Target, options: Options, progress: Progress) -> BisectReport:
@@ -29,7 +27,7 @@ def bisect_passes_in(pool: Pool, target: Target, options: Options, progress: Pro
     report = BisectReport("step at fault")
     with reporting(report), tempfile.TemporaryDirectory(dir=pool.scratch) as folder:
         lab = lab_for(pool, target, options, Path(folder))
-        diagnosis = diagnose(lab, target, progress, every_stage=False, patience=_PATIENCE)
+        diagnosis = diagnose(lab, target, progress, every_stage=False, patience=HUNTING_PATIENCE)
         table, error = diagnosis.table, report_of(lab, diagnosis).error
         if error or (table.verdict and not table.case):
             raise CannotTest(error or "the failure shows only in the whole script, whose passes cannot be searched.")

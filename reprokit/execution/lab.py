@@ -73,8 +73,11 @@ class Lab:
     stop: threading.Event = field(default_factory=threading.Event)
     _turns: Turns = field(default_factory=Turns)
 
-    def __post_init__(self) -> None:
-        self.pool.limit_memory(self.options.memory_limit)
+    @staticmethod
+    def set_up(pool: Pool, folder: Path, options: Options) -> Lab:
+        """A pool can outlive a run, so it is given this one's memory limit."""
+        pool.limit_memory(options.memory_limit)
+        return Lab(pool, Store(folder), options)
 
     def cancelled(self) -> bool:
         return self.stop.is_set() or self.pool.interrupted

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -27,7 +26,6 @@ _CHECKPOINT = "torch.ops.higher_order.tag_activation_checkpoint"
 _FLEX_ATTENTION = "torch.ops.higher_order.flex_attention"
 _TRITON_KERNEL = "torch.ops.higher_order.triton_kernel_wrapper_mutation"
 _WITH_LAST_ARGUMENTS = "(lambda function, *last: lambda *first: function(*first, *last))"
-_FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*\n\s*(?!File ")(.*)')
 
 
 @dataclass(frozen=True)
@@ -175,8 +173,6 @@ def _dynamic_dims(example: Any) -> tuple[int, ...]:
 
 
 def _location(node: fx.Node) -> Location | None:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [
-        frame for frame in frames if not frame[0].startswith(compat.TORCH_FOLDER) and "/reprokit/load/" not in frame[0]
-    ]
-    return Location(own[-1][0], int(own[-1][1]), own[-1][2].strip()) if own else None
+    frames = Location.all_in(node.meta.get("stack_trace") or "")
+    own = [at for at in frames if not at.file.startswith(compat.TORCH_FOLDER) and "/reprokit/load/" not in at.file]
+    return own[-1] if own else None

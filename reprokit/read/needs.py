@@ -8,11 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from reprokit.graph import Graph, Node, Ref, leaves, names_in
+from reprokit.read.text import word_set
 from reprokit.tensors import Shape
-
-
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
 
 
 @dataclass(frozen=True)
@@ -31,28 +28,28 @@ class Need:
 
 POSITIVE, _FRACTION, _MASK = Need(0.5), Need(0.1, 0.9), Need(0, 2, "mask")
 _DOMAINS = {
-    **dict.fromkeys(_words("sqrt rsqrt log log2 log10 log1p reciprocal lgamma digamma poisson"), POSITIVE),
-    **dict.fromkeys(_words("asin acos atanh erfinv logit bernoulli multinomial binary_cross_entropy"), _FRACTION),
+    **dict.fromkeys(word_set("sqrt rsqrt log log2 log10 log1p reciprocal lgamma digamma poisson"), POSITIVE),
+    **dict.fromkeys(word_set("asin acos atanh erfinv logit bernoulli multinomial binary_cross_entropy"), _FRACTION),
     "acosh": Need(1.5),
-    **dict.fromkeys(_words("cholesky linalg_cholesky linalg_cholesky_ex"), Need(pattern="positive definite")),
-    **dict.fromkeys(_words("searchsorted"), Need(pattern="sorted")),
+    **dict.fromkeys(word_set("cholesky linalg_cholesky linalg_cholesky_ex"), Need(pattern="positive definite")),
+    **dict.fromkeys(word_set("searchsorted"), Need(pattern="sorted")),
 }
-_DIVISIONS = _words("div truediv true_divide floor_divide floordiv remainder fmod mod")
+_DIVISIONS = word_set("div truediv true_divide floor_divide floordiv remainder fmod mod")
 # These pass their first operand's values on. The second group moves them about, which spoils most patterns.
-_RESHAPES = _words(
+_RESHAPES = word_set(
     """view _unsafe_view reshape flatten unsqueeze squeeze clone contiguous alias detach lift_fresh lift_fresh_copy to
     _to_copy convert_element_type long int float type_as device_put cpu cuda"""
 )
-_SELECTIONS = _words(
+_SELECTIONS = word_set(
     """expand expand_as repeat permute transpose t slice select narrow getitem split split_with_sizes unbind chunk cat
     stack pad constant_pad_nd roll flip masked_fill index index_select gather embedding as_strided amax amin max min"""
 )
-_KEEP_THE_SIGN = _words("sum mean mul add div truediv mm bmm matmul")
-_ALONG_A_DIM = _words("gather index_select scatter_add scatter_reduce index_add index_reduce index_fill")
-_WRITE_ALONG_A_DIM = _words("scatter index_copy")
-_INDEXING = _words("index _unsafe_index index_put _unsafe_index_put _index_put_impl getitem setitem")
-_BAGS = _words("embedding_bag _embedding_bag _embedding_bag_forward_only")
-_BATCH_NORMS = _words(
+_KEEP_THE_SIGN = word_set("sum mean mul add div truediv mm bmm matmul")
+_ALONG_A_DIM = word_set("gather index_select scatter_add scatter_reduce index_add index_reduce index_fill")
+_WRITE_ALONG_A_DIM = word_set("scatter index_copy")
+_INDEXING = word_set("index _unsafe_index index_put _unsafe_index_put _index_put_impl getitem setitem")
+_BAGS = word_set("embedding_bag _embedding_bag _embedding_bag_forward_only")
+_BATCH_NORMS = word_set(
     """batch_norm native_batch_norm cudnn_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
     _native_batch_norm_legit_functional"""
 )

@@ -16,22 +16,18 @@ from reprokit import compat
 from reprokit.errors import CannotTest, Unreadable
 from reprokit.graph import Code, Node, Ref, leaves
 from reprokit.read.listing import CALL_LAYER, Listing
+from reprokit.read.text import word_set
 from reprokit.render import MODULES_WITH_OPS
 from reprokit.render.expressions import IN_PLACE
 
-
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_HIGHER_ORDER = _words(
+_HIGHER_ORDER = word_set(
     """cond while_loop while_loop_stack_output map_impl scan associative_scan invoke_subgraph flex_attention
     flex_attention_backward wrap hints_wrapper strict_mode tag_activation_checkpoint autograd_function_apply out_dtype
     wrap_with_set_grad_enabled wrap_with_autocast auto_functionalized auto_functionalized_v2 with_effects
     run_and_save_rng_state run_with_rng_state graphsafe_run_with_rng_state triton_kernel_wrapper_functional
     triton_kernel_wrapper_mutation"""
 )
-_BINARY = _words(
+_BINARY = word_set(
     "add sub mul truediv floordiv mod pow matmul and_ or_ xor lshift rshift eq ne lt le gt ge is_ is_not getitem"
 )
 _ARITY = {
@@ -57,7 +53,7 @@ _FUNCTIONS = re.compile(
     r"torch\.(|functional\.|nn\.functional\.|linalg\.|fft\.|special\.|_VF\.|_C\._(nn|linalg|fft|special)\."
     r"|_C\._VariableFunctions(Class)?\.)[A-Za-z_]\w*"
 )
-_WITHOUT_AN_OPERATOR = _words(
+_WITHOUT_AN_OPERATOR = word_set(
     """tensor as_tensor asarray numel is_tensor nonzero size stride dim ndimension nelement element_size storage_offset
     is_contiguous contiguous float double half bfloat16 long int short char byte bool cfloat cdouble type cuda cpu
     new_tensor new tolist requires_grad_ sym_size sym_stride sym_numel sym_storage_offset unique norm log_sigmoid"""
@@ -65,7 +61,7 @@ _WITHOUT_AN_OPERATOR = _words(
 _DUNDERS = re.compile(
     r"__[ri]?(add|sub|mul|truediv|floordiv|mod|pow|matmul|and|or|xor|[lr]shift|[gs]etitem|neg|invert)__"
 )
-_ATTRIBUTES = _words(
+_ATTRIBUTES = word_set(
     """T mT H mH real imag data shape dtype device ndim requires_grad is_cuda values indices min max hist bin_edges
     Q R U S Vh L P LU pivots info inverse solution eigenvalues eigenvectors sign logabsdet mantissa exponent"""
 )

@@ -25,7 +25,6 @@ _DTYPES |= {13: "bfloat16", 28: "uint16", 29: "float8_e4m3fn", 30: "float8_e5m2"
 _DTYPES |= {32: "float8_e5m2fnuz", 33: "float8_e8m0fnu", 34: "uint32", 35: "uint64"}
 _MEMORY_FORMATS = {1: "contiguous_format", 2: "channels_last", 3: "channels_last_3d", 4: "preserve_format"}
 _STRIDED, _KEYWORD = 7, 2
-_FRAME = re.compile(r'File "([^"]+)", line (\d{1,9}), in .*\n\s*(.*)')
 _DAMAGE = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError, EOFError)
 
 
@@ -243,5 +242,5 @@ def _device(stored: Any) -> Any:
 
 
 def _origin(stack: str) -> Location | None:
-    frames = [frame for frame in _FRAME.findall(stack[-5000:]) if "/torch/" not in frame[0]]
-    return Location(frames[-1][0].replace("\0", ""), int(frames[-1][1]), frames[-1][2]) if frames else None
+    own = [frame for frame in Location.all_in(stack[-5000:]) if "/torch/" not in frame.file]
+    return own[-1] if own else None

@@ -169,3 +169,7 @@ def code_blocks(text: str) -> list[str]:
         elif inside:
             blocks[-1].append(line)
     return ["\n".join(block) + "\n" for block in blocks]
+
+
+def word_set(text: str) -> frozenset[str]:
+    return frozenset(text.split())

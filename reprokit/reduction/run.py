@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from reprokit.checking import lab_for, report_of
 from reprokit.classify import Diagnosis
-from reprokit.diagnose import diagnose
+from reprokit.diagnose import HUNTING_PATIENCE, diagnose
 from reprokit.errors import Cancelled, CannotTest
 from reprokit.execution.lab import Lab
 from reprokit.execution.pool import Pool
@@ -22,8 +22,6 @@ from reprokit.reduction.minification import Minification, Request
 from reprokit.reduction.output import Output, open_output
 from reprokit.reduction.shipping import Shipper, has_recorded_values, privacy_notes, write_documents
 from reprokit.report import Reduction, Report
-
-_PATIENCE = 8  # seconds spent on running a healthy case again: whoever minifies has seen it fail
 
 
 def minify(pool: Pool, target: Target, options: Options, request: Request, progress: Progress) -> Report:
@@ -72,7 +70,9 @@ def _diagnose_in_time(lab: Lab, target: Target, request: Request, progress: Prog
     if request.time_limit is not None:
         timer.start()
     try:
-        return diagnose(lab, target, progress, every_stage=not request.reduce, patience=_PATIENCE * request.reduce)
+        return diagnose(
+            lab, target, progress, every_stage=not request.reduce, patience=HUNTING_PATIENCE * request.reduce
+        )
     except Cancelled:
         raise CannotTest("the time limit passed before any divergence was found. Raise --time-limit.") from None
     finally:

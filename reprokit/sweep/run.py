@@ -51,7 +51,7 @@ def sweep(pool: Pool, options: Options, request: SweepRequest, progress: Progres
     start = time.monotonic()
     known = read_baseline(request.baseline, request.update_baseline) if request.baseline else set()
     progress.step("loading the operators")
-    lab = Lab(pool, Store(pool.scratch), options)
+    lab = Lab.set_up(pool, pool.scratch, options)
     check_device(lab, options.device)
     what = [request.patterns, request.ops, request.dtypes, request.shard, request.max_samples, lab.machine.torch]
     with open_journal(request.output, {**asdict(options), "jobs": None, "what": what}, request.resume) as journal:
