@@ -237,10 +237,25 @@ def fake_mode(fallback: bool = True, shape_env: bool = False) -> Any:
 
 
 def to_fakes(mode: Any, values: Any, symbolic: bool = False) -> Any:
+    stand_ins: dict[int, torch.Tensor] = {}
+
     def convert(tensor: torch.Tensor) -> Any:
+        # from_tensor replays a view from its base, and gets that wrong or raises where their dtypes differ.
+        if tensor._base is not None and tensor._base.dtype != tensor.dtype:
+            tensor = stand_ins.setdefault(id(tensor), _without_base(tensor))
         return mode.from_tensor(tensor, static_shapes=not symbolic or isinstance(tensor, torch.nn.Parameter))
 
     return tree_map_only(torch.Tensor, convert, values)
+
+
+def _without_base(view: torch.Tensor) -> torch.Tensor:
+    """The same memory, layout and requires_grad. It is no leaf, so that it can be written to."""
+
+    class Unlinked(torch.autograd.Function):
+        forward = staticmethod(lambda context, anchor: view.data)
+
+    with torch.enable_grad():
+        return Unlinked.apply(torch.empty(0, requires_grad=True)) if view.requires_grad else view.data
 
 
 def schema_check() -> Any:
@@ -498,7 +513,7 @@ def graph_breaks() -> Counter[str]:
 def checkpoint_as_eager_does(module: Any) -> None:
     """Run uncompiled, Dynamo's op for a checkpoint draws new random numbers when it recomputes."""
     for part in module.modules():
-        nodes = [node for node in getattr(getattr(part, "graph", None), "nodes", ()) if _is_checkpoint(node.target)]
+        nodes = _checkpoints_in(part)
         for node in nodes:
             node.target = torch.utils.checkpoint.checkpoint
             node.kwargs = {**node.kwargs, "use_reentrant": False}
@@ -506,8 +521,26 @@ def checkpoint_as_eager_does(module: Any) -> None:
             part.recompile()
 
 
-def _is_checkpoint(target: Any) -> bool:
-    return is_higher_order(target) and target.name() == "tag_activation_checkpoint"
+@contextlib.contextmanager
+def checkpoints_noted(on_checkpoint: Callable[[], None]) -> Iterator[None]:
+    """Call back when Dynamo hands a backend a graph that holds a checkpoint, at any depth."""
+    owner = torch._dynamo.output_graph.OutputGraph
+    hand_over = owner.call_user_compiler
+
+    def noted(self: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(map(_checkpoints_in, module.modules())):
+            on_checkpoint()
+        return hand_over(self, module, *args, **kwargs)
+
+    with mock.patch.object(owner, "call_user_compiler", noted):
+        yield
+
+
+def _checkpoints_in(module: Any) -> list[Any]:
+    nodes = module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ()
+    return [
+        node for node in nodes if is_higher_order(node.target) and node.target.name() == "tag_activation_checkpoint"
+    ]
 
 
 def find_backend(name: str) -> Any:

@@ -85,13 +85,14 @@ class _Run:
     def __init__(self, job: StageJob, program: Program, numeric: bool) -> None:
         self.job, self.program, self.numeric = job, program, numeric
         self.builds = 0
+        self.has_checkpoint = False
         self.note: str | None = None
 
     def outcome(self) -> Outcome:
         compat.reset_compiler()
         compiled = eval(self.job.compile_call, self.program.namespace)
         try:
-            with compat.before_each_kernel_build(self._count_build):
+            with compat.before_each_kernel_build(self._count_build), compat.checkpoints_noted(self._note_checkpoint):
                 for call in range(self.job.runnable.calls):
                     if divergences := self._call(compiled, call):
                         return Outcome.diverged(*(replace(divergence, call=call) for divergence in divergences))
@@ -100,6 +101,9 @@ class _Run:
         except _PastTheFailure:
             pass
         return Outcome(self.job.stage, "ok", message=self.note)
+
+    def _note_checkpoint(self) -> None:
+        self.has_checkpoint = True
 
     def _count_build(self) -> None:
         if self.builds == self.job.stop_at_build:
@@ -132,8 +136,10 @@ class _Run:
         other_numbers = other_numbers and (actual.uses_rng or not self._repeats(compiled, call, actual))
         if self.numeric and other_numbers:
             self.note = "draws other random numbers than eager; what depends on them was not compared"
-        if self.job.without_gradients and expected.gradients:
-            self.note, expected.gradients = self.job.without_gradients, {}
+        # Only AOTAutograd gives a recomputation the same random numbers, so that is no fault where it will follow.
+        if self.job.precedes_aot_autograd and self.has_checkpoint and expected.uses_rng and expected.gradients:
+            self.note = "Dynamo alone recomputes a checkpoint with other random numbers, so gradients were not compared"
+            expected.gradients = {}
         if self.job.only_kind == "values":  # which has precedence, and a model has as many gradients as weights
             expected.gradients = {}
         tolerance = Tolerance(self.job.rtol, self.job.atol)

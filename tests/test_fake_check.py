@@ -1,9 +1,12 @@
 """Each kind of wrong fake is named, with a repro; right ones raise no alarm."""
 
 import pytest
+import torch
 from conftest import statuses
 
+from reprokit import compat
 from reprokit.errors import CannotTest
+from reprokit.fake.operator import OperatorCheck, Rules
 
 OP = """
 library = torch.library.Library("demo", "DEF")
@@ -141,3 +144,9 @@ def test_a_cuda_graph_is_propagated_without_a_gpu(user):
 def test_mixed_devices(user, needs_cuda):
     source = planted("x.cuda()", body="torch.ops.demo.op(x) * torch.ones(2, device='cuda')", x="torch.tensor(2.0)")
     assert [(f.op, f.real, f.fake) for f in user.check(source, fake=True).findings] == [("demo.op", "cpu", "cuda:0")]
+
+
+def test_an_op_is_not_blamed_for_arguments_that_cannot_be_made_fake(monkeypatch):
+    monkeypatch.setattr(compat, "to_fakes", lambda *_: 1 / 0)
+    checked = OperatorCheck(torch.mul, (torch.ones(2), 3), {}, Rules(), in_backward=False).run()
+    assert (checked.divergences, checked.unsupported) == ([], "the arguments of aten.mul cannot be made fake")

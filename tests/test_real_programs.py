@@ -84,6 +84,26 @@ PROGRAMS = {
 
         torch.compile(f, backend=BACKEND)(torch.randn(3, 4, requires_grad=True)).sum().backward()
     """,
+    "reentrant checkpoints of one layer": """
+        from torch.utils.checkpoint import checkpoint
+
+        def f(layer, x):
+            for _ in range(2):
+                x = checkpoint(layer, x, use_reentrant=True)
+            return x.erf()
+
+        layer = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1))
+        torch.compile(f, backend=BACKEND)(layer, torch.randn(3, 4, requires_grad=True)).square().sum().backward()
+    """,
+    "complex rotary embeddings": """
+        layer, turns = nn.Linear(8, 8), torch.polar(torch.ones(3, 4), torch.randn(3, 4))
+
+        def f(x):
+            pairs = torch.view_as_complex(layer(x).reshape(2, 3, 4, 2))
+            return torch.view_as_real(pairs.mul_(2) * turns).flatten(2).erf()
+
+        torch.compile(f, backend=BACKEND)(torch.randn(2, 3, 8)).sum().backward()
+    """,
     "autograd.Function": """
         class StraightThrough(torch.autograd.Function):
             @staticmethod
@@ -183,6 +203,7 @@ PROGRAMS = {
 def test_it_is_healthy(user, source):
     report = user.check(source.replace("BACKEND", "'aot_eager'"))
     assert (report.findings, statuses(report)["aot_eager"]) == ([], "ok")
+    assert "cannot be made fake" not in (report.table.outcome("fake").message or "")
 
 
 @pytest.mark.parametrize("source", PROGRAMS.values(), ids=PROGRAMS)

@@ -27,7 +27,7 @@ class StageJob:
     warm_first: bool = False
     fallback_kernels: bool = True
     around: Around | None = None
-    without_gradients: str | None = None  # why this stage's gradients say nothing about the target
+    precedes_aot_autograd: bool = False  # it is Dynamo alone, which the target does not use so
     alone: bool = False  # no other query runs beside it
 
 

@@ -230,7 +230,7 @@ class Lab:
             eager=eager,
             rtol=options.rtol,
             atol=options.atol,
-            without_gradients=_why_gradients_differ(case, stage, eager),
+            precedes_aot_autograd=stage == DYNAMO != case.settings.backend,
             only_kind=pinned.kind if pinned else None,
             stop_at_build=pinned.builds if pinned else None,
             # Start-up does not count towards the user's timeout.
@@ -256,14 +256,6 @@ def _needs_own_worker(case: Case) -> bool:
     """Arbitrary source or a mode left on would change later answers, and large inputs would linger."""
     large = case.measure()["input_bytes"] > _LARGE_INPUTS
     return isinstance(case.program, Source) or case.uses_private_calls or large
-
-
-def _why_gradients_differ(case: Case, stage: str, eager: Outcome) -> str | None:
-    """Only AOTAutograd gives a recomputation the same random numbers, so that is no fault where it will follow."""
-    nodes = case.program.all_nodes() if isinstance(case.program, Graph) else ()
-    if stage == DYNAMO != case.settings.backend and eager.uses_rng and any(node.op == "checkpoint" for node in nodes):
-        return "Dynamo alone recomputes a checkpoint with other random numbers, so gradients were not compared"
-    return None
 
 
 def _with_sources(outcome: Outcome, case: Case) -> Outcome:

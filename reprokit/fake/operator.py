@@ -116,6 +116,11 @@ class OperatorCheck:
             self.deliberate = set[int]()
             try:
                 args, kwargs = compat.to_fakes(self.mode, (self.args, self.kwargs), FakeRun.SYMBOLIC in self.how)
+            except Exception:  # no fault of this op's
+                checked.op = log.name_for(self.func)
+                checked.unsupported = f"the arguments of {checked.op} cannot be made fake"
+                return None, None
+            try:
                 with _no_saved_tensor_hooks(), compat.checks_noted(self.mode, self.deliberate), self.mode, log:
                     return Side((args, kwargs), self.func(*args, **kwargs)), None
             except compat.DATA_DEPENDENT:

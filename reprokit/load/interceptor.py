@@ -14,7 +14,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from reprokit import compat
@@ -24,7 +23,8 @@ from reprokit.execution.jobs import Running
 from reprokit.load import exporting
 from reprokit.load.ambient import Ambient
 from reprokit.load.closeup import Closeup
-from reprokit.load.events import CallEnded, CallRefused, CallStarted, GradientSeen, Mode, ScriptJob
+from reprokit.load.events import CallEnded, CallRefused, CallStarted, Mode, ScriptJob
+from reprokit.load.gradients import GradientWatch
 from reprokit.load.graph_recorder import recording_backend
 from reprokit.load.pausing import Pauses
 from reprokit.load.project import Project
@@ -190,15 +190,8 @@ class Interceptor:
 
     def _watch_gradient(self, leaf: torch.Tensor, call: int, path: str) -> None:
         if leaf not in self._leaves:
-            place: list[Any] = self._leaves.setdefault(leaf, [])
-
-            def report(gradient: torch.Tensor | None) -> None:
-                if gradient is not None and not unsupported_kind(gradient):
-                    with exceptions.as_far_as_possible(), compat.unobserved():
-                        channel.emit(GradientSeen(place[0], place[1], freeze(gradient, self.job.store)))
-
-            leaf.register_hook(unserializable_hook(torch.compiler.disable(report)))
-        self._leaves[leaf][:] = call, path
+            self._leaves[leaf] = GradientWatch(leaf, self.job.store)
+        self._leaves[leaf].credit_to(call, path)
 
     def _frozen(self, seen: Observation) -> Observation:
         def frozen(tensors: dict[str, torch.Tensor]) -> dict[str, Any]:

@@ -198,7 +198,7 @@ class ScriptRun:
                 call = self.calls[number]
                 call.backward = True
                 if isinstance(call.result, Observation):
-                    call.result.gradients.setdefault(path, gradient)
+                    call.result.gradients[path] = gradient
             case events.GraphFound(number, str(reason)):
                 self.graphs[number] = RecordedGraph(reason, positions=[self._position()])
             case events.GraphFound(number, case):
