@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import importlib
+import inspect
 import logging
 import os
 import re
@@ -191,6 +192,18 @@ def operator_database() -> list[Any]:
 
 def _overloads(op: Any) -> list[Any]:
     return [getattr(op, name) for name in op.overloads()] if isinstance(op, OpOverloadPacket) else [op]
+
+
+def files_that_register(namespace: str, name: str) -> set[str]:
+    """Where a custom op, its kernels and its fake were registered, as far as torch has noted that."""
+    files = set()
+    for op in _overloads(getattr(getattr(torch.ops, namespace), name)):
+        files.update(re.findall(r"registered at (.+?):\d+", torch._C._dispatch_dump(op.name())))
+        if fake := torch._library.simple_registry.singleton.find(op.name()).fake_impl.kernel:
+            files.add(fake.source.rpartition(":")[0])
+        if definition := torch._library.custom_ops.OPDEFS.get(op.name()):
+            files.add(getattr(inspect.getmodule(definition._init_fn), "__file__", ""))
+    return files - {""}
 
 
 def is_composite_custom_operator(func: Any) -> bool:
@@ -600,6 +613,12 @@ def module_state(module: torch.nn.Module) -> dict[str, Any]:
 
 def has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def numpy_function_in(target: Any) -> str | None:
+    """Dynamo puts NumPy calls in a graph inside wrappers that it cannot trace again."""
+    is_wrapper = type(target).__module__ == "torch._dynamo.utils" and type(target).__name__.startswith("numpy_")
+    return target.__name__.removeprefix("wrapped_") if is_wrapper else None
 
 
 def triton_launch(arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
@@ -171,7 +172,8 @@ def _origins(case: Case, line: int | None) -> list[tuple[str, Location]]:
         body = program.body if line is None else "".join(program.body.splitlines()[line : line + 1])
         words = body.replace("return ", "")
         left = [origin for origin in program.origins if origin.code in body or (words and words in origin.code)]
-        return [("", origin) for origin in left or program.origins[:1]]
+        by_likeness = sorted(program.origins, key=lambda origin: -SequenceMatcher(None, origin.code, body).ratio())
+        return [("", origin) for origin in left or by_likeness[:1]]
     nodes = list(program.all_nodes()) if line is None else program.nodes[line : line + 1]
     by_location: dict[Location, list[str]] = {}
     for node in nodes:

@@ -4,7 +4,7 @@ import json
 import textwrap
 
 import pytest
-from conftest import ops_of, statuses
+from conftest import ROOT, ops_of, statuses
 
 from reprokit.errors import CannotTest
 
@@ -245,6 +245,54 @@ def test_a_graph_break_under_fullgraph(user):
         torch.compile(f, backend="aot_eager", fullgraph=True)(torch.ones(3))
     """)
     assert report.verdict.label == "dynamo/error" and "print" in report.reduction.text
+
+
+def test_a_branch_under_fullgraph_is_traced_to_its_line(user):
+    source = """
+        def f(x):
+            x = x.sin()
+            if x.sum() > 0:
+                x = x.cos()
+            return x
+
+        torch.compile(f, backend="aot_eager", fullgraph=True)(torch.ones(3))
+    """
+    for report in (user.check(source), user.minify(source)):
+        assert [location.code for _, location in report.origins] == ["if x.sum() > 0:"]
+
+
+def test_a_graph_with_numpy_calls_is_tested_through_its_source(user):
+    source = """
+        import numpy as np
+
+        def f(x, weights):
+            scale = torch.from_numpy(np.tanh(weights).cumsum() * 2)
+            return x.erf() * scale
+
+        torch.compile(f, backend=BACKEND)(torch.randn(4), np.arange(4.0))
+    """
+    assert user.check(source.replace("BACKEND", "'aot_eager'")).findings == []
+    assert user.minify(source.replace("BACKEND", ONE_PERCENT)).table.case.program.body == "return x.erf()"
+
+
+def test_an_op_that_an_installed_package_registers_on_demand(user):
+    user.write("def model():\n    from . import ops\n    return lambda x: ops.twice(x).erf()", "site/lazy/__init__.py")
+    user.write(
+        """
+        import torch
+
+        @torch.library.custom_op("on_demand::twice", mutates_args=())
+        def twice(x: torch.Tensor) -> torch.Tensor:
+            return x * 2
+
+        twice.register_fake(lambda x: x.double())
+        """,
+        "site/lazy/ops.py",
+    )
+    user.script("import lazy\ntorch.compile(lazy.model(), backend='eager')(torch.ones(3))")
+    done = user.cli("minify", "model.py", "--fake", "--json", env={"PYTHONPATH": f"{user.folder / 'site'}:{ROOT}"})
+    assert (done.returncode, json.loads(done.stdout)["verdict"]["op"]) == (0, "on_demand.twice")
+    assert "import lazy.ops\n" in (user.folder / "reprokit_out/repro.py").read_text()
 
 
 def test_a_checkpoint_with_dropout_is_wrong_for_the_eager_backend(user):

@@ -54,6 +54,8 @@ def torch_path(func: Any) -> str | None:
 def target_of(func: Any, reference: Callable[[Any], str] | None = None) -> str:
     if path := torch_path(func):
         return path
+    if name := compat.numpy_function_in(func):
+        raise Unsupported(f"NumPy's {name} inside a graph is not supported")
     if reference is None:
         raise Unsupported(f"the function {getattr(func, '__name__', func)} is not supported")
     return reference(func)

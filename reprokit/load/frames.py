@@ -80,8 +80,12 @@ def frame_as_source(frame: types.FrameType, definitions: Definitions, store: Sto
     values = {name: value for name, value in values.items() if name in read}
     aliases["self"] = Namer(read).fresh("module")
     body = renamed(ast.Module(body, []), aliases).body
-    simple = (n for s in body for n in ast.walk(s) if isinstance(n, ast.stmt) and not hasattr(n, "body"))
-    origins = tuple(Location(scope.file, getattr(node, "lineno", scope.line), ast.unparse(node)) for node in simple)
+    statements = (node for statement in body for node in ast.walk(statement) if isinstance(node, ast.stmt))
+    origins = tuple(
+        Location(scope.file, getattr(node, "lineno", scope.line), ast.unparse(node).partition("\n")[0])
+        for node in statements
+        if not isinstance(node, ast.Pass | ast.Try)
+    )
     source = Source(tuple(aliases.get(name, name) for name in values), ast.unparse(ast.Module(body, [])), origins)
     return source, _record(list(values.values()), definitions, store)
 

@@ -18,7 +18,7 @@ from reprokit.load.ambient import Ambient, with_current_modes
 from reprokit.load.definitions import Definitions
 from reprokit.load.events import Note, ScriptJob
 from reprokit.load.project import Project, Scope, parse
-from reprokit.load.registrations import carry_registrations, import_packages
+from reprokit.load.registrations import carry_registrations, import_packages, import_registering_modules
 from reprokit.outcome import EAGER, ladder, stage_of_backend
 
 
@@ -107,19 +107,11 @@ class Site:
         for name in map(_module_name, self.job.options.imports):
             if not self.project.is_local(name):
                 definitions.add(f"import {name}", "import")
-        if self._needs_packages(program):
+        graph = program if isinstance(program, Graph) else None
+        if import_registering_modules(definitions, graph, self.backend) or graph is None:
             import_packages(definitions)
         case = Case(program, (), with_current_modes(settings), (*definitions.statements, *config))
         return case.with_calls(calls)
-
-    def _needs_packages(self, program: Graph | Source) -> bool:
-        if isinstance(program, Source):
-            return True
-        paths = (node.target.split(".") for node in program.all_nodes())
-        if any(path[:2] == ["torch", "ops"] and path[2] not in compat.TORCH_NAMESPACES for path in paths):
-            return True
-        registered = compat.find_backend(self.backend) if isinstance(self.backend, str) else None
-        return registered is not None and not getattr(registered, "__module__", "").startswith("torch.")
 
     def _backend_code(self, definitions: Definitions) -> str:
         try:
