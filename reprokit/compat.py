@@ -203,7 +203,8 @@ def files_that_register(namespace: str, name: str) -> set[str]:
             files.add(fake.source.rpartition(":")[0])
         if definition := torch._library.custom_ops.OPDEFS.get(op.name()):
             files.add(getattr(inspect.getmodule(definition._init_fn), "__file__", ""))
-    return files - {""}
+    plumbing = (TORCH_FOLDER + "library.py", TORCH_FOLDER + "_library" + os.sep)
+    return {file for file in files if file and not file.startswith(plumbing)}
 
 
 def is_composite_custom_operator(func: Any) -> bool:

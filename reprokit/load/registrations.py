@@ -40,17 +40,20 @@ def import_packages(definitions: Definitions) -> None:
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             if isinstance(node, ast.ImportFrom) and not node.level:
                 names = [f"{node.module}", *(f"{node.module}.{alias.name}" for alias in node.names)]
-            _import_installed(definitions, names)
+            known = (*sys.stdlib_module_names, "torch", "numpy", "reprokit")
+            _import_installed(definitions, [name for name in names if name.partition(".")[0] not in known])
 
 
 def import_registering_modules(definitions: Definitions, graph: Graph | None, backend: Any) -> bool:
-    """Whether there are ops or a backend from outside torch. A package may import their modules only on demand."""
+    """Whether there are custom ops or a foreign backend. A package may import their modules only on demand."""
     paths = {tuple(node.target.split(".")[:4]) for node in (graph.all_nodes() if graph else ())}
     ops = sorted(path[2:] for path in paths if path[:2] == ("torch", "ops") and path[2] not in compat.TORCH_NAMESPACES)
     files = {file for op in ops for file in compat.files_that_register(*op)}
     loaded = {name: getattr(module, "__dict__", {}) for name, module in list(sys.modules.items())} if ops else {}
     # An extension in C++ names no Python file, but its package is usually called as its namespace is.
-    names = [op[0] for op in ops] + sorted(name for name, held in loaded.items() if held.get("__file__") in files)
+    names = [op[0] for op in ops] + sorted(
+        name for name, held in loaded.items() if held.get("__file__") in files and held.get("__name__") == name
+    )
     registered = compat.find_backend(backend) if isinstance(backend, str) else None
     if registered and not (home := getattr(registered, "__module__", None) or "").startswith("torch."):
         names.append(home)
@@ -60,8 +63,7 @@ def import_registering_modules(definitions: Definitions, graph: Graph | None, ba
 
 def _import_installed(definitions: Definitions, names: list[str]) -> None:
     for name in names:
-        foreign = name.partition(".")[0] not in (*sys.stdlib_module_names, "torch", "numpy", "reprokit", "__main__")
-        if foreign and name in sys.modules and not definitions.project.is_local(name):
+        if name in sys.modules and not definitions.project.is_local(name):
             definitions.add(f"import {name}", "import")
 
 
