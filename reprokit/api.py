@@ -82,7 +82,7 @@ def assert_consistent(model: Any, args: Any = (), kwargs: Mapping[str, Any] | No
     __tracebackhide__ = True
     report = check(model, args, kwargs, **options)
     if report.verdict:
-        raise AssertionError(f"{report.verdict.label}: {report.verdict.message}\n\n{report}")
+        raise AssertionError(f"{report.verdict}\n\n{report}")
     if not report.compared:
         raise CannotTest("there is no CUDA device, so nothing real was compared.", report)
     return report

@@ -26,6 +26,9 @@ GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}  # of each fused rec
 Call = tuple[Any, ...]  # one value for each input of the program
 
 
+KEEPS_THE_GRAPH = ("retain_graph", "create_graph")
+
+
 @dataclass(frozen=True)
 class Source:
     """A function body, for failures that do not survive as a graph."""
@@ -60,6 +63,7 @@ class Settings:
     grad_mode: str = "enable_grad"  # or no_grad, or inference_mode
     autocast: tuple[tuple[str, str], ...] = ()  # (device type, dtype)
     backward: bool = False
+    second_backward: str | None = None  # what the first one is given so that it can follow: one of KEEPS_THE_GRAPH
     no_gradient: tuple[str, ...] = ()  # outputs that the target's backward pass did not reach
     outside_fake_mode: bool = False  # the target also calls it on fake tensors without entering their mode
     seed: int = 0
@@ -68,7 +72,7 @@ class Settings:
     @property
     def complexity(self) -> int:
         compiling = (self.mode, self.fullgraph, self.dynamic is not None, self.strict_export)
-        flags = (*compiling, self.backward, self.no_gradient, self.outside_fake_mode)
+        flags = (*compiling, self.backward, self.second_backward, self.no_gradient, self.outside_fake_mode)
         grad_mode = ("enable_grad", "no_grad", "inference_mode").index(self.grad_mode)
         return sum(map(bool, flags)) + grad_mode + len(self.options) + len(self.autocast) + len(self.env)
 

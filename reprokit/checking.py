@@ -80,7 +80,7 @@ def report_of(lab: Lab, diagnosis: Diagnosis) -> Report:
     )
     if report.findings and not report.verdict:
         first = report.findings[0]
-        report.error = f"it diverges, but not as --match says: {first.label}: {first.message}"
+        report.error = f"it diverges, but not as --match says: {first}"
     return report
 
 

@@ -79,7 +79,7 @@ class Reports:
         for name, report in self.by_target.items():
             print(f"== {one_line(name)}", flush=True)
             report.show()
-            print(f"Cannot be tested: {one_line(report.error, 2000)}\n" if report.error else "", flush=True)
+            print(f"Not tested: {one_line(report.error, 2000)}\n" if report.error else "", flush=True)
         healthy = len(self.by_target) - len(self.diverging) - len(self.untested)
         print(f"{len(self.diverging)} diverge, {len(self.untested)} cannot be tested, {healthy} show no divergence")
 
@@ -116,6 +116,8 @@ def write_junit(path: Path, reports: Reports) -> None:
             failure.text = clean(f"{report}\n\n{report.verdict.detail}".strip())
         elif name in skipped:
             ElementTree.SubElement(case, "skipped", message="nothing real was compared")
+        if report.notes:
+            ElementTree.SubElement(case, "system-out").text = clean("\n".join(report.notes))
     write_atomically(path, ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
 
 

@@ -275,6 +275,11 @@ class _Examination:
         if ended is None:
             notes.append(f"calls after the first {len(self.recording.calls)} were not tested")
         notes += filter(None, [self._early_end()])
+        if broken := next((call for call in self.recording.calls if call.graph_break), None):
+            notes.append(
+                f"the call at {broken.where} has a graph break ({broken.graph_break}); "
+                "what Dynamo leaves out of its graphs runs uncompiled"
+            )
         if self.lab.options.backward is None and not any(call.backward for call in self.recording.calls):
             notes.append("the target runs no backward pass, so gradients were not tested; --backward adds one")
         return notes

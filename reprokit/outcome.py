@@ -70,6 +70,9 @@ class Divergence:
     source: Location | None = field(default=None, compare=False)  # the user's line
     builds: int | None = None  # kernel modules that Inductor had loaded when it raised while compiling
 
+    def __str__(self) -> str:
+        return f"{self.label}: {self.message}"
+
     @property
     def signature(self) -> Signature:
         exception = "memory error" if self.exception in _MEMORY_SIGNALS else self.exception

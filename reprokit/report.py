@@ -26,7 +26,7 @@ class Reduction:
     queries: int
     graph_queries: int  # until the last op was gone
     repro: Path
-    text: str
+    text: str = field(repr=False)
     timing: dict[str, float] = field(default_factory=dict)
     verified: bool = False
     complete: bool = False  # it reached a fixed point

@@ -108,7 +108,7 @@ def show(report: Report, console: Console | None = None) -> None:
         show_stages(console, report.table.outcomes)
         console.print()
     if verdict := report.verdict:
-        say("Verdict:", f"{verdict.label}: {verdict.message}", "bold red")
+        say("Verdict:", str(verdict), "bold red")
         if report.where and (report.calls > 1 or not report.reduction):
             say("Seen in:", f"{report.where}, {verdict.phase} pass")
         if report.halves and report.table and report.table.case and report.table.case.settings.backward:
@@ -125,10 +125,10 @@ def show(report: Report, console: Console | None = None) -> None:
     shown = [outcome.divergence for outcome in report.stages]
     for finding in report.findings:
         if finding.inputs and not (report.reduction and finding == verdict):
-            say("Finding:", f"{finding.label}: {finding.message}")
+            say("Finding:", str(finding))
             show_details(console, finding)
         elif finding not in shown and finding != verdict:
-            say("Also:", f"{finding.label}: {finding.message}")
+            say("Also:", str(finding))
     if report.errors:
         _show_errors(console, report.errors)
     for ops, location in report.origins[:12] if report.reduction or not (verdict and verdict.inputs) else ():
@@ -156,6 +156,7 @@ def show(report: Report, console: Console | None = None) -> None:
 def show_graphs(rows: list[dict[str, Any]]) -> None:
     for row in rows:
         size = row["error"] or f"{counted(row['ops'], 'op')}, {counted(row['inputs'], 'input')}"
+        size += f", symbols {' '.join(row['symbols'])}" * bool(row["symbols"])
         place = row["file"] + f":{row['line']}" * bool(row["line"])
         print(
             f"{row['number']:>{len(str(len(rows)))}}",
@@ -217,7 +218,7 @@ def _show_errors(console: Console, errors: ErrorTable) -> None:
 def _facts(reduction: Reduction, seconds: float) -> list[tuple[str, str]]:
     facts = [("Needs:", "; ".join(reduction.needs)), ("Does not matter:", ", ".join(reduction.irrelevant))]
     facts += [("Flaky:", f"it fails in {reduction.rate[0]} of {reduction.rate[1]} runs")] if reduction.rate else []
-    facts += [("Met on the way:", f"{other.label}: {other.message}") for other in reduction.other_failures[:3]]
+    facts += [("Met on the way:", str(other)) for other in reduction.other_failures[:3]]
     if reduction.queries or reduction.before != reduction.after:
         change = f"{_size(reduction.before)} -> {_size(reduction.after)}"
         facts.append(("Size:", f"{change}, in {reduction.queries} queries and {seconds:.0f} s"))

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from reprokit.case import Case
+from reprokit.case import KEEPS_THE_GRAPH, Case
 from reprokit.classify import Classification, classify, untested
 from reprokit.errors import Unsupported
 from reprokit.execution.jobs import CallsJob
@@ -154,6 +154,8 @@ class WholeCalls:
             if seen is None:
                 return self._classify(case)
             found = self._run(case, seen.stage, expect_failure=suspect.eager_failure is not None)
+            if found and case.settings.second_backward and found.gist != seen.gist:
+                continue  # that pass is a guess, and most backends refuse one in their own way
             if found and (found.kind, found.exception) == (seen.kind, seen.exception):
                 return self._classify(case)
             # Inside a model, a wrong shape or a lost mutation may have surfaced as wrong values.
@@ -232,7 +234,10 @@ class WholeCalls:
             taped = self._rerun(Mode.TAPE, call)
             if not taped.cases and taped.ops:  # an op never returned: stop just before it
                 taped = self._rerun(Mode.TAPE, call, taped.ops)
-            yield from (self._prepared(case, call) for case in taped.cases[:1] if isinstance(case, Case))
+            for case in (self._prepared(case, call) for case in taped.cases[:1] if isinstance(case, Case)):
+                yield case
+                if suspect.divergence and suspect.divergence.phase == "backward":  # as for a gradient penalty
+                    yield from (case.with_settings(backward=True, second_backward=how) for how in KEEPS_THE_GRAPH)
         # With no failure to look for, only the whole call will do.
         yield from self._functions(call, whole_only=suspect.divergence is None)
 

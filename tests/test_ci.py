@@ -23,10 +23,11 @@ def test_several_targets_with_junit_and_a_summary(user):
     report = json.loads(done.stdout)
     assert (done.returncode, report["verdict"]["stage"]) == (1, "mine")
     suite = ElementTree.parse("out/junit.xml").getroot()[0]
-    assert [(case.get("name"), [child.tag for child in case]) for case in suite] == [
-        *[("repros/a.py", []), ("repros/b/repro.py", ["failure"])],
+    assert [(case.get("name"), [child.tag for child in case][:1]) for case in suite] == [
+        *[("repros/a.py", ["system-out"]), ("repros/b/repro.py", ["failure"])],
         *[("repros/c.py", ["error"]), ("missing.py", ["error"])],
     ]
+    assert "gradients were not tested" in suite[0][0].text
     assert "<a> & `b` | [bold]c" in suite[1][0].get("message")
     assert "`` ValueError: <a> & `b` \\| [bold]c ``" in Path("summary").read_text()
     assert user.cli("check", "repros/a.py", "missing.py", "--fake").returncode == 125

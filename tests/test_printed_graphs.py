@@ -276,3 +276,8 @@ def test_list_and_stdin_on_the_command_line(user):
         checked = user.cli("check", "-", "--fake", "--json", stdin=archive)
     assert (checked.returncode, json.loads(checked.stdout)["graphs"]) == (0, 1)
     assert user.cli("check", "-", "--input", "x=[").returncode == 2
+
+
+def test_the_list_names_the_symbols_that_sym_takes(user):
+    listed = user.cli("check", str(GRAPHS / "readable_dynamic_sym_args.py"), "--list")
+    assert listed.stdout.endswith("4 inputs, symbols s77 s27\n")

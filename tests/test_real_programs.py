@@ -261,6 +261,36 @@ def test_a_branch_under_fullgraph_is_traced_to_its_line(user):
         assert [location.code for _, location in report.origins] == ["if x.sum() > 0:"]
 
 
+SMOOTH = "f = torch.compile(lambda x: (x * x).exp().sin().sum(), backend='aot_eager', dynamic={})\nx = torch.randn(3, requires_grad=True)\n"
+RETAINS = "y = f(x)\ny.backward(retain_graph=True)\ny.backward()"
+
+
+@pytest.mark.parametrize(
+    ("source", "how"),
+    [
+        (
+            SMOOTH.format(None) + "torch.autograd.grad(f(x), x, create_graph=True)[0].square().sum().backward()",
+            "create_graph",
+        ),
+        (SMOOTH.format(True) + RETAINS, "retain_graph"),
+    ],
+)
+def test_a_failure_of_a_second_backward_pass(user, source, how):
+    report = user.minify(source)
+    assert report.verdict.label == "aot_eager/error" and f"{how}=True" in report.reduction.text
+    assert report.reduction.after["ops"] <= 3
+
+
+def test_another_refusal_of_a_second_backward_pass_is_not_taken_for_the_scripts(user):
+    report = user.check(SMOOTH.format(None) + "f(x).backward()\n" + RETAINS)
+    assert "donated buffers" in report.verdict.message
+
+
+def test_a_graph_break_is_mentioned(user):
+    report = user.check("torch.compile(lambda x: (x.sin(), print(), x.cos()), backend='eager')(torch.ones(3))")
+    assert report.verdict is None and any("runs uncompiled" in note for note in report.notes)
+
+
 def test_a_graph_with_numpy_calls_is_tested_through_its_source(user):
     source = """
         import numpy as np

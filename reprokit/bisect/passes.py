@@ -73,7 +73,7 @@ class PassSearch:
         # Where a pattern is left out, a similar one may match in its place.
         while later := [step for step in self.steps if step.inside and step not in patterns]:
             patterns += later
-            self._mark(patterns, f"all {len(patterns)} patterns")
+            self._mark(patterns, f"all patterns, nor {len(later)} more that then match")
         # Some passes cannot be left out, and then each is tried alone. That is slow, so it waits for the other clues.
         for wanted in (Mark.GOOD, Mark.SKIP):
             for name, items in groups.items():
@@ -125,11 +125,12 @@ class PassSearch:
 
     def _mark(self, items: Sequence[Step | Switch], name: str) -> Mark:
         if frozenset(items) not in self._marks:
-            self.progress.step(f"compiling without {name}")
+            how = f"without {name}" if items else "with every step"
+            self.progress.step(f"compiling {how}")
             case = switched(self.case, [item for item in items if isinstance(item, Switch)])
             steps = frozenset(item for item in items if isinstance(item, Step))
             of_interest = all(isinstance(item, Step) and item.inside for item in items)  # nothing, or patterns
-            tested = self._test(case, f"without {name}", steps, self._note_step if of_interest else lambda event: None)
+            tested = self._test(case, how, steps, self._note_step if of_interest else lambda event: None)
             self._marks[frozenset(items)] = tested.mark
         return self._marks[frozenset(items)]
 
@@ -152,7 +153,7 @@ class PassSearch:
             if found or problem:
                 break
         is_same = found and found.is_loosely(self.failure) and found.matches(self.lab.options.match)
-        detail = problem or (f"{found.label}: {found.message}" if found and not is_same else "")
+        detail = problem or (str(found) if found and not is_same else "")
         self.report.tested.append(Tested(name, Mark.BAD if is_same else Mark.SKIP if detail else Mark.GOOD, detail))
         return self.report.tested[-1]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from reprokit.errors import CannotTest
 from reprokit.load.target import Target
+from reprokit.read.symbols import symbols_of
 
 
 def overview(target: Target) -> list[dict[str, Any]]:
@@ -18,10 +19,15 @@ def overview(target: Target) -> list[dict[str, Any]]:
         row: dict[str, Any] = {"number": number, "file": found.file, "line": found.line or None, "title": found.title}
         try:
             listing = found.read()
-            row |= {"ops": listing.graph.ops, "inputs": len(listing.inputs), "error": None}
+            row |= {
+                "ops": listing.graph.ops,
+                "inputs": len(listing.inputs),
+                "symbols": symbols_of(listing),
+                "error": None,
+            }
         except CannotTest as error:
             if len(target.graphs) == 1:
                 raise
-            row |= {"ops": None, "inputs": None, "error": str(error)}
+            row |= {"ops": None, "inputs": None, "symbols": [], "error": str(error)}
         rows.append(row)
     return rows

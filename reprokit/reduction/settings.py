@@ -35,7 +35,9 @@ def drop_settings(case: Case, context: Context) -> Iterator[Edit]:
         return Edit(("setting", what), ready(case.with_settings(**plain)), what, what)
 
     if settings.backward:
-        yield without("the backward pass", backward=False, no_gradient=())
+        yield without("the backward pass", backward=False, second_backward=None, no_gradient=())
+    if settings.second_backward:
+        yield without(f"a second backward pass ({settings.second_backward}=True)", second_backward=None)
     if settings.no_gradient:
         yield Edit("all gradients", ready(case.with_settings(no_gradient=())))
     if settings.autocast:

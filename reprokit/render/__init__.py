@@ -243,6 +243,7 @@ def _program(case: Case, probe: Probe | None, stage: str) -> str:
         seed=settings.seed,
         contexts=contexts,
         backward=_differentiated(case) if settings.backward else None,
+        second_backward=settings.second_backward,
         rebuilds=any("rebuild(" in line for _, lines in calls for line in lines),
         cuda=case.uses_cuda,
         stage=stage,

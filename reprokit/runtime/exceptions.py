@@ -64,7 +64,7 @@ def describe(error: BaseException, stage: str, call: int = 0, phase: str = "forw
     return Divergence(
         stage,
         "error",
-        message[:400],
+        (message + _sequel(root, text))[:400],
         call,
         phase,
         exception=name,
@@ -76,6 +76,12 @@ def describe(error: BaseException, stage: str, call: int = 0, phase: str = "forw
         else f"{whole[: _MAX_DETAIL // 2]}\n...\n{whole[-_MAX_DETAIL // 2 :]}",
         op=lowered[1] if lowered else None,
     )
+
+
+def _sequel(error: BaseException, line: str) -> str:
+    """What a line that ends in a colon announces."""
+    rest = str(error).partition(line)[2].strip() if line.endswith(":") else ""
+    return rest and " " + rest.splitlines()[0]
 
 
 def line_in(error: BaseException, filename: str) -> int | None:
