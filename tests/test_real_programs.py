@@ -286,6 +286,16 @@ def test_another_refusal_of_a_second_backward_pass_is_not_taken_for_the_scripts(
     assert "donated buffers" in report.verdict.message
 
 
+def test_a_script_that_saves_its_compiled_model(user):
+    report = user.check("""
+        model = torch.compile(nn.Linear(3, 3), backend="aot_eager")
+        for _ in range(2):
+            model(torch.ones(3))
+            torch.save(model, "model.pt")
+    """)
+    assert (report.findings, report.calls) == ([], 2) and b"reprokit" not in (user.folder / "model.pt").read_bytes()
+
+
 def test_a_graph_break_is_mentioned(user):
     report = user.check("torch.compile(lambda x: (x.sin(), print(), x.cos()), backend='eager')(torch.ones(3))")
     assert report.verdict is None and any("runs uncompiled" in note for note in report.notes)

@@ -23,7 +23,7 @@ from reprokit.execution.jobs import Running
 from reprokit.load import exporting
 from reprokit.load.ambient import Ambient
 from reprokit.load.closeup import Closeup
-from reprokit.load.events import CallEnded, CallRefused, CallStarted, Mode, ScriptJob
+from reprokit.load.events import CallEnded, CallRefused, CallStarted, Mode, Note, ScriptJob
 from reprokit.load.gradients import GradientWatch
 from reprokit.load.graph_recorder import recording_backend
 from reprokit.load.pausing import Pauses
@@ -76,12 +76,13 @@ class Interceptor:
         except CannotTest as error:
             channel.give_up(error)
         self.sites += 1
+        as_written = functools.partial(optimize, backend, **options)
         if self.job.mode is not Mode.LIVE:
             backend = self._recording_backend(site)
         elif site.overridden:
             backend = site.backend
         context = optimize(backend, **{**options, "dynamic": site.dynamic})
-        return lambda original: self._stand_in(site, original, context)
+        return lambda original: self._stand_in(site, original, context, as_written)
 
     def _recording_backend(self, site: Site) -> Callable[..., Any]:
         """Equal settings share one, or Dynamo would compile anew where it really does not."""
@@ -90,9 +91,10 @@ class Interceptor:
             self._backends.append((key, recording_backend(site, self._in_reported_call)))
         return next(backend for known, backend in self._backends if key == known)
 
-    def _stand_in(self, site: Site, original: Any, context: Callable[[Any], Any]) -> Any:
+    def _stand_in(self, site: Site, original: Any, context: Callable[[Any], Any], as_written: Callable[[], Any]) -> Any:
+        again = functools.partial(self._stand_in, site, context=context, as_written=as_written)
         if isinstance(original, type):
-            original.__call__ = self._stand_in(site, original.__call__, context)  # type: ignore[method-assign]
+            original.__call__ = again(original.__call__)  # type: ignore[method-assign]
             return original
         compiled = context(original)
         if compiled is original:  # Dynamo is switched off
@@ -101,7 +103,8 @@ class Interceptor:
             return self._wrapped(site, original, compiled)
         compiled.forward = self._wrapped(site, original, compiled.forward)
         # A copy is built anew from the module and Dynamo's context, and would lose the stand-in.
-        vars(compiled)["__deepcopy__"] = lambda memo: self._stand_in(site, copy.deepcopy(original, memo), context)
+        vars(compiled)["__deepcopy__"] = lambda memo: again(copy.deepcopy(original, memo))
+        vars(compiled)["__reduce_ex__"] = lambda protocol: _pickled(as_written()(original), protocol)
         return compiled
 
     def _in_call(self) -> bool:
@@ -198,6 +201,12 @@ class Interceptor:
             return {path: freeze(tensor, self.job.store) for path, tensor in tensors.items()}
 
         return replace(seen, outputs=frozen(seen.outputs), inputs=frozen(seen.inputs))
+
+
+def _pickled(really_compiled: Any, protocol: int) -> Any:
+    """What the script saves is the user's file, and must hold nothing of reprokit's."""
+    channel.emit(Note("the script pickles a compiled module; calls of a copy that it loads again are not tested"))
+    return really_compiled.__reduce_ex__(protocol)
 
 
 def _called_by_torch() -> bool:
