@@ -12,6 +12,7 @@ from reprokit.outcome import NUMERIC_KINDS, Divergence, Probe
 from reprokit.runtime.rounding import Mismatch, Tolerance, Yardstick, judge
 
 Yardsticks = dict[tuple[str, str], Yardstick]  # by kind and path
+_LARGE = 100  # times the floor of rounding: 0.2% in float32
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Comparison:
     stage: str
     tolerance: Tolerance
     measure_noise: Callable[[Yardsticks], Iterator[None]]  # costly, so it yields after each run that it adds
+    on_remark: Callable[[str], None] = lambda text: None
 
     def divergences(self, expected: Observation, actual: Observation, numeric: bool = True) -> list[Divergence]:
         """At most one of each kind. It takes the tensors that agree out of both observations."""
@@ -52,11 +54,16 @@ class Comparison:
             return left
 
         mismatches = unexplained(_comparable(expected, actual))
+        large = [path for (kind, path), first in mismatches.items() if kind == "values" and first.severity > _LARGE]
         suspects.update({key: Yardstick(expected.tensor(*key)) for key in mismatches})
         # Each run can only explain more, and the first often explains all.
         for _ in self.measure_noise(suspects) if suspects else ():
             if not (mismatches := unexplained(suspects)):
                 break
+        if large and not mismatches:
+            self.on_remark(
+                f"{large[0]} differs, but no more than between honest runs; a fault of that size is not seen"
+            )
         found: dict[str, Divergence] = {}
         for (kind, path), mismatch in mismatches.items():
             if kind not in found or mismatch.severity > found[kind].severity:

@@ -519,6 +519,16 @@ def unwrap_backend(backend: Any) -> tuple[Any, str | None, dict[str, Any]]:
     return backend, None, {}
 
 
+@contextlib.contextmanager
+def seeming_to_compile() -> Iterator[None]:
+    """Code that asks is told that Dynamo traces it."""
+    with (
+        mock.patch.object(torch.compiler, "_is_compiling_flag", True),
+        mock.patch.object(torch.compiler, "is_dynamo_compiling", lambda: True),
+    ):
+        yield
+
+
 def graph_breaks() -> Counter[str]:
     """How often Dynamo has given each reason."""
     return Counter(torch._dynamo.utils.counters["graph_break"]) + Counter(torch._dynamo.utils.counters["unimplemented"])

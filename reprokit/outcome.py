@@ -13,6 +13,7 @@ BUILTIN_STAGES = (DYNAMO, "aot_eager", "aot_eager_decomp_partition", INDUCTOR)
 EXPORT, AOTI = EXPORTING = ("export", "aoti")
 NAN, PREDICATE = JUDGING = ("nan", "predicate")  # these test an eager run, in place of the ladder
 NUMERIC_KINDS = ("values", "mutation", "gradients")
+ON_PURPOSE = "is_compiling"  # the gist of a difference that the code itself asks for
 
 # A corrupt heap ends in any of these, by chance.
 _MEMORY_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS")

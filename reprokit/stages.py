@@ -22,7 +22,7 @@ from reprokit.execution.environment import available_cores
 from reprokit.execution.jobs import Running, StageJob
 from reprokit.execution.worker import named_function
 from reprokit.observation import Observation
-from reprokit.outcome import DYNAMO, EAGER, EXPORT, NUMERIC_KINDS, Divergence, Outcome, Probe
+from reprokit.outcome import DYNAMO, EAGER, EXPORT, NUMERIC_KINDS, ON_PURPOSE, Divergence, Outcome, Probe
 from reprokit.runtime.program import Program, RunFailed
 from reprokit.runtime.reruns import measure_noise
 from reprokit.runtime.rounding import Tolerance, count_non_finite
@@ -144,18 +144,39 @@ class _Run:
             expected.gradients = {}
         tolerance = Tolerance(self.job.rtol, self.job.atol)
         measure = partial(measure_noise, self.program, call, reseed=other_numbers, alone=self.job.alone)
-        found = Comparison(stage, tolerance, measure).divergences(expected, actual, self.numeric)
+        found = Comparison(stage, tolerance, measure, self._remark).divergences(expected, actual, self.numeric)
+        if found and self.job.runnable.is_source and self._differs_on_purpose(call):
+            return [_on_purpose(divergence) for divergence in found]
         # CUDA may have started during the call, and then its generator has no state before it.
         same_generators = len(actual.rng_before.split()) == len(actual.rng_after.split())
         if not found and same_generators and actual.uses_rng and not expected.uses_rng:
             return [_disturbed_generator(stage, expected, actual)]
         return found
 
+    def _remark(self, text: str) -> None:
+        self.note = self.note or text
+
+    def _differs_on_purpose(self, call: int) -> bool:
+        """Whether eager itself gives another result once the code is told that it is being compiled."""
+        measure = partial(measure_noise, self.program, call, alone=self.job.alone)
+        with contextlib.suppress(RunFailed):
+            plain = self.program.observe(self.program.model(), call)
+            with compat.seeming_to_compile():
+                told = self.program.observe(self.program.model(), call)
+            return bool(Comparison(EAGER, Tolerance(self.job.rtol, self.job.atol), measure).divergences(plain, told))
+        return False
+
     def _repeats(self, compiled: Callable[..., Any], call: int, first: Observation) -> bool:
         with contextlib.suppress(RunFailed):
             again = self.program.observe(compiled, call).outputs
             return all(torch.equal(tensor, again[path]) for path, tensor in first.outputs.items())
         return False
+
+
+def _on_purpose(divergence: Divergence) -> Divergence:
+    """Another signature, or any failure in code that asks would shrink to `return is_compiling()`."""
+    message = f"{divergence.message}; the code takes another path when torch.compiler.is_compiling()"
+    return replace(divergence, message=message, gist=ON_PURPOSE)
 
 
 def _disturbed_generator(stage: str, expected: Observation, actual: Observation) -> Divergence:

@@ -15,7 +15,7 @@ from reprokit.load.events import Mode
 from reprokit.load.overrides import apply_overrides
 from reprokit.load.script import CompiledCall, ScriptRun
 from reprokit.observation import Observation
-from reprokit.outcome import DYNAMO, EAGER, FAKE, Divergence, Outcome, is_compiling, uses_dynamo
+from reprokit.outcome import DYNAMO, EAGER, FAKE, ON_PURPOSE, Divergence, Outcome, is_compiling, uses_dynamo
 from reprokit.progress import Progress
 
 _SHORT_FUNCTION = 10  # ops
@@ -150,10 +150,15 @@ class WholeCalls:
         self.progress.step("looking for the function at fault")
         seen, call = suspect.divergence, suspect.call
         fallback: Case | None = None
+        on_purpose: Case | None = None
         for case in self._candidates(suspect):
             if seen is None:
                 return self._classify(case)
             found = self._run(case, seen.stage, expect_failure=suspect.eager_failure is not None)
+            if found and found.gist == ON_PURPOSE:
+                on_purpose = case  # the whole call comes last, and it alone tells whether that is the cause
+                continue
+            on_purpose = None
             if found and case.settings.second_backward and found.gist != seen.gist:
                 continue  # that pass is a guess, and most backends refuse one in their own way
             if found and (found.kind, found.exception) == (seen.kind, seen.exception):
@@ -161,8 +166,8 @@ class WholeCalls:
             # Inside a model, a wrong shape or a lost mutation may have surfaced as wrong values.
             if found and not found.exception and not fallback:
                 fallback = case
-        if fallback:
-            return self._classify(fallback)
+        if last_resort := fallback or on_purpose:
+            return self._classify(last_resort)
         if seen is None:
             raise Unsupported("Dynamo fails on it, and its ops cannot be recorded without Dynamo")
         eager = (

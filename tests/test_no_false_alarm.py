@@ -46,12 +46,58 @@ def test_another_honest_answer_is_accepted(user, op, function, other_answer):
         ("lambda x: (x.erf() * 100).long()", "torch.randn(64)", "lambda y, x: y + 0.01"),
         ("lambda x: x.to(torch.float16).erf().float()", "torch.randn(64)", "lambda y, x: y * 1.05"),
         ("faults.Stack(12)", "torch.randn(4, 8)", "lambda y, x: y * 1.001"),
+        (
+            "lambda x: x.erf()[(x > 0).float().histc(2, 0, 1).cumsum(0).long() - 1]",
+            "torch.randn(1203)",
+            "lambda y, x: y * 1.01",
+        ),
+        ("lambda x: x.erf()[(x[:301] < 9).float().sum().long().view(1)]", "torch.randn(400)", "lambda y, x: y * 1.01"),
     ],
-    ids=["tiny", "beside a huge one", "bfloat16", "beside empty", "under dropout", "integers", "casts", "deep"],
+    ids=[
+        "tiny",
+        "beside a huge one",
+        "bfloat16",
+        "beside empty",
+        "under dropout",
+        "integers",
+        "casts",
+        "deep",
+        "histogram",
+        "count",
+    ],
 )
 def test_a_small_fault_is_seen(user, function, data, fault):
     source = f"torch.compile({function}, backend=faults.on_op('erf', {fault}))({data})"
     assert user.check(source, stages=("faulty",)).verdict.kind == "values"
+
+
+def test_a_large_difference_that_honest_runs_share_is_mentioned(user):
+    backend = "faults.on_op('sum', lambda y, x: x[::2].sum() + x[1::2].sum() + 1)"
+    report = user.check(
+        f"torch.compile(lambda x: x.sum(), backend={backend})(torch.tensor([1e8, 1.0, -1e8, -1.0] * 64))"
+    )
+    assert report.findings == [] and "a fault of that size is not seen" in report.table.outcome("faulty").message
+
+
+ASKS = """
+    def compiling():
+        return torch.compiler.is_compiling()
+
+    def f(x):
+        return torch.vmap(torch.erf)(x * {} if compiling() else x)
+
+    torch.compile(f, backend={})(torch.randn(3, 2))
+"""
+
+
+def test_code_that_asks_whether_it_is_compiled_is_not_blamed_for_another_fault(user):
+    report = user.minify(ASKS.format(1, "faults.on_op('erf', faults.off_by_one)"), stages=("faulty",))
+    assert "erf" in report.reduction.text.partition("class Repro")[2] and "is_compiling" not in report.verdict.message
+
+
+def test_code_that_computes_otherwise_when_compiled_is_told_so(user):
+    verdict = user.check(ASKS.format(2, "'eager'")).verdict
+    assert verdict.label == "dynamo/values" and "another path when torch.compiler.is_compiling()" in verdict.message
 
 
 def test_training_under_autocast(user):

@@ -79,6 +79,7 @@ class Runnable:
     ops: int
     dynamic: bool
     outside_fake_mode: bool
+    is_source: bool
 
 
 @cache
@@ -120,6 +121,7 @@ def runnable(case: Case, stage: str = EAGER) -> Runnable:
         case.program.ops,
         settings.dynamic is True,
         settings.outside_fake_mode,
+        isinstance(case.program, Source),
     )
 
 

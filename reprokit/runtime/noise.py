@@ -16,6 +16,7 @@ from reprokit.runtime.float64 import WIDER
 _ULPS = 8
 _MOST_ULPS_OF_A_SUM = 64  # beyond 4096 terms, kernels add in blocks
 _TF32_EPS = 2.0**-11
+_LARGEST_COUNT = 2**16  # above it, too many rounded values are whole by chance
 
 # These move or choose values and round nothing, so a tie in them is the same tie everywhere.
 _EXACT = frozenset(
@@ -25,12 +26,14 @@ _EXACT = frozenset(
     repeat tril triu lift_fresh lift_fresh_copy _unsafe_view _unsafe_index full full_like new_full zeros zeros_like
     new_zeros ones ones_like new_ones scalar_tensor eye hardtanh_backward threshold_backward select_backward
     slice_backward select_scatter slice_scatter max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
-    nextafter _local_scalar_dense equal rand rand_like randn randn_like uniform normal bernoulli set resize""".split()  # noqa: SIM905
+    histc searchsorted bucketize nextafter _local_scalar_dense equal rand rand_like randn randn_like uniform normal
+    bernoulli set resize""".split()  # noqa: SIM905
 )
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _BREAKS_TIES = ("argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "nanmedian", "mode")
 _FUSED_SUMS = re.compile(r"(batch|layer|group|rms)_norm|softmax")
 _SUMS = ("sum", "mean", "var", "var_mean")
+_TALLIES = ("sum", "cumsum", "scatter_add", "index_add", "index_put", "bincount")
 # Whatever this kernel does, another honest one takes the products inside these in TF32, where that is allowed.
 _FUSED_PRODUCTS = re.compile(r"attention|cudnn_rnn")
 _PRODUCTS = ("addbmm", "mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward")
@@ -115,16 +118,14 @@ class Shaken(compat.TorchDispatchMode):
             narrow = result.element_size() == 2
             step = torch.finfo(result.dtype).eps * (1 if narrow else ulps)
             moved = (result + result * (self._uniform(result) * step)).to(result.dtype)
-            # A value with a short mantissa, such as 3.0 or 0.25, is almost surely exact.
-            exact = (
-                result == (result.round() if narrow else result.to(torch.bfloat16)) if not result.is_complex() else 0
-            )
-            result.copy_(torch.where(moved.isfinite() & (exact == 0), moved, result))
+            result.copy_(torch.where(moved.isfinite() & ~_looks_exact(result), moved, result))
         return result
 
     def _as_terms(self, operand: torch.Tensor, name: str) -> torch.Tensor:
         """A sum's error grows with its terms, however small the result, so all of them move the same way."""
         if not _shakeable(operand) or operand.element_size() == 2 or "grid_sampler" in name:
+            return operand
+        if name in _TALLIES and _holds_counts(operand):
             return operand
         eps = torch.finfo(operand.dtype).eps
         multiplies = name in _PRODUCTS or _FUSED_PRODUCTS.search(name)
@@ -151,6 +152,22 @@ class Shaken(compat.TorchDispatchMode):
         order = positions.flip(0) if self._run == 0 else self._uniform(positions).argsort()
         result = func(source.index_select(dim, order).reshape(args[0].shape), *args[1:], **kwargs)
         return order.take(result) if name.startswith("arg") else (result[0], order.take(result[1]))
+
+
+def _looks_exact(values: torch.Tensor) -> torch.Tensor:
+    """A count, or a value with a short mantissa such as 0.25, was almost surely not rounded."""
+    if values.is_complex():
+        return torch.zeros_like(values, dtype=torch.bool)
+    if values.element_size() == 2:
+        return values == values.round()
+    return (values == values.to(torch.bfloat16)) | ((values == values.round()) & (values.abs() < _LARGEST_COUNT))
+
+
+def _holds_counts(operand: torch.Tensor) -> bool:
+    """Their sums are exact. Moved, they would become other indices, and noise that excuses any result."""
+    if operand.is_complex() or not torch.equal(operand, operand.round()):
+        return False
+    return bool(operand.abs().sum() < 2**24)
 
 
 def _may_use_tf32(name: str, operand: Any) -> bool:
