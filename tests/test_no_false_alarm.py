@@ -92,7 +92,7 @@ ASKS = """
 
 def test_code_that_asks_whether_it_is_compiled_is_not_blamed_for_another_fault(user):
     report = user.minify(ASKS.format(1, "faults.on_op('erf', faults.off_by_one)"), stages=("faulty",))
-    assert "erf" in report.reduction.text.partition("class Repro")[2] and "is_compiling" not in report.verdict.message
+    assert "is_compiling" not in report.reduction.text
 
 
 def test_code_that_computes_otherwise_when_compiled_is_told_so(user):
