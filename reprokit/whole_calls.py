@@ -126,12 +126,23 @@ class WholeCalls:
         job = CallsJob(self.lab.store, stage, expected, actual, options.rtol, options.atol, gross_only)
         if not self.lab.job("reprokit.runtime.whole_calls:compare_calls", job):
             return None
-        reruns = [self._same_call(self._rerun(Mode.SHAKEN, call, variant), call) for variant in (0, 1)]
-        results = [rerun.result for rerun in reruns if rerun and isinstance(rerun.result, Observation)]
+        results = [seen for variant in (0, 1) if (seen := self._shaken(call, variant, expected))]
         if not results:
             self._note_unrepeatable(call)
             return None
         return self.lab.job("reprokit.runtime.whole_calls:compare_calls", replace(job, reruns=tuple(results)))
+
+    def _shaken(self, call: CompiledCall, variant: int, expected: Observation) -> Observation | None:
+        """The call with other rounding. Its backward pass may come only after later calls, as a GAN's does."""
+        with self.start(Mode.SHAKEN) as run:
+            run.job = replace(run.job, variant=variant)
+            for until in range(call.number + 1, len(self.eager.calls) + 1):
+                run.advance(until)
+                again = self._same_call(run, call)
+                seen = again.result if again and isinstance(again.result, Observation) else None
+                if not seen or run.ended or expected.gradients.keys() <= seen.gradients.keys():
+                    break
+        return seen
 
     def _failure(self, run: ScriptRun, call: CompiledCall) -> Divergence | None:
         """In the call, or in the backward pass after it. The script's own assertions do not count."""

@@ -114,6 +114,17 @@ def test_training_under_autocast(user):
     assert (report.findings, report.calls) == ([], 3)
 
 
+def test_a_backward_pass_that_comes_after_later_calls(user):
+    # A bias before a norm has no effect, so its gradient is nothing but rounding.
+    report = user.check("""
+        nearly = faults.on_op("linear", lambda y, *_: y * (1 + 2**-22))
+        first = torch.compile(nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8)), backend=nearly)
+        second = torch.compile(torch.erf, backend=nearly)
+        second(first(torch.randn(6, 4))).sum().backward()
+    """)
+    assert (report.findings, report.notes) == ([], [])
+
+
 def test_a_script_that_never_repeats_itself(user):
     report = user.check("""
         import os

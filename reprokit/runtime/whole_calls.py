@@ -39,6 +39,8 @@ def compare_calls(job: CallsJob) -> Divergence | None:
     expected = replace(
         live(job.expected), form=steady("form"), scalars=steady("scalars"), input_form=steady("input_form")
     )
+    for rerun in job.reruns:  # a gradient whose noise is not known cannot be judged
+        expected.gradients = {path: kept for path, kept in expected.gradients.items() if path in rerun.gradients}
     same_draws = job.expected.rng_after == job.actual.rng_after
     found = Comparison(job.stage, Tolerance(job.rtol, job.atol), measure_noise).divergences(
         expected, live(job.actual), same_draws
