@@ -9,7 +9,7 @@ from typing import Any
 
 from reprokit.observation import Observation
 from reprokit.outcome import NUMERIC_KINDS, Divergence, Probe
-from reprokit.runtime.rounding import Mismatch, Tolerance, Yardstick, judge
+from reprokit.runtime.rounding import UNBOUNDED, Mismatch, Tolerance, Yardstick, judge
 
 Yardsticks = dict[tuple[str, str], Yardstick]  # by kind and path
 _LARGE = 100  # times the floor of rounding: 0.2% in float32
@@ -20,7 +20,7 @@ class Comparison:
     stage: str
     tolerance: Tolerance
     measure_noise: Callable[[Yardsticks], Iterator[None]]  # costly, so it yields after each run that it adds
-    on_remark: Callable[[str], None] = lambda text: None
+    on_excused: Callable[[str], None] = lambda path: None  # for an output whose large difference is rounding
 
     def divergences(self, expected: Observation, actual: Observation, numeric: bool = True) -> list[Divergence]:
         """At most one of each kind. It takes the tensors that agree out of both observations."""
@@ -54,16 +54,19 @@ class Comparison:
             return left
 
         mismatches = unexplained(_comparable(expected, actual))
-        large = [path for (kind, path), first in mismatches.items() if kind == "values" and first.severity > _LARGE]
+        # Many a gradient is nothing but rounding, as that of a bias before a norm.
+        large = [
+            key[1]
+            for key, first in mismatches.items()
+            if first.severity >= (_LARGE if key[0] == "values" else UNBOUNDED)
+        ]
         suspects.update({key: Yardstick(expected.tensor(*key)) for key in mismatches})
         # Each run can only explain more, and the first often explains all.
         for _ in self.measure_noise(suspects) if suspects else ():
             if not (mismatches := unexplained(suspects)):
                 break
         if large and not mismatches:
-            self.on_remark(
-                f"{large[0]} differs, but no more than between honest runs; a fault of that size is not seen"
-            )
+            self.on_excused(large[0])
         found: dict[str, Divergence] = {}
         for (kind, path), mismatch in mismatches.items():
             if kind not in found or mismatch.severity > found[kind].severity:

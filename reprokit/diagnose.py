@@ -121,7 +121,8 @@ class _Examination:
         if self._first_blame() or suspect:
             return
         self.progress.step("running it with the real compiler")
-        if missed := self.whole.first_backend_problem(calls):
+        sensitive = any(outcome.sensitive for _, table in self.tables for outcome in table.outcomes)
+        if missed := self.whole.first_backend_problem(calls, sensitive):
             self._add((missed.call.number, 0), partial(self.whole.explain, missed))
             return
         self._test_ops_between_graphs(calls)

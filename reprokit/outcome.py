@@ -106,6 +106,7 @@ class Outcome:
     divergences: tuple[Divergence, ...] = ()
     message: str | None = None
     seconds: float = 0.0
+    sensitive: bool = False  # rounding alone changes an output by much
     uses_rng: bool = False
     non_finite: int = 0  # elements of eager's outputs and gradients
 

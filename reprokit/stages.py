@@ -85,7 +85,7 @@ class _Run:
     def __init__(self, job: StageJob, program: Program, numeric: bool) -> None:
         self.job, self.program, self.numeric = job, program, numeric
         self.builds = 0
-        self.has_checkpoint = False
+        self.has_checkpoint = self.sensitive = False
         self.note: str | None = None
 
     def outcome(self) -> Outcome:
@@ -100,7 +100,7 @@ class _Run:
                         break
         except _PastTheFailure:
             pass
-        return Outcome(self.job.stage, "ok", message=self.note)
+        return Outcome(self.job.stage, "ok", message=self.note, sensitive=self.sensitive)
 
     def _note_checkpoint(self) -> None:
         self.has_checkpoint = True
@@ -144,7 +144,7 @@ class _Run:
             expected.gradients = {}
         tolerance = Tolerance(self.job.rtol, self.job.atol)
         measure = partial(measure_noise, self.program, call, reseed=other_numbers, alone=self.job.alone)
-        found = Comparison(stage, tolerance, measure, self._remark).divergences(expected, actual, self.numeric)
+        found = Comparison(stage, tolerance, measure, self._note_excused).divergences(expected, actual, self.numeric)
         if found and self.job.runnable.is_source and self._differs_on_purpose(call):
             return [_on_purpose(divergence) for divergence in found]
         # CUDA may have started during the call, and then its generator has no state before it.
@@ -153,8 +153,11 @@ class _Run:
             return [_disturbed_generator(stage, expected, actual)]
         return found
 
-    def _remark(self, text: str) -> None:
-        self.note = self.note or text
+    def _note_excused(self, path: str) -> None:
+        self.sensitive = True
+        self.note = (
+            self.note or f"{path} differs, but no more than between honest runs; a fault of that size is not seen"
+        )
 
     def _differs_on_purpose(self, call: int) -> bool:
         """Whether eager itself gives another result once the code is told that it is being compiled."""

@@ -66,9 +66,11 @@ class WholeCalls:
                 return Suspect(call, divergence, in_eager.failure)
         return None
 
-    def first_backend_problem(self, calls: list[CompiledCall]) -> Suspect | None:
+    def first_backend_problem(self, calls: list[CompiledCall], sensitive: bool) -> Suspect | None:
         """A safety net: the script as it really runs may fail where its graphs, compiled alone, do not."""
         options = self.lab.options
+        if sensitive:  # it took more noisy runs, or float64, to explain a graph than a whole script can be given
+            self._drifted.add(Mode.LIVE)
         calls = [call for call in calls if call.backend in self._compiling_stages(call) and call.backend != DYNAMO]
         if not calls or options.device:
             return None

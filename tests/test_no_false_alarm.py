@@ -12,6 +12,14 @@ HEALTHY = {
         "torch.randn(64, 64).bfloat16()",
     ),
     "dropout": ("lambda x: nn.functional.dropout(x.t().sin(), 0.5) + torch.rand_like(x.t())", "torch.randn(16, 24)"),
+    "an overflow that only eager has": (
+        "lambda x: (x.masked_fill(x < 0, -65504) - 1e4).log_softmax(-1)",
+        "torch.randn(8, 8).half()",
+    ),
+    "roots of sums that cancel": (
+        "lambda x: (x.pow(2).sum(1)[:, None] + x.pow(2).sum(1) - 2 * x @ x.T).sqrt()",
+        "torch.randn(30, 16)",
+    ),
     "special values": ("lambda x: x.log() / x", "torch.tensor([0.0, -1.0, float('inf'), float('nan'), 2.0])"),
 }
 

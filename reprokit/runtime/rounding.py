@@ -14,7 +14,7 @@ _FLOAT8_FLOOR = 0.13
 _NOISE_FACTOR = 3  # the largest of a few noisy runs is not the largest possible
 _SAMPLE = 2**16
 _STRETCH = 2**18
-_UNBOUNDED = 1e9
+UNBOUNDED = 1e9  # the severity of a wrong integer, NaN or infinity
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def _judge_integers(
     # Where noise flips some elements, another rounding flips about as many others.
     if worst.count <= (_NOISE_FACTOR * int(yardstick.open.sum()) if yardstick else 0):
         return None
-    return Mismatch(worst.summary(len(expected)), 0, 0, _UNBOUNDED)
+    return Mismatch(worst.summary(len(expected)), 0, 0, UNBOUNDED)
 
 
 def _judge_floats(
@@ -132,14 +132,14 @@ def _judge_floats(
             reachable = _wide(exact.to(expected.dtype))
             bad &= ~(_same(reachable, got) | ((got - exact).abs() <= allowed + rtol * _magnitude(exact)))
         if bad.any():
-            worst.add(want, got, bad, (error / allowed).nan_to_num(_UNBOUNDED, _UNBOUNDED))
+            worst.add(want, got, bad, (error / allowed).nan_to_num(UNBOUNDED, UNBOUNDED))
             largest_error = max(largest_error, float(error[bad].max()))
             seen_by_the_pair |= not (error <= atol + rtol * magnitude)[bad].all()
     if not worst.count:
         return None
     if not seen_by_the_pair:  # the repro has only one rtol and one atol, and must still see it
         rtol, atol = 0, float(f"{largest_error / 2:.1g}")
-    return Mismatch(worst.summary(len(expected)), rtol, atol, min(worst.excess, _UNBOUNDED))
+    return Mismatch(worst.summary(len(expected)), rtol, atol, min(worst.excess, UNBOUNDED))
 
 
 @dataclass
