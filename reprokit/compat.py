@@ -521,12 +521,15 @@ def unwrap_backend(backend: Any) -> tuple[Any, str | None, dict[str, Any]]:
 
 @contextlib.contextmanager
 def seeming_to_compile() -> Iterator[None]:
-    """Code that asks is told that Dynamo traces it."""
-    with (
-        mock.patch.object(torch.compiler, "_is_compiling_flag", True),
-        mock.patch.object(torch.compiler, "is_dynamo_compiling", lambda: True),
-    ):
+    """Code that asks is told that Dynamo traces it, under whatever name it has imported the question."""
+    questions = {ask: ask.__code__ for ask in (torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)}
+    try:
+        for ask in questions:
+            ask.__code__ = (lambda: True).__code__
         yield
+    finally:
+        for ask, code in questions.items():
+            ask.__code__ = code
 
 
 def graph_breaks() -> Counter[str]:
