@@ -24,8 +24,6 @@ _FACTORIES = frozenset(
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}  # of each fused recurrent op
 
 Call = tuple[Any, ...]  # one value for each input of the program
-
-
 KEEPS_THE_GRAPH = ("retain_graph", "create_graph")
 
 

@@ -163,15 +163,16 @@ class WholeCalls:
         self.progress.step("looking for the function at fault")
         seen, call = suspect.divergence, suspect.call
         fallback: Case | None = None
-        on_purpose: Case | None = None
+        on_purpose: list[Case] = []
+        found = None
         for case in self._candidates(suspect):
             if seen is None:
                 return self._classify(case)
             found = self._run(case, seen.stage, expect_failure=suspect.eager_failure is not None)
             if found and found.gist == ON_PURPOSE:
-                on_purpose = case  # the whole call comes last, and it alone tells whether that is the cause
+                # A helper that only passes the answer on, as a bool, shows nothing.
+                on_purpose += [case] * bool(found.kind != "values" or (found.probe and found.probe.tolerance))
                 continue
-            on_purpose = None
             if found and case.settings.second_backward and found.gist != seen.gist:
                 continue  # that pass is a guess, and most backends refuse one in their own way
             if found and (found.kind, found.exception) == (seen.kind, seen.exception):
@@ -179,8 +180,11 @@ class WholeCalls:
             # Inside a model, a wrong shape or a lost mutation may have surfaced as wrong values.
             if found and not found.exception and not fallback:
                 fallback = case
-        if last_resort := fallback or on_purpose:
-            return self._classify(last_resort)
+        # The whole call came last, and it alone tells whether asking is_compiling() is the cause.
+        if on_purpose and found and found.gist == ON_PURPOSE:
+            fallback = fallback or on_purpose[0]
+        if fallback:
+            return self._classify(fallback)
         if seen is None:
             raise Unsupported("Dynamo fails on it, and its ops cannot be recorded without Dynamo")
         eager = (

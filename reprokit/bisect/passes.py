@@ -40,7 +40,7 @@ class PassSearch:
         if not is_compiling(stage) or stage in (DYNAMO, EXPORT):
             raise CannotTest(f"it diverges at the stage {stage}, which has no passes. `reprokit minify` finds its ops.")
         self._choose_trials()
-        if self._mark([], "nothing") is not Mark.BAD:
+        if self._mark([], "") is not Mark.BAD:
             raise CannotTest("it does not fail again. For a failure that shows only sometimes, pass --repeat N.")
         uses_inductor = stage == INDUCTOR or any(step.subsystem == "lowerings" for step in self.steps)
         candidates = self._in_inductor() if uses_inductor or stage not in BUILTIN_STAGES else []
