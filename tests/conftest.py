@@ -19,6 +19,7 @@ from reprokit.reduction.minification import Request
 from reprokit.reduction.run import minify
 
 ROOT = Path(__file__).parent.parent
+GRAPHS = ROOT / "tests/graphs"
 FAULTS = (Path(__file__).parent / "faults.py").read_text()
 
 
