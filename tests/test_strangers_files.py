@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -93,7 +94,8 @@ def test_text_stays_text(user):
     user.write("import faults\nbackend = faults.on_op('erf', faults.off_by_one)", "mine.py")
     report = user.minify_file("model.py", reduce=False, backend="mine:backend", stages=("faulty",))
     assert report.reduction.verified
-    assert f'"  ); {TOUCH} #  {TOUCH}"'.replace("  )", " )") in render.runnable(report.table.case).body
+    (message,) = re.findall(r'"(.*)"', render.runnable(report.table.case).body)
+    assert message.split() == ["__import__", "pathlib", ".Path", "ran", ".touch"] * 2
 
 
 def test_a_pickle_beside_the_file_needs_trust(user):

@@ -14,7 +14,7 @@ import torch
 
 from reprokit import compat
 from reprokit.errors import CannotTest, Unreadable
-from reprokit.graph import Code, Node, Ref, leaves
+from reprokit.graph import Code, Node, Ref, leaves, names_in
 from reprokit.read.listing import CALL_LAYER, Listing
 from reprokit.read.text import word_set
 from reprokit.render import MODULES_WITH_OPS
@@ -154,6 +154,7 @@ def _problem_with_arguments(node: Node) -> str | None:
         return f"{node.args[1]!r} is not an attribute of a tensor that a graph may read. Remove that line."
     if node.target.startswith("torch.ops.higher_order.flex"):  # its options are pasted into the kernel's source
         options = [item for arg in node.args if isinstance(arg, dict) for entry in arg.items() for item in entry]
-        if not all(re.fullmatch(r"[\w.'-]*", text) for text in leaves([options, node.kwargs]) if isinstance(text, str)):
+        words = (leaf for leaf in leaves([options, node.kwargs]) if isinstance(leaf, str))
+        if names_in(options) or not all(re.fullmatch(r"[\w.'-]*", word) for word in words):
             return "a kernel option of flex_attention is not a plain word. Remove it."
     return None

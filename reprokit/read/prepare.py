@@ -12,7 +12,7 @@ from reprokit.load.ambient import Ambient
 from reprokit.load.events import ScriptJob
 from reprokit.load.project import Project
 from reprokit.load.site import Site, import_modules
-from reprokit.read import config
+from reprokit.read import config, strings
 from reprokit.read.layers import Layers
 from reprokit.read.listing import Listing
 from reprokit.read.operators import vet
@@ -29,9 +29,12 @@ def prepare(job: tuple[ScriptJob, Listing]) -> tuple[Listing, Case]:
     channel.retire()
     options, stated, project, ambient = script.options, listing.stated, Project(), Ambient()
     import_modules(options.imports, script.target.cwd)
-    listing.graph = with_current_names(listing)
+    listing.graph = strings.with_plain_messages(with_current_names(listing))
     vet(listing)
+    strings.refuse_callable_inputs(listing)
     Layers(listing).inline()
+    if not options.trust:
+        strings.refuse_unsafe_strings(listing)
     listing.graph, helpers = traceable(listing, options.trust)
     SavedValues(listing, script.store, options.trust).load()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -49,8 +48,6 @@ def traceable(listing: Listing, trust: bool) -> tuple[Graph, list[Statement]]:
     """The vetted graph, and the code that it then needs."""
 
     def convert(node: Node) -> Node:
-        if "assert" in node.op:  # Inductor pastes the message into C++ as it is
-            node = node.map_args(lambda leaf: re.sub(r'[^ -~]|["\\]', " ", leaf) if isinstance(leaf, str) else leaf)
         if not node.target.startswith("torch.ops.higher_order."):
             return normalised(node)
         if node.op == "tag_activation_checkpoint":
