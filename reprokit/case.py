@@ -110,6 +110,10 @@ class Case:
         for call in self.distinct_calls:
             yield from self.tensors(call).items()
 
+    def data_keys(self) -> set[str]:
+        """The files of the store that its tensors need."""
+        return {tensor.data.key for _, tensor in self.all_tensors() if isinstance(tensor.data, Recorded)}
+
     def map_tensors(self, change: Callable[[str, Tensor], Tensor]) -> Case:
         return self.with_calls([self._map_call(call, change) for call in self.calls])
 

@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from reprokit.case import Case
 from reprokit.errors import Cancelled, CannotTest
@@ -57,6 +58,7 @@ class Diagnosis:
     other_findings: list[Classification] = field(default_factory=list)
     cases: list[Case] = field(default_factory=list)  # the one with the verdict, or all that are still at hand
     incomplete: str | None = None  # why the target stopped before its end
+    opened: set[Path] = field(default_factory=set)  # files with the names of output files, which the target opened
 
 
 def merged(tables: list[Classification]) -> Classification:

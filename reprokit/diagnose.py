@@ -258,6 +258,7 @@ class _Examination:
             other_findings=others,
             cases=cases,
             incomplete=self._early_end(),
+            opened=recording.opened,
         )
 
     def _largest_graph(self, call: int) -> dict[str, int] | None:

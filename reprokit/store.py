@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import shutil
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
+
+OUTPUT_FILES = ("repro.py", "inputs.pt", "report.json", "issue.md", "test_repro.py", "unverified_repro.py")
 
 
 def key_of(data: bytes | memoryview) -> str:
@@ -49,6 +52,11 @@ class Store:
 
     def get(self, key: str) -> bytes:
         return self.path(key).read_bytes()
+
+    def move_to(self, other: Store, keys: set[str]) -> None:
+        other.folder.mkdir(parents=True, exist_ok=True)
+        for key in keys:
+            shutil.move(self.path(key), other.path(key))
 
     def keep_only(self, keys: set[str]) -> None:
         for path in self.folder.glob("*"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from pathlib import Path
 
 from reprokit.case import Call, Case
 from reprokit.execution.environment import Env
@@ -101,6 +102,11 @@ class OpReached:
 @dataclass(frozen=True)
 class GpusChosen:
     visible: str  # what the script set CUDA_VISIBLE_DEVICES to
+
+
+@dataclass(frozen=True)
+class FileOpened:
+    path: Path
 
 
 @dataclass(frozen=True)

@@ -14,20 +14,23 @@ import types
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from reprokit import compat
 from reprokit.errors import CannotTest
+from reprokit.execution import channel
 from reprokit.load.distributed import run_without_peers
-from reprokit.load.events import Ended, ScriptJob
+from reprokit.load.events import Ended, FileOpened, ScriptJob
 from reprokit.load.interceptor import Interceptor
 from reprokit.load.site import import_modules
 from reprokit.load.target import Target
 from reprokit.outcome import EAGER
 from reprokit.runtime import exceptions
 from reprokit.runtime.observe import tensors_in
+from reprokit.store import OUTPUT_FILES
 
 Compiler = Callable[[Any], Any]
 
@@ -43,8 +46,15 @@ def run_script(job: ScriptJob) -> Ended:
     if len(os.fsencode(scratch := os.environ["TMPDIR"])) <= _LONGEST_SOCKET_FOLDER:
         multiprocessing.util.get_temp_dir = lambda: scratch  # a killed script leaves its data loader's sockets
     interceptor = Interceptor(job)
+    sys.addaudithook(_report_output_files)
+    compat.keep_from_dynamo(_report_output_files)
     with interceptor.installed():
         return _run(job, interceptor)
+
+
+def _report_output_files(event: str, args: tuple[Any, ...]) -> None:
+    if event == "open" and isinstance(args[0], str | os.PathLike) and os.path.basename(args[0]) in OUTPUT_FILES:
+        channel.emit(FileOpened(Path(args[0]).absolute()))
 
 
 def _run(job: ScriptJob, interceptor: Interceptor) -> Ended:

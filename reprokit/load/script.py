@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from reprokit.case import Call, Case
@@ -72,6 +73,7 @@ class ScriptRun:
         self.graphs: dict[int, RecordedGraph] = {}
         self.cases: list[Case | str] = []
         self.notes: list[str] = []
+        self.opened: set[Path] = set()
         self.ops = 0
         self.paused = False
         self.ended: events.Ended | None = None
@@ -220,6 +222,8 @@ class ScriptRun:
                 self.cases.append(case)
             case events.GpusChosen(visible):
                 self.lab.pool.spread_over([visible])
+            case events.FileOpened(path):
+                self.opened.add(path)
             case events.OpReached(count):
                 self.ops = count
             case events.Note(text) if text not in self.notes:

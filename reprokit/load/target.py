@@ -38,6 +38,11 @@ class Target:
     script: str | None = None  # trusted code to run in place of the file
     is_generated: bool = False  # by PyTorch
 
+    @property
+    def files(self) -> set[Path]:
+        """The files that are read to load it."""
+        return {self.path, *(found.path for found in self.graphs if found.path)}
+
     def as_script(self, folder: Path) -> Target:
         """With its script in a file, since Dynamo and the repro need to read its source."""
         if self.script is None:

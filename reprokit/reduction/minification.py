@@ -231,7 +231,7 @@ class Minification:
         self._describe(step, verified=False)
         self.complete = True
         assert self.report.reduction
-        self.report.reduction.repro = self.output.repro.replace(self.output.folder / "unverified_repro.py")
+        self.report.reduction.repro = self.output.mark_unverified()
         self.report.error = (
             f"no repro could be verified: {self.shipper.problem}. The attempt is in {self.report.reduction.repro}."
         )

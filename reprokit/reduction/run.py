@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import tempfile
 import threading
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from reprokit.checking import lab_for, report_of
 from reprokit.classify import Diagnosis
@@ -19,24 +21,49 @@ from reprokit.progress import Progress
 from reprokit.reduction import state
 from reprokit.reduction.explain import Explanation
 from reprokit.reduction.minification import Minification, Request
-from reprokit.reduction.output import Output, open_output
+from reprokit.reduction.output import (
+    DEFAULT_NAME,
+    Output,
+    check_output,
+    has_unfinished_run,
+    open_output,
+    open_output_after_run,
+)
 from reprokit.reduction.shipping import Shipper, has_recorded_values, privacy_notes, write_documents
 from reprokit.report import Reduction, Report
+from reprokit.store import Store
 
 
 def minify(pool: Pool, target: Target, options: Options, request: Request, progress: Progress) -> Report:
     start = time.monotonic()
-    with open_output(request.folder, resume=request.resume, force=request.force) as output:
-        if target.path.resolve() == output.repro.resolve():
-            raise CannotTest(f"{target.name} would be overwritten by its own repro. Choose another folder with -o.")
+    if request.resume and has_unfinished_run(request.folder):
+        return _resume(pool, target, options, request, progress)
+    replaceable = check_output(request.folder, request.resume, request.force)
+    wanted = Path(request.folder or DEFAULT_NAME).absolute()
+    if "repro.py" in replaceable and target.path.resolve() == (wanted / "repro.py").resolve():
+        raise CannotTest(f"{target.name} would be overwritten by its own repro. Choose another folder with -o.")
+    # The folder is not held while the target runs, which may want to make it or to write in it.
+    with tempfile.TemporaryDirectory(dir=pool.scratch) as recordings:
+        lab = lab_for(pool, target, options, Path(recordings))
+        diagnosis = _diagnose_in_time(lab, target, request, progress)
+        in_use = {*target.files, *diagnosis.opened}
+        with open_output_after_run(request.folder, request.force, replaceable, in_use) as output:
+            if output.folder.parent == wanted:
+                diagnosis.notes.append(f"files of the target's are in the way, so the output is in {output.folder}")
+            if case := diagnosis.table.case:
+                lab.store.move_to(kept := Store(output.state / "data"), case.data_keys())
+                lab.store = kept
+            if diagnosis.table.verdict and case:
+                identity = state.identity(target.fingerprint, options, lab.machine.torch)
+                state.save_start(output.state, identity, diagnosis)
+            return minify_diagnosis(lab, output, diagnosis, request, progress, start)
+
+
+def _resume(pool: Pool, target: Target, options: Options, request: Request, progress: Progress) -> Report:
+    with open_output(request.folder, resume=True, force=request.force) as output:
         lab = lab_for(pool, target, options, output.state / "data")
-        same = state.identity(target.fingerprint, options, lab.machine.torch) if request.resume else None
-        diagnosis = state.load_start(output.state, same) if same else None
-        if diagnosis is None:
-            diagnosis = _diagnose_in_time(lab, target, request, progress)
-        if diagnosis.table.verdict and diagnosis.table.case:
-            state.save_start(output.state, state.identity(target.fingerprint, options, lab.machine.torch), diagnosis)
-        return minify_diagnosis(lab, output, diagnosis, request, progress, start)
+        diagnosis = state.load_start(output.state, state.identity(target.fingerprint, options, lab.machine.torch))
+        return minify_diagnosis(lab, output, diagnosis, request, progress)
 
 
 def minify_diagnosis(
@@ -59,6 +86,7 @@ def minify_diagnosis(
     if report.reduction:
         write_documents(output, report)
     if not (report.reduction and request.reduce) or report.reduction.complete:
+        output.drop_replaced_files()
         output.discard_state()
     return report
 

@@ -94,7 +94,7 @@ class Shipper:
 
 def privacy_notes(output: Output, reduction: Reduction) -> list[str]:
     notes = []
-    if output.data.exists():
+    if output.has_data:
         notes.append("inputs.pt holds values recorded from your run. Look before you share it.")
     elif reduction.has_recorded_values:
         notes.append("the repro holds a few values recorded from your run, as literals.")
@@ -108,9 +108,13 @@ def has_recorded_values(case: Case) -> bool:
 
 
 def write_documents(output: Output, report: Report) -> None:
-    reduction = report.reduction
+    reduction, names = report.reduction, {"report.json"}
+    if reduction and reduction.verified:
+        names |= {"issue.md", "test_repro.py"}
+    if left := [name for name in output.foreign_files() if name not in names]:
+        report.notes.append(f"not of this run, and left as they were in the output folder: {', '.join(left)}")
     if reduction and reduction.verified and report.verdict and report.table and report.table.case:
-        values = {"report": report, "verdict": report.verdict, "reduction": reduction, "has_data": output.data.exists()}
+        values = {"report": report, "verdict": report.verdict, "reduction": reduction, "has_data": output.has_data}
         program = report.table.case.program
         ops = list(dict.fromkeys(node.op for node in program.all_nodes())) if isinstance(program, Graph) else []
         output.write("issue.md", render.fill("issue.md", ops=ops, cuda=report.table.case.uses_cuda, **values))

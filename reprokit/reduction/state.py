@@ -63,8 +63,7 @@ def save_start(folder: Path, same: dict[str, Any], diagnosis: Diagnosis) -> None
     write_atomically(folder / "start.json", json.dumps(state).encode())
 
 
-def load_start(folder: Path, same: dict[str, Any]) -> Diagnosis | None:
-    """None if the earlier run never got as far as a verdict."""
+def load_start(folder: Path, same: dict[str, Any]) -> Diagnosis:
     try:
         state = json.loads((folder / "start.json").read_text())
         if state["format"] > STATE_FORMAT:
@@ -76,7 +75,5 @@ def load_start(folder: Path, same: dict[str, Any]) -> Diagnosis | None:
         return Diagnosis(
             Classification(decode(state["case"]), decode(state["outcomes"]), same["match"]), *state["diagnosis"]
         )
-    except FileNotFoundError:
-        return None
     except (ValueError, KeyError, TypeError):
         raise CannotTest(f"cannot resume: {folder} is damaged. Start again with --force.") from None
