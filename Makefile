@@ -2,17 +2,21 @@ PYTHON ?= python3
 # `make test TORCH=x.y.z` uses that release, in an environment of its own.
 VENV ?= .venv$(if $(TORCH),-$(TORCH))
 CONSTRAINTS ?= $(if $(TORCH),/dev/null,constraints.txt)
+JOBS ?= 2
 BIN := $(VENV)/bin
 # Named after the pins, so that other pins install again.
 INSTALLED := $(VENV)/.installed-$(firstword $(shell cksum < "$(CONSTRAINTS)"))
 
-.PHONY: demo test test-models lint benchmark
+.PHONY: demo test test-all test-models lint benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/reprokit minify examples/attention_over_heads.py
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m "not (slow or models or whole_gpu)"
+
+test-all: $(INSTALLED)
+	$(BIN)/pytest -n $(JOBS)
 
 # Real architectures, and the tests that need a GPU to themselves.
 test-models: $(INSTALLED)
@@ -23,6 +27,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/run.py

@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from reprokit.api import assert_consistent, check, minify
-    from reprokit.errors import CannotTest
-    from reprokit.outcome import Divergence, Outcome
-    from reprokit.progress import Progress
-    from reprokit.report import Reduction, Report
+    from reprokit.commands.api import assert_consistent, check, minify
+    from reprokit.core.errors import CannotTest
+    from reprokit.core.outcome import Divergence, Outcome
+    from reprokit.core.progress import Progress
+    from reprokit.core.report import Reduction, Report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,7 +22,11 @@ __all__ = [
     "check",
     "minify",
 ]
-_MODULES = ("errors", "outcome", "progress", "report", "api")
+_MODULES = ("core.errors", "core.outcome", "core.progress", "core.report", "commands.api")
+
+# `reprokit.minify` is the function. Python binds a subpackage's name only at its first import, so that comes now.
+importlib.import_module("reprokit.minify")
+del globals()["minify"]
 
 
 def __getattr__(name: str) -> Any:

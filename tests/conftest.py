@@ -2,25 +2,30 @@ import os
 import subprocess
 import sys
 import textwrap
-from functools import partial
 from pathlib import Path
 
 import pytest
 
-from reprokit import checking
-from reprokit.execution.environment import case_env
-from reprokit.execution.pool import Pool
-from reprokit.execution.verify import run_in_worker
-from reprokit.load.target import read_target
-from reprokit.options import Options
-from reprokit.progress import Progress
-from reprokit.reduction import shipping
-from reprokit.reduction.minification import Request
-from reprokit.reduction.run import minify
+from reprokit.commands import check as checking
+from reprokit.commands.minify import minify
+from reprokit.core.environment import case_env
+from reprokit.core.options import Options
+from reprokit.core.progress import Progress
+from reprokit.minify.minification import Request
+from reprokit.pool.pool import Pool
+from reprokit.read.target import read_target
 
 ROOT = Path(__file__).parent.parent
 GRAPHS = ROOT / "tests/graphs"
 FAULTS = (Path(__file__).parent / "faults.py").read_text()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that starts workers is slow, unless it is one of the few passes through each command."""
+    for item in items:
+        if "pool" in item.fixturenames and not item.get_closest_marker("smoke"):
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")
@@ -32,7 +37,7 @@ def pool():
 
 @pytest.fixture
 def needs_cuda(pool):
-    if not pool.nursery(case_env()).has_gpu:
+    if not pool.fork_server(case_env()).has_gpu:
         pytest.skip("needs a CUDA device")
 
 
@@ -57,21 +62,20 @@ class User:
 
     def check_file(self, spec, arguments=(), **options):
         extras = {name: options.pop(name) for name in ("expect", "explain", "dump_graphs") if name in options}
-        options.setdefault("repeat", 1)
-        return checking.check(
+        report = checking.check(
             self.pool,
             read_target(spec, arguments, options.get("trust", False)),
             Options(**options),
             Progress(),
             checking.Extras(**extras),
         )
+        # Else a test for no alarm would pass where nothing was compared.
+        beyond_eager = {status for stage, status in statuses(report).items() if stage != "eager"}
+        assert report.findings or beyond_eager - {"skipped"}
+        return report
 
-    def minify(self, source, plain_python=False, **options):
-        """Importing torch takes longer than most reductions here, so the last run is in a worker unless asked."""
-        with pytest.MonkeyPatch.context() as patch:
-            if not plain_python:
-                patch.setattr(shipping, "run_alone", partial(run_in_worker, environment={}))
-            report = self.minify_file(self.script(source), **options)
+    def minify(self, source, **options):
+        report = self.minify_file(self.script(source), **options)
         assert report.error is None
         assert report.reduction.verified
         return report

@@ -4,9 +4,9 @@ import pytest
 import torch
 from conftest import statuses
 
-from reprokit import compat
-from reprokit.errors import CannotTest
-from reprokit.fake.operator import OperatorCheck, Rules
+from reprokit.core.errors import CannotTest
+from reprokit.fake_check import OperatorCheck, Rules
+from reprokit.worker import compat
 
 OP = """
 library = torch.library.Library("demo", "DEF")
@@ -131,7 +131,7 @@ def test_a_fallback_kernel_is_told_and_can_be_forbidden(user):
 
 
 def test_a_cuda_graph_is_propagated_without_a_gpu(user):
-    if user.pool.nursery(()).has_gpu:
+    if user.pool.fork_server(()).has_gpu:
         pytest.skip("needs a machine without CUDA")
     graph = 'def forward(self, x: "f32[2, 3][3, 1]cuda:0"):\n    y = torch.ops.aten.%s\n    return (y,)'
     report = user.check_file(user.write(graph % "tanh.default(x)"), fake=True)
@@ -147,6 +147,6 @@ def test_mixed_devices(user, needs_cuda):
 
 
 def test_an_op_is_not_blamed_for_arguments_that_cannot_be_made_fake(monkeypatch):
-    monkeypatch.setattr(compat, "to_fakes", lambda *_: 1 / 0)
+    monkeypatch.setattr(compat.fakes, "to_fakes", lambda *_: 1 / 0)
     checked = OperatorCheck(torch.mul, (torch.ones(2), 3), {}, Rules(), in_backward=False).run()
     assert (checked.divergences, checked.unsupported) == ([], "the arguments of aten.mul cannot be made fake")

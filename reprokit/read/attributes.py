@@ -8,13 +8,13 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from reprokit.graph import Code, Device, leaves
+from reprokit.core.graph import Code, Device, leaves
+from reprokit.core.tensors import Filled, Literal
 from reprokit.read import syntax
 from reprokit.read.limits import MAX_NODES
 from reprokit.read.listing import BadLine, Layer, Missing, Spec
 from reprokit.read.scan import Block
 from reprokit.read.sizes import sizes_of
-from reprokit.tensors import Filled, Literal
 
 _STATEMENT = re.compile(
     r"""self\.(\w+) = |(?:setattr\(self, |self\.register_(?:buffer|parameter)\()['"]([\w.]+)['"], """

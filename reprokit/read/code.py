@@ -7,7 +7,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from reprokit.graph import Build, Code, Graph, Location, Namer, Node, Ref, inlined
+from reprokit.core.graph import Build, Code, Graph, Location, Namer, Node, Ref, inlined
+from reprokit.core.tensors import Literal
 from reprokit.read import node_text, syntax
 from reprokit.read.attributes import attributes_of
 from reprokit.read.limits import MAX_NESTING, MAX_NODES
@@ -15,7 +16,6 @@ from reprokit.read.listing import CALL_LAYER, BadLine, Layer, Listing, Missing, 
 from reprokit.read.scan import Block
 from reprokit.read.sizes import described
 from reprokit.read.syntax import NOT_CONSTANT, dotted, shown
-from reprokit.tensors import Literal
 
 _OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},

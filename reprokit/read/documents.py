@@ -13,15 +13,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from reprokit.errors import Unreadable
-from reprokit.outcome import AOTI
+from reprokit.core.errors import Unreadable
+from reprokit.core.outcome import AOTI
+from reprokit.core.store import key_of
 from reprokit.read import pt2, text
 from reprokit.read.code import read_code
 from reprokit.read.launcher import apply_launcher, exported_program_of, take_settings
 from reprokit.read.limits import MAX_FILE_BYTES
 from reprokit.read.listing import BadLine, Listing
 from reprokit.read.scan import ANNOTATED, Section, sections_of, without_comments
-from reprokit.store import key_of
 
 ZIP_MARK = b"PK\x03\x04"
 _MARKS = re.compile(

@@ -8,12 +8,11 @@ import struct
 from collections.abc import Iterator
 from dataclasses import replace
 
-from reprokit.case import Case
+from reprokit.core.case import Case
+from reprokit.core.elements import FORMATS, MAX_READ, indices, offsets
+from reprokit.core.store import Store
+from reprokit.core.tensors import MAX_LITERAL, Data, Filled, Literal, Random, Recorded, Tensor, itemsize
 from reprokit.read.needs import Need
-from reprokit.reduction.data import FORMATS, MAX_READ, indices, offsets
-from reprokit.reduction.values import MAX_LITERAL
-from reprokit.store import Store
-from reprokit.tensors import Data, Filled, Literal, Random, Recorded, Tensor, itemsize
 
 # In order of preference. The later ones vary less, and overflow or leave a range less easily.
 FLOAT_STYLES = ("normal", "scaled", "positive", "tiny")

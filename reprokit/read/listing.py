@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from reprokit.graph import Graph
-from reprokit.tensors import Data
+from reprokit.core.case import Case
+from reprokit.core.graph import Graph
+from reprokit.core.jobs import CaptureSetup, Job
+from reprokit.core.tensors import Data
 
 Line = tuple[int, str]  # its number in the file, and its text
 Size = int | str  # a number, or an expression over symbols
@@ -119,3 +121,11 @@ class Listing:
 
     def at_node(self, name_or_target: str) -> str:
         return self.at(self.lines.get(name_or_target))
+
+
+@dataclass(frozen=True)
+class PrepareListing(Job[tuple[Listing, Case]]):
+    """Give the vetted listing with its layers and saved values, and its case without inputs."""
+
+    setup: CaptureSetup
+    listing: Listing

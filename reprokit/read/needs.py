@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from reprokit.graph import Graph, Node, Ref, leaves, names_in
+from reprokit.core.graph import Graph, Node, Ref, leaves, names_in
+from reprokit.core.tensors import Shape
 from reprokit.read.text import word_set
-from reprokit.tensors import Shape
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from reprokit.errors import CannotTest
-from reprokit.load.target import Target
+from reprokit.core.errors import CannotTest
 from reprokit.read.symbols import symbols_of
+from reprokit.read.target import Target
 
 
 def overview(target: Target) -> list[dict[str, Any]]:

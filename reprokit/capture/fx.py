@@ -1,0 +1,184 @@
+"""An FX graph from Dynamo or AOTAutograd as a Graph that can be compiled again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import fx
+
+from reprokit.capture.callables import normalised, target_of
+from reprokit.capture.kernels import launch
+from reprokit.capture.source.definitions import Definitions
+from reprokit.core.case import Call
+from reprokit.core.environment import PACKAGE_FOLDER
+from reprokit.core.errors import Collective, Unsupported
+from reprokit.core.graph import Build, Code, Graph, Location, Namer, Node, Ref, plain_name
+from reprokit.core.render.expressions import IN_PLACE
+from reprokit.core.store import Store
+from reprokit.worker import compat
+from reprokit.worker.constants import refuse, to_data
+from reprokit.worker.snapshot import Snapshots
+
+_CHECKPOINT = "torch.ops.higher_order.tag_activation_checkpoint"
+_FLEX_ATTENTION = "torch.ops.higher_order.flex_attention"
+_TRITON_KERNEL = "torch.ops.higher_order.triton_kernel_wrapper_mutation"
+_WITH_LAST_ARGUMENTS = "(lambda function, *last: lambda *first: function(*first, *last))"
+
+
+@dataclass(frozen=True)
+class _Input:
+    position: int | None  # among the arguments; None for a constant of the graph
+    constant: Any = None
+    boxed_float: bool = False
+    dynamic_dims: tuple[int, ...] = ()
+
+
+class ConvertedGraph:
+    """`definitions` takes in code from outside torch. With `all_dynamic`, the user passed dynamic=True."""
+
+    def __init__(self, module: fx.GraphModule, definitions: Definitions | None, all_dynamic: bool) -> None:
+        self._definitions = definitions
+        self._inputs: dict[str, _Input] = {}
+        self._has_symbolic_int = False
+        self.graph = self._convert(module, top_level=True)
+        # Only dynamic=True makes a plain int symbolic from the first call on.
+        self.all_dynamic = all_dynamic or self._has_symbolic_int
+
+    def call(self, args: Sequence[Any], store: Store) -> Call:
+        snapshots = Snapshots(store)
+        snapshots.expect(args)
+        values = []
+        for source in self._inputs.values():
+            live = source.constant if source.position is None else args[source.position]
+            value: Any = float(live) if source.boxed_float else to_data(live, snapshots.take)
+            if isinstance(live, torch.Tensor) and not source.boxed_float:
+                static = (
+                    self.all_dynamic
+                    and not (source.dynamic_dims or value.parameter)
+                    and max(value.shape, default=0) > 1
+                )
+                value = replace(value, static=static, dynamic_dims=() if self.all_dynamic else source.dynamic_dims)
+            values.append(value)
+        return tuple(values)
+
+    def names_at(self, positions: set[int]) -> set[str]:
+        return {name for name, source in self._inputs.items() if source.position in positions}
+
+    def _convert(self, module: fx.GraphModule, top_level: bool) -> Graph:
+        namer = Namer(node.name for node in module.graph.nodes if node.op != "placeholder")
+        values: dict[fx.Node, Any] = {}
+        nodes: list[Node] = []
+
+        def data(value: Any) -> Any:
+            return to_data(value, other=lambda item: values[item] if isinstance(item, fx.Node) else refuse(item))
+
+        placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
+        values.update({node: Ref(namer.fresh(plain_name(node.name))) for node in placeholders})
+        if top_level:
+            nodes += self._take_inputs(placeholders, values)
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                values[node] = self._attribute(module, node, namer, top_level)
+            elif node.op == "call_module":
+                raise Unsupported(f"a graph that calls the module {node.target} is not supported")
+            elif node.target == "item" and top_level and compat.graphs.is_boxed_float(node.args[0]):
+                values[node] = values[node.args[0]]
+            elif node.op in ("call_function", "call_method"):
+                nodes.append(self._node(node, data(tuple(node.args)), data(node.kwargs)))
+                values[node] = Ref(node.name)
+            elif node.op == "output":
+                outputs = data(node.args[0])
+        if top_level:
+            return Graph(tuple(self._inputs), tuple(nodes), tuple(outputs))
+        return Graph(tuple(values[node].name for node in placeholders), tuple(nodes), outputs)
+
+    def _take_inputs(self, placeholders: list[fx.Node], values: dict[fx.Node, Any]) -> list[Node]:
+        """A symbol that is a tensor's size is read from that tensor, which keeps the two tied."""
+        readers: dict[Any, tuple[str, tuple[Any, ...]]] = {}
+        for node in placeholders:
+            if (
+                isinstance(example := compat.graphs.example_value(node), torch.Tensor)
+                and example.layout == torch.strided
+            ):
+                for method, sizes in ((".size", example.shape), (".stride", example.stride())):
+                    for dim, size in enumerate(sizes):
+                        readers.setdefault(compat.fakes.symbol_of(size), (method, (values[node], dim)))
+        readers.pop(None, None)
+        reads = []
+        for position, node in enumerate(placeholders):
+            example, name = compat.graphs.example_value(node), values[node].name
+            if isinstance(example, torch.Tensor):
+                self._inputs[name] = _Input(position, None, compat.graphs.is_boxed_float(node), _dynamic_dims(example))
+            elif node.users and compat.fakes.symbol_of(example) in readers:
+                values[node] = Ref(f"size_{position}_0")
+                reads.append(Node(values[node].name, *readers[compat.fakes.symbol_of(example)]))
+            elif node.users:
+                self._inputs[name] = _Input(position)
+                self._has_symbolic_int |= compat.fakes.symbol_of(example) is not None
+        return reads
+
+    def _attribute(self, module: fx.GraphModule, node: fx.Node, namer: Namer, top_level: bool) -> Any:
+        value = reduce(getattr, node.target.split("."), module)
+        if isinstance(value, fx.GraphModule):
+            return self._convert(value, top_level=False)
+        if not (isinstance(value, torch.Tensor) and top_level):
+            return to_data(value)
+        name = namer.fresh("constant")
+        self._inputs[name] = _Input(None, value)
+        return Ref(name)
+
+    def _node(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
+        reference = self._definitions.reference if self._definitions else None
+        target = f".{node.target}" if node.op == "call_method" else target_of(node.target, reference)
+        example = compat.graphs.example_value(node)
+        if target == _CHECKPOINT:
+            if (context_fn := compat.graphs.checkpoint_context_fn(node)) and self._definitions:
+                kwargs = {**kwargs, "context_fn": Code(self._definitions.spell(context_fn))}
+            target = "torch.utils.checkpoint.checkpoint"
+        elif target == _FLEX_ATTENTION:
+            args = flex_arguments(*args)
+        elif target == _TRITON_KERNEL and self._definitions:
+            target, args, kwargs = launch(kwargs, self._definitions.decorated)
+        elif "triton_kernel_wrapper" in target:
+            raise Unsupported("a user-defined Triton kernel is not supported in an ATen graph")
+        elif compat.operators.is_collective(target):
+            raise Collective(f"the collective {Node('', target).op} is not supported")
+        elif target in IN_PLACE and not isinstance(compat.graphs.example_value(node.args[0]), torch.Tensor):
+            target = "operator." + {"iand": "and_", "ior": "or_"}.get(op := target.removeprefix("operator."), op[1:])
+        return normalised(Node(node.name, target, args, kwargs, _location(node), _dynamic_dims(example)))
+
+
+def flex_arguments(*args: Any) -> tuple[Any, ...]:
+    """Dynamo reads the op only in the form without the captured tensors, so the functions capture them again."""
+    query, key, value, score_mod, (*blocks, mask_mod), scale, options, score_captures, mask_captures = args
+
+    def capturing(function: Graph, captures: Any) -> Any:
+        return Build(_WITH_LAST_ARGUMENTS, (function, *captures)) if captures else function
+
+    return (
+        query,
+        key,
+        value,
+        capturing(score_mod, score_captures),
+        (*blocks, capturing(mask_mod, mask_captures)),
+        scale,
+        options,
+    )
+
+
+def _dynamic_dims(example: Any) -> tuple[int, ...]:
+    if not isinstance(example, torch.Tensor) or example.is_nested:
+        return ()
+    return tuple(dim for dim, size in enumerate(example.shape) if compat.fakes.symbol_of(size) is not None)
+
+
+def _location(node: fx.Node) -> Location | None:
+    frames = Location.all_in(node.meta.get("stack_trace") or "")
+    own = [
+        at for at in frames if not at.file.startswith(compat.TORCH_FOLDER) and not at.file.startswith(PACKAGE_FOLDER)
+    ]
+    return own[-1] if own else None

@@ -1,0 +1,1 @@
+"""The worker's part of a sweep: operators and their samples."""

@@ -1,0 +1,1 @@
+"""The part of reading a printed graph that needs torch."""

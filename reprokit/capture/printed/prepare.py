@@ -1,0 +1,56 @@
+"""The worker's part of reading a graph: all that needs torch to decide."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from reprokit.capture.global_state import GlobalState
+from reprokit.capture.printed import config
+from reprokit.capture.printed.layers import Layers
+from reprokit.capture.printed.operators import vet
+from reprokit.capture.printed.retrace import traceable, with_current_names
+from reprokit.capture.printed.saved import SavedValues
+from reprokit.capture.site import CompileSite, import_modules
+from reprokit.capture.source.project import Project
+from reprokit.core.case import Case, Statement
+from reprokit.core.errors import CannotTest
+from reprokit.read import strings
+from reprokit.read.listing import Listing, PrepareListing
+from reprokit.worker import channel, compat
+
+_INDUCTOR = "torch._inductor.config."
+_MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+@PrepareListing.handler
+def prepare(job: PrepareListing) -> tuple[Listing, Case]:
+    setup, listing = job.setup, job.listing
+    channel.retire()
+    options, stated, project, global_state = setup.options, listing.stated, Project(), GlobalState()
+    import_modules(options.imports, setup.cwd)
+    listing.graph = strings.with_plain_messages(with_current_names(listing))
+    vet(listing)
+    strings.refuse_callable_inputs(listing)
+    Layers(listing).inline()
+    if not options.trust:
+        strings.refuse_unsafe_strings(listing)
+    listing.graph, helpers = traceable(listing, options.trust)
+    SavedValues(listing, setup.store, options.trust).load()
+
+    backend = stated.backend or "inductor"
+    if not options.backend and compat.dynamo.find_backend(backend) is None:
+        raise CannotTest(
+            f"{listing.file} names the backend {backend}, which is not registered here. "
+            "Choose another with --backend, or register it with --import MODULE."
+        )
+    site = CompileSite(setup, project, global_state, backend, {"dynamic": stated.dynamic, "exports": stated.exports})
+    if backend == "inductor" and not site.overridden:
+        patches = config.usable({f"{_INDUCTOR}{key}": value for key, value in stated.options.items()}, listing.notes)
+        site.options = {key.removeprefix(_INDUCTOR): value for key, value in patches.items()}
+        site.mode = stated.mode if stated.mode in _MODES and not patches else None
+    case = site.case(listing.graph, [], site.definitions(), site.dynamic)
+    settings = [config.as_statement(*entry) for entry in config.usable(stated.config, listing.notes).items()]
+    case = replace(case, setup=(*case.setup, *helpers, *(Statement(text, "config") for text in settings)))
+    return listing, case.with_settings(
+        grad_mode=stated.grad_mode, autocast=stated.autocast, outside_fake_mode=stated.outside_fake_mode
+    )

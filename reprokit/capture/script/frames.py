@@ -1,0 +1,109 @@
+"""Source-level cases: each function of the user's that a call enters, with the arguments that it got."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import copy
+import inspect
+import sys
+import sysconfig
+import types
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from reprokit.capture.source.definitions import Definitions, free_names, renamed
+from reprokit.capture.source.objects import Objects
+from reprokit.capture.source.project import Scope, find_function
+from reprokit.core.case import Call, Source
+from reprokit.core.environment import PACKAGE_FOLDER
+from reprokit.core.errors import Unsupported
+from reprokit.core.graph import Location, Namer
+from reprokit.core.store import Store
+from reprokit.worker import compat
+from reprokit.worker.observe import tensors_in
+from reprokit.worker.snapshot import Snapshots
+
+_NOT_THE_USERS = (compat.TORCH_FOLDER, PACKAGE_FOLDER, "<")
+_NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_PER_FUNCTION, _IN_ALL = 2, 60
+
+
+@contextlib.contextmanager
+def each_frame(visit: Callable[[types.FrameType], None]) -> Iterator[None]:
+    visits: Counter[types.CodeType] = Counter()
+
+    def profile(frame: types.FrameType, event: str, _: Any) -> None:
+        code = frame.f_code
+        if event == "call" and _is_users(code) and visits[code] < _PER_FUNCTION and visits.total() < _IN_ALL:
+            visits[code] += 1
+            with contextlib.suppress(Unsupported, SyntaxError, RecursionError):
+                visit(frame)
+
+    sys.setprofile(profile)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def _is_users(code: types.CodeType) -> bool:
+    file = code.co_filename
+    standard = file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
+    dunder = code.co_name.startswith("__") and code.co_name != "__call__"
+    comprehension = code.co_name.startswith("<") and code.co_name != "<lambda>"
+    return not (standard or dunder or comprehension or file.startswith(_NOT_THE_USERS) or code.co_flags & _NOT_PLAIN)
+
+
+def frame_as_source(frame: types.FrameType, definitions: Definitions, store: Store) -> tuple[Source, Call]:
+    """The function's own statements become the body of `forward`."""
+    function = find_function(frame.f_code)
+    body: list[ast.stmt]
+    if isinstance(function, ast.Lambda):
+        body = [ast.copy_location(ast.Return(function.body), function)]
+    else:
+        body = function.body[bool(ast.get_docstring(function)) :]
+    body = [statement for statement in copy.deepcopy(body) if not isinstance(statement, ast.Nonlocal)] or [ast.Pass()]
+    scope, values = Scope.of_frame(frame), dict(frame.f_locals)
+    values.pop("__class__", None)
+    text = "\n".join(f"    {line}" for line in ast.unparse(ast.Module(body, [])).splitlines())
+    names = free_names(f"def function({', '.join(values)}):\n{text}")
+    # Global tensors and modules become arguments, so that every run gets its own.
+    values.update({name: scope.values[name] for name in names if _holds_state(scope.values.get(name))})
+    aliases = definitions.require(ast.Module(body, []), [name for name in names if name not in values], scope)
+    read = {node.id for statement in body for node in ast.walk(statement) if isinstance(node, ast.Name)}
+    values = {name: value for name, value in values.items() if name in read}
+    aliases["self"] = Namer(read).fresh("module")
+    body = renamed(ast.Module(body, []), aliases).body
+    statements = (node for statement in body for node in ast.walk(statement) if isinstance(node, ast.stmt))
+    origins = tuple(
+        Location(scope.file, getattr(node, "lineno", scope.line), ast.unparse(node).partition("\n")[0])
+        for node in statements
+        if not isinstance(node, ast.Pass | ast.Try)
+    )
+    source = Source(tuple(aliases.get(name, name) for name in values), ast.unparse(ast.Module(body, [])), origins)
+    return source, _record(list(values.values()), definitions, store)
+
+
+def call_as_source(
+    callee: Any, args: Any, kwargs: dict[str, Any], definitions: Definitions, store: Store
+) -> tuple[Source, Call]:
+    """The whole compiled call, as one statement."""
+    names = [f"x{index}" for index in range(len(args))]
+    body = f"return model({', '.join(names + ['**kwargs'] * bool(kwargs))})"
+    source = Source(("model", *names, *["kwargs"] * bool(kwargs)), body)
+    return source, _record([callee, *args, *[kwargs] * bool(kwargs)], definitions, store)
+
+
+def _holds_state(value: Any) -> bool:
+    return isinstance(value, torch.nn.Module) or (not callable(value) and bool(tensors_in("", value)))
+
+
+def _record(values: list[Any], definitions: Definitions, store: Store) -> Call:
+    snapshots = Snapshots(store)
+    snapshots.expect(tensors_in("", values).values())
+    return tuple(Objects(definitions, lambda tensor: replace(snapshots.take(tensor), leaf=True)).data(values))

@@ -1,0 +1,156 @@
+"""One use of torch.compile in a script: its settings, and the code that its cases must carry."""
+
+from __future__ import annotations
+
+import ast
+import importlib
+import sys
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from reprokit.capture.global_state import GlobalState, with_current_modes
+from reprokit.capture.source.definitions import Definitions
+from reprokit.capture.source.project import Project, Scope, parse
+from reprokit.capture.source.registrations import carry_registrations, import_packages, import_registering_modules
+from reprokit.core.case import Call, Case, Settings, Source
+from reprokit.core.environment import case_env
+from reprokit.core.errors import CannotTest, Unsupported
+from reprokit.core.events import Note
+from reprokit.core.graph import Code, Graph
+from reprokit.core.jobs import CaptureSetup
+from reprokit.core.options import OWN_PREDICATE
+from reprokit.core.outcome import EAGER, ladder, stage_of_backend
+from reprokit.worker import channel, compat
+
+
+def chosen_function(spec: str, cwd: Path, option: str) -> Any:
+    """What an option names as module:function, or file.py:function."""
+    module, _, function = spec.rpartition(":")
+    sys.path.append(str((cwd / module).parent if module.endswith(".py") else cwd))
+    try:
+        return getattr(importlib.import_module(_module_name(module)), function)
+    except Exception as error:
+        raise CannotTest(f"{option} {spec} cannot be loaded ({error}). Give it as module:function.") from None
+
+
+def import_modules(specs: tuple[str, ...], cwd: Path) -> None:
+    """What --import names: modules, or files."""
+    for spec in specs:
+        sys.path.append(str((cwd / spec).parent if spec.endswith(".py") else cwd))
+        try:
+            importlib.import_module(_module_name(spec))
+        except (Exception, SystemExit) as error:
+            raise CannotTest(f"--import {spec} fails ({type(error).__name__}: {error}). Check the name.") from None
+
+
+def _module_name(spec: str) -> str:
+    return Path(spec).stem if spec.endswith(".py") else spec
+
+
+class CompileSite:
+    def __init__(
+        self,
+        setup: CaptureSetup,
+        project: Project,
+        global_state: GlobalState,
+        backend: Any,
+        options: dict[str, Any],
+        predicate: Any = None,
+    ) -> None:
+        self.setup, self.project, self.global_state = setup, project, global_state
+        self.scopes = project.live_scopes()
+        self.backend, self.mode, self.options = compat.dynamo.unwrap_backend(backend)
+        self.overridden = setup.options.backend is not None and setup.options.backend != self.backend
+        if setup.options.backend and self.overridden:
+            spec = setup.options.backend
+            self.backend = chosen_function(spec, setup.cwd, "--backend") if ":" in spec else spec
+            self.mode, self.options = None, {}
+        self.exports = options.get("exports") if not self.overridden else None  # the stage, for torch.export
+        self.strict = bool(options.get("strict"))
+        self.predicate = predicate
+        if setup.options.predicate not in (None, OWN_PREDICATE) and not predicate:
+            self.predicate = chosen_function(str(setup.options.predicate), setup.cwd, "--predicate")
+        self.fullgraph = bool(options.get("nopython"))
+        self.dynamic = options.get("dynamic") if setup.options.dynamic is None else setup.options.dynamic
+
+    @cached_property
+    def stage(self) -> str:
+        if self.exports:
+            return str(self.exports)
+        if isinstance(self.backend, str):
+            if compat.dynamo.find_backend(self.backend) is None:
+                raise CannotTest(
+                    f"no backend is registered as {self.backend!r}. Check the name, or use module:function."
+                )
+            return stage_of_backend(self.backend)
+        name = getattr(self.backend, "__name__", type(self.backend).__name__)
+        if compat.dynamo.find_backend(name) is self.backend:
+            self.backend = name
+            return stage_of_backend(name)
+        return f"{name}_backend" if name in (EAGER, *ladder("inductor")) else name
+
+    def definitions(self) -> Definitions:
+        definitions = Definitions(self.project, self.project.live_scopes() or self.scopes)
+        carry_registrations(definitions)
+        definitions.scopes = [*self.scopes, *definitions.scopes]
+        return definitions
+
+    def case(self, program: Graph | Source, calls: list[Call], definitions: Definitions, dynamic: bool | None) -> Case:
+        """Under the modes and config that hold right now."""
+        settings = Settings(
+            backend=self.stage,
+            backend_code=None if isinstance(self.backend, str) else self._backend_code(definitions),
+            predicate_code=self._predicate_code(definitions),
+            strict_export=self.strict,
+            outside_fake_mode=bool(self.setup.repro and self.setup.repro.outside_fake_mode),
+            mode=self.mode,
+            options={key: _option(definitions, value) for key, value in self.options.items()},
+            fullgraph=self.fullgraph,
+            dynamic=dynamic,
+            seed=self.setup.options.seed,
+            env=case_env(),
+        )
+        config = self.global_state.changes(definitions.spell, lambda text: channel.emit(Note(text)))
+        for name in map(_module_name, self.setup.options.imports):
+            if not self.project.is_local(name):
+                definitions.add(f"import {name}", "import")
+        graph = program if isinstance(program, Graph) else None
+        if import_registering_modules(definitions, graph, self.backend) or graph is None:
+            import_packages(definitions)
+        case = Case(program, (), with_current_modes(settings), (*definitions.statements, *config))
+        return case.with_calls(calls)
+
+    def _predicate_code(self, definitions: Definitions) -> str | None:
+        if self.predicate:
+            return definitions.spell(self.predicate)
+        if not (self.setup.repro and self.setup.options.predicate):
+            return None
+        scope = Scope.of_module(sys.modules["__main__"])
+        expression = ast.parse(self.setup.repro.predicate, mode="eval").body
+        if isinstance(assigned := scope.binding(self.setup.repro.predicate), ast.Assign):
+            expression = assigned.value
+        return f"({definitions.source(expression, scope)})"
+
+    def _backend_code(self, definitions: Definitions) -> str:
+        try:
+            return definitions.spell(self.backend)
+        except Unsupported:
+            # An object that was made on the spot, as in backend=aot_autograd(fw_compiler=f).
+            for scope in self.scopes[:1]:
+                if expression := _backend_argument(scope):
+                    return definitions.source(expression, scope)
+            raise
+
+
+def _option(definitions: Definitions, value: Any) -> Any:
+    return value if type(value) in (bool, int, float, str) else Code(definitions.spell(value))
+
+
+def _backend_argument(scope: Scope) -> ast.expr | None:
+    for node in ast.walk(parse(scope.file)):
+        if isinstance(node, ast.Call) and node.lineno <= scope.line <= (node.end_lineno or 0):
+            given = [keyword.value for keyword in node.keywords if keyword.arg == "backend"]
+            if given or (ast.unparse(node.func).endswith("optimize") and node.args):
+                return (given or node.args)[0]
+    return None

@@ -1,0 +1,1 @@
+"""Carry the user's own source into a case."""

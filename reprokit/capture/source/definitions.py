@@ -1,0 +1,288 @@
+"""Carry the user's source into a repro, with all that it refers to."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import copy
+import inspect
+import re
+import symtable
+import sys
+import textwrap
+import types
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from reprokit.capture.callables import torch_path
+from reprokit.capture.source.objects import Objects, is_record
+from reprokit.capture.source.project import (
+    Function,
+    Project,
+    Scope,
+    closure_of,
+    find_class,
+    find_function,
+    names_bound_by,
+)
+from reprokit.core.case import Statement
+from reprokit.core.errors import Unsupported
+from reprokit.core.graph import Namer
+from reprokit.core.header import PREDICATE_NAME
+from reprokit.core.render.expressions import Expressions
+from reprokit.worker import compat
+
+# What a repro defines itself. The user's names step aside for these.
+_TAKEN = frozenset(
+    {"torch", "Repro", "run", "make_args", "rebuild", "DATA", "under_test", "compiled", "expected", "actual"}
+    | {"call", "error", "watchdog", "attempt", "status", "give_up", "fact", "exported", "as_graph", "guards", "result"}
+    | {PREDICATE_NAME}
+)
+_COMPILE_DECORATOR = re.compile(r"\b(compile|optimize)\b")
+_LOADED_WITH_TORCH = re.compile(r"torch\.(nn.*|_C.*|ops.*|[a-z]\w*|\w+\.config)")
+
+
+def free_names(source: str) -> list[str]:
+    """The module-level names that this code uses."""
+
+    def collect(table: symtable.SymbolTable) -> list[str]:
+        symbols = table.get_symbols()
+        own = [s.get_name() for s in symbols if s.is_global() and (s.is_referenced() or table.get_type() != "module")]
+        return own + [name for child in table.get_children() for name in collect(child)]
+
+    return list(dict.fromkeys(collect(symtable.symtable(source, "definition", "exec"))))
+
+
+def renamed(tree: Any, names: Mapping[str, str]) -> Any:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name):
+            node.id = names.get(node.id, node.id)
+        elif isinstance(node, ast.Global):
+            node.names = [names.get(name, name) for name in node.names]
+        elif isinstance(node, ast.arg):
+            node.arg = names.get(node.arg, node.arg)
+    if isinstance(tree, Function | ast.ClassDef):
+        tree.name = names.get(tree.name, tree.name)
+    return tree
+
+
+def _standalone(node: Any) -> Any:
+    """A copy without docstrings and compile decorators, fit to stand at the top of a module."""
+    node = copy.deepcopy(node)
+    for function in (inner for inner in ast.walk(node) if isinstance(inner, Function)):
+        function.decorator_list = [d for d in function.decorator_list if not _COMPILE_DECORATOR.search(ast.unparse(d))]
+        function.body = function.body[bool(ast.get_docstring(function)) :] or [ast.Pass()]
+    if isinstance(node, Function):
+        node.body = [ast.Global(line.names) if isinstance(line, ast.Nonlocal) else line for line in node.body]
+    return node
+
+
+class Definitions:
+    def __init__(self, project: Project, scopes: list[Scope]) -> None:
+        self.project, self.scopes = project, scopes
+        self.statements: list[Statement] = []
+        # All scopes flow into one module, so a name that means two things gets a second spelling.
+        self._aliases: dict[Hashable, str] = {("torch", id(torch)): "torch"}
+        self._bound: set[str] = {"torch"}
+        self._carried: set[int] = set()
+        self._open_closures: set[int] = set()
+
+    def attempt(self, action: Callable[[], Any]) -> Any:
+        """Do all of it or, if it is not supported, none."""
+        before = {name: copy.copy(value) for name, value in vars(self).items() if name != "project"}
+        try:
+            return action()
+        except (Unsupported, SyntaxError):
+            vars(self).update(before)
+            return None
+
+    def add(self, text: str, role: str = "definition") -> None:
+        if Statement(text, role) not in self.statements:
+            self.statements.append(Statement(text, role))
+
+    def spell(self, value: Any) -> str:
+        """An expression for a live value."""
+        return Expressions().value(Objects(self).data(value))
+
+    def alias(self, name: str, scope: Scope) -> str:
+        key = (name, id(scope.values[name]) if name in scope.values else scope.file)
+        if key not in self._aliases:
+            self._aliases[key] = Namer([*_TAKEN, *self._aliases.values()]).fresh(name)
+        return self._aliases[key]
+
+    def carry(self, statement: ast.stmt, scope: Scope) -> None:
+        """Add a statement of the user's, after all that it needs."""
+        if id(statement) not in self._carried:
+            self._carried.add(id(statement))
+            own = {name: self.alias(name, scope) for name in names_bound_by(statement)}
+            self._bound.update(own.values())
+            self.add(self.source(statement, scope, own))
+
+    def source(self, node: Any, scope: Scope, own: Mapping[str, str] | None = None) -> str:
+        """The code as it stands in a repro. What it refers to is added."""
+        node = _standalone(node)
+        return ast.unparse(renamed(node, {**self.require(node, free_names(ast.unparse(node)), scope), **(own or {})}))
+
+    def require(self, tree: ast.AST, names: list[str], scope: Scope) -> dict[str, str]:
+        """Bind the names that this code uses, and return their spellings."""
+        wanted = [n for n in names if not n.startswith("__") and (n in scope.values or not hasattr(builtins, n))]
+        aliases = {name: self.bind(name, scope) for name in wanted}
+        paths = {ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        for root, *path in sorted(text.split(".") for text in paths if re.fullmatch(r"[\w.]+", text)):
+            if root in aliases:
+                self._reach_into(aliases[root], scope.values.get(root), path)
+        return aliases
+
+    def _reach_into(self, root: str, owner: Any, path: list[str]) -> None:
+        """Make an attribute of a module available."""
+        for name in path[:-1]:
+            owner = getattr(owner, name, None) if isinstance(owner, types.ModuleType) else None
+        if not isinstance(owner, types.ModuleType):
+            return
+        value, dotted = getattr(owner, path[-1], None), ".".join([root, *path])
+        is_submodule = isinstance(value, types.ModuleType) and value.__name__ == f"{owner.__name__}.{path[-1]}"
+        if self.project.is_local(owner.__name__):
+            member = "types.SimpleNamespace()" if is_submodule else self.bind(path[-1], Scope.of_module(owner))
+            self.add(f"{dotted} = {member}")
+        elif is_submodule and not _LOADED_WITH_TORCH.fullmatch(name := f"{owner.__name__}.{path[-1]}"):
+            self.add(f"import {name}", "import")  # a submodule is only there if something imports it
+
+    def bind(self, name: str, scope: Scope) -> str:
+        """Make the name mean in the repro what it means here, and return its spelling."""
+        alias = self.alias(name, scope)
+        if alias in self._bound:
+            return alias
+        self._bound.add(alias)
+        statement, value = scope.binding(name), scope.values.get(name)
+        home = sys.modules.get(scope.values.get("__name__", ""))
+        if isinstance(value, types.ModuleType):
+            self._bind_module(alias, value)
+        elif name not in scope.values:  # a local of a function that has returned
+            if statement is None:
+                raise Unsupported(f"the name {name} cannot be resolved")
+            self.carry(statement, scope)
+        elif origin := _imported_from(name, statement, scope):
+            self._bind_member(alias, *origin)
+        elif home and not self.project.is_local(home.__name__) and vars(home).get(name, ...) is value:
+            self._bind_member(alias, home, name)
+        elif isinstance(statement, Function | ast.ClassDef):
+            self.carry(statement, _with_closure(scope, value))
+        else:
+            self._bind_value(alias, value, statement, scope)
+        return alias
+
+    def _bind_module(self, alias: str, module: types.ModuleType) -> None:
+        if self.project.is_local(module.__name__):
+            self.add("import types", "import")
+            self.add(f"{alias} = types.SimpleNamespace()")
+        else:
+            self.add(f"import {module.__name__}" + f" as {alias}" * (alias != module.__name__), "import")
+
+    def _bind_member(self, alias: str, module: types.ModuleType, name: str) -> None:
+        if not self.project.is_local(module.__name__):
+            self.add(f"from {module.__name__} import {name}" + f" as {alias}" * (alias != name), "import")
+            return
+        self._bound.discard(alias)  # under one name, the two are the same binding
+        if (original := self.bind(name, Scope.of_module(module))) != alias:
+            self._bound.add(alias)
+            self.add(f"{alias} = {original}")
+
+    def _bind_value(self, alias: str, value: Any, statement: ast.stmt | None, scope: Scope) -> None:
+        """Plain data goes as it is now. Other objects are made the way the user made them."""
+        objects = Objects(self, plain_only=statement is not None and not is_record(value))
+        text = self.attempt(lambda: Expressions().value(objects.data(value)))
+        if text not in (None, alias):
+            self.add(f"{alias} = {text}")
+        elif statement is not None and (text is None or not isinstance(value, types.FunctionType | type)):
+            self.carry(statement, scope)
+        elif text is None:
+            raise Unsupported(f"{alias}, a {type(value).__name__}, cannot be copied into a repro")
+
+    def variable_holding(self, value: Any) -> str | None:
+        """For callable objects, such as custom ops and backends, which only their own statement can make."""
+        for scope in [*self.scopes, *map(Scope.of_module, self.project.modules())]:
+            for name, held in list(scope.values.items()):
+                if held is value and scope.binding(name):
+                    return self.bind(name, scope)
+        return None
+
+    def reference(self, value: Any) -> str:
+        """An expression for a function or a class."""
+        path = torch_path(value)
+        if path and (
+            not path.startswith("torch.") or path.count(".") < 3 or path.startswith(("torch.ops.", "torch.nn.f"))
+        ):
+            return f"torch.Tensor{path}" if path.startswith(".") else path
+        if getattr(torch.nn, name := getattr(value, "__name__", ""), None) is value:
+            return f"torch.nn.{name}"
+        module = sys.modules.get(getattr(value, "__module__", None) or "")
+        local = module is not None and self.project.is_local(module.__name__)
+        if module and vars(module).get(name) is value:
+            if local:
+                return self.bind(name, Scope.of_module(module))
+            self.add(f"import {module.__name__}", "import")
+            return f"{module.__name__}.{name}"
+        if module and local and isinstance(value, type):
+            return self._carry_nested(*find_class(value, module), value)
+        if module and local and isinstance(function := inspect.unwrap(value), types.FunctionType):
+            node, scope = find_function(function.__code__), Scope.of_function(function)
+            return self.attempt(lambda: self._closure(function, node, scope)) or self._carry_nested(node, scope, value)
+        if text := self.variable_holding(value):
+            return text
+        raise Unsupported(f"{name or type(value).__name__} cannot be imported or copied into a repro")
+
+    def decorated(self, function: types.FunctionType) -> str:
+        """The name of what its decorators make of this function, such as a Triton kernel."""
+        if "<locals>" not in function.__qualname__ and (module := sys.modules.get(function.__module__)):
+            return self.bind(function.__name__, Scope.of_module(module))
+        return self._carry_nested(find_function(function.__code__), Scope.of_function(function), function)
+
+    def _carry_nested(self, node: Any, scope: Scope, value: Any) -> str:
+        """Something that was defined inside a function moves to the top, and the variables around it too."""
+        if isinstance(node, ast.Lambda):
+            return f"({self.source(node, scope)})"
+        scope = _with_closure(replace(scope, values=ChainMap({node.name: value}, scope.values)), value)  # type: ignore[arg-type]
+        self.carry(node, scope)
+        return self.alias(node.name, scope)
+
+    def _closure(self, function: types.FunctionType, node: Function | ast.Lambda, scope: Scope) -> str:
+        """A function that closes over variables comes from a factory, since one definition can give several."""
+        cells = {name: value for name, value in closure_of(function).items() if value is not function}
+        if not cells or id(function) in self._open_closures:
+            raise Unsupported("it needs no factory, or cannot have one")
+        self._open_closures.add(id(function))
+        arguments = ", ".join(f"{name}={self.spell(value)}" for name, value in cells.items())
+        self._open_closures.discard(id(function))
+        outside = replace(scope, values=function.__globals__)
+        if isinstance(node, ast.Lambda):
+            factory = ast.parse(f"lambda {', '.join(cells)}: {ast.unparse(node)}", mode="eval").body
+            return f"({self.source(factory, outside)})({arguments})"
+        name = self.alias(f"make_{node.name}", replace(scope, values={}))
+        inner = textwrap.indent(f"{ast.unparse(node)}\nreturn {node.name}", "    ")
+        self.add(self.source(ast.parse(f"def {name}({', '.join(cells)}):\n{inner}").body[0], outside))
+        return f"{name}({arguments})"
+
+
+def _imported_from(name: str, statement: ast.stmt | None, scope: Scope) -> tuple[types.ModuleType, str] | None:
+    if not isinstance(statement, ast.ImportFrom):
+        return None
+    package = scope.values.get("__package__") or ""
+    parent = package.rsplit(".", statement.level - 1)[0] if statement.level else ""
+    module = sys.modules.get(".".join(filter(None, [parent, statement.module])))
+    original = next(alias.name for alias in statement.names if (alias.asname or alias.name) == name)
+    return (module, original) if module and getattr(module, original, None) is scope.values[name] else None
+
+
+def _with_closure(scope: Scope, value: Any) -> Scope:
+    members = (
+        [getattr(member, "__func__", member) for member in vars(value).values()] if isinstance(value, type) else []
+    )
+    functions = [
+        f for f in (inspect.unwrap(compat.dynamo.uncompiled(value)), *members) if isinstance(f, types.FunctionType)
+    ]
+    closures = [closure_of(function) for function in functions if function.__code__.co_filename == scope.file]
+    return replace(scope, values=ChainMap(*closures, scope.values))  # type: ignore[arg-type]

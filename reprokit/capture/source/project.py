@@ -1,0 +1,223 @@
+"""The user's own source: which modules a repro must carry, and where a name in them is bound."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dis
+import inspect
+import linecache
+import os
+import re
+import sys
+import types
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from reprokit.core.errors import Unsupported
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+@cache
+def parse(file: str) -> ast.Module:
+    try:
+        return ast.parse(Path(file).read_bytes() if os.path.isfile(file) or not is_cell(file) else _cell_source(file))
+    except (OSError, SyntaxError):
+        raise Unsupported(f"the source of {file} cannot be read") from None
+
+
+def is_cell(file: str) -> bool:
+    """A notebook's cells have names, and their source is in linecache."""
+    return bool(re.search(r"^<ipython-input-|ipykernel_\d+|^<python-input-", file)) and file in linecache.cache
+
+
+def _cell_source(file: str) -> str:
+    return re.sub(r"(?m)^(\s*)[%!].*", r"\1pass", "".join(linecache.getlines(file)))
+
+
+def cells() -> list[str]:
+    """In the order in which they ran."""
+    return [file for file in list(linecache.cache) if is_cell(file)]
+
+
+def first_line(node: Any) -> int:
+    return min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
+
+
+def find_function(code: types.CodeType) -> Function | ast.Lambda:
+    nodes = (node for node in ast.walk(parse(code.co_filename)) if isinstance(node, Function | ast.Lambda))
+    found = [
+        n for n in nodes if getattr(n, "name", "<lambda>") == code.co_name and first_line(n) == code.co_firstlineno
+    ]
+    if len(found) > 1:  # several lambdas on a line
+        found = [node for node in found if _compiles_to(node, code)]
+    if not found:
+        raise Unsupported(f"the source of {code.co_name} cannot be found")
+    return found[0]
+
+
+def _compiles_to(node: Function | ast.Lambda, code: types.CodeType) -> bool:
+    def traits(code: types.CodeType) -> Any:
+        constants = [traits(value) if isinstance(value, types.CodeType) else repr(value) for value in code.co_consts]
+        # A method call on an imported module compiles differently in its own file, so only operators are compared.
+        operators = [
+            step.opname + step.argrepr
+            for step in dis.get_instructions(code)
+            if re.match("BINARY|UNARY|COMPARE", step.opname)
+        ]
+        return code.co_varnames, code.co_names, constants, operators
+
+    inner: Any = compile(f"lambda {', '.join(code.co_freevars)}: {ast.unparse(node)}", "", "eval")
+    for _ in range(2):
+        inner = [value for value in inner.co_consts if isinstance(value, types.CodeType)][-1]
+    return bool(traits(inner) == traits(code))
+
+
+def find_class(cls: type, module: types.ModuleType) -> tuple[ast.ClassDef, Scope]:
+    for file in [module.__file__] if getattr(module, "__file__", None) else cells()[::-1]:
+        for node in ast.walk(parse(str(file))):
+            if isinstance(node, ast.ClassDef) and node.name == cls.__name__:
+                return node, Scope(str(file), first_line(node), vars(module))
+    raise Unsupported(f"the source of {cls.__name__} cannot be found")
+
+
+def statements_of(block: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """The statements of one scope, taken out of any if, with and try around them."""
+    for statement in block:
+        if isinstance(statement, (ast.If, ast.With, ast.Try)):
+            for field in ("body", "orelse", "finalbody"):
+                yield from statements_of(getattr(statement, field, []))
+        else:
+            yield statement
+
+
+def names_bound_by(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, Function | ast.ClassDef):
+        return {statement.name}
+    if isinstance(statement, ast.Import | ast.ImportFrom):
+        return {(alias.asname or alias.name).partition(".")[0] for alias in statement.names}
+    if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
+        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+        nodes = (node for target in targets for node in ast.walk(target))
+        return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    return set()
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A place in the user's source, with the live values of the names that are visible there."""
+
+    file: str
+    line: int  # 0 for the module itself
+    values: Mapping[str, Any]
+
+    @classmethod
+    def of_frame(cls, frame: types.FrameType) -> Scope:
+        return cls(frame.f_code.co_filename, frame.f_lineno, ChainMap(dict(frame.f_locals), frame.f_globals))
+
+    @classmethod
+    def of_module(cls, module: types.ModuleType) -> Scope:
+        return cls(getattr(module, "__file__", None) or "".join(cells()[-1:]), 0, vars(module))
+
+    @classmethod
+    def of_function(cls, function: types.FunctionType) -> Scope:
+        code = function.__code__
+        return cls(code.co_filename, code.co_firstlineno, ChainMap(closure_of(function), function.__globals__))
+
+    def blocks(self) -> list[list[ast.stmt]]:
+        """The bodies of the functions around this place, innermost first, and then the module's."""
+        tree = parse(self.file)
+        around = [n for n in ast.walk(tree) if isinstance(n, Function) and n.lineno < self.line <= (n.end_lineno or 0)]
+        return [function.body for function in sorted(around, key=lambda function: -function.lineno)] + [_top(self.file)]
+
+    def binding(self, name: str) -> ast.stmt | None:
+        for block in self.blocks():
+            if found := [statement for statement in statements_of(block) if name in names_bound_by(statement)]:
+                return found[-1]
+        return None
+
+
+def _top(file: str) -> list[ast.stmt]:
+    """A notebook's cells are one module. Those that do not parse never ran."""
+    if not is_cell(file):
+        return parse(file).body
+    body: list[ast.stmt] = []
+    for cell in cells():
+        with contextlib.suppress(Unsupported):
+            body += parse(cell).body
+    return body
+
+
+def closure_of(function: types.FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            values[name] = cell.cell_contents
+        except ValueError:  # not yet assigned
+            continue
+    return values
+
+
+class Project:
+    """A module is local if it cannot be imported from an empty folder. Local code travels in the repro."""
+
+    def __init__(self, installed_path: list[str] | None = None) -> None:
+        """Without `installed_path`, none of the user's code may have run yet."""
+        self._installed_path = installed_path or list(sys.path)
+        known = (*sys.stdlib_module_names, "torch", "reprokit")
+        self._preloaded = {n for n in sys.modules if not installed_path or n.partition(".")[0] in known} - {"__main__"}
+        self._installed: dict[str, bool] = {}
+
+    def is_local(self, module_name: str | None) -> bool:
+        if (
+            not module_name
+            or module_name in self._preloaded
+            or not getattr(sys.modules.get(module_name), "__spec__", True)
+        ):
+            return module_name == "__main__" or (module_name not in self._preloaded and _has_source(module_name))
+        top = module_name.partition(".")[0]
+        if top not in self._installed:
+            self._installed[top] = top in self._preloaded or top not in sys.modules or self._found_without_script(top)
+        return not self._installed[top]
+
+    def _found_without_script(self, top: str) -> bool:
+        current, sys.path = sys.path, self._installed_path
+        try:
+            specs = (finder.find_spec(top, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, specs), None)
+        except ImportError:
+            spec = None
+        finally:
+            sys.path = current
+        return spec is not None and spec.origin == getattr(sys.modules[top].__spec__, "origin", None)
+
+    def modules(self) -> list[types.ModuleType]:
+        """The local modules, the script last."""
+        names = [name for name in list(sys.modules) if name != "__main__" and name not in self._preloaded]
+        found = [sys.modules[name] for name in [*names, "__main__"] if _has_source(name) and self.is_local(name)]
+        return list(dict.fromkeys(found))
+
+    def live_scopes(self) -> list[Scope]:
+        """The local frames that are running now, innermost first."""
+        scopes, frame = [], inspect.currentframe()
+        while frame:
+            if self.is_local(frame.f_globals.get("__name__")) and is_readable(frame.f_code.co_filename):
+                scopes.append(Scope.of_frame(frame))
+            frame = frame.f_back
+        return scopes
+
+
+def is_readable(file: str) -> bool:
+    return os.path.isfile(file) or is_cell(file)
+
+
+def _has_source(module_name: str | None) -> bool:
+    if module_name == "__main__" and cells():
+        return True
+    file = getattr(sys.modules.get(module_name or ""), "__dict__", {}).get("__file__")
+    return isinstance(file, str) and os.path.isfile(file) and not file.endswith((".so", ".pyd", ".pyc"))

@@ -1,0 +1,31 @@
+"""The entry point of a worker. It stands above every handler, so that it can import them."""
+
+from __future__ import annotations
+
+import gc
+import os
+
+from reprokit.core.jobs import Preload
+from reprokit.core.versions import require_torch
+from reprokit.worker import processes  # noqa: F401
+from reprokit.worker.main import main
+
+
+@Preload.handler
+def preload(job: Preload) -> bool:
+    gc.disable()  # collecting during a long import only costs time
+    require_torch()
+    import torch
+
+    from reprokit.capture import handlers  # noqa: F401
+    from reprokit.worker import compat
+
+    compat.config.load_compiler()
+    compat.inductor.build_kernels_atomically()
+    compat.inductor.share_instruction_set_checks(os.environ["TMPDIR"])
+    gc.freeze()  # so that forked workers share these pages
+    gc.enable()
+    return bool(torch.cuda.is_available())
+
+
+__all__ = ["main"]

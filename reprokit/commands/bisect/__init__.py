@@ -1,0 +1,1 @@
+"""Find the commit, the torch version or the compiler pass that broke it."""

@@ -1,0 +1,38 @@
+"""`reprokit bisect passes` on a target."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+from reprokit.commands.bisect.external import private_caches
+from reprokit.commands.bisect.history import reporting
+from reprokit.commands.bisect.pass_search import PassSearch
+from reprokit.commands.bisect.result import BisectReport
+from reprokit.commands.check import client_for, report_of
+from reprokit.core.errors import CannotTest
+from reprokit.core.options import Options
+from reprokit.core.progress import Progress
+from reprokit.diagnose.script import HUNTING_PATIENCE, diagnose
+from reprokit.pool.pool import Pool
+from reprokit.read.target import Target
+
+
+def bisect_passes(target: Target, options: Options, progress: Progress) -> BisectReport:
+    with tempfile.TemporaryDirectory(prefix="reprokit-") as folder, Pool(private_caches(Path(folder))) as pool:
+        return bisect_passes_in(pool, target, options, progress)
+
+
+def bisect_passes_in(pool: Pool, target: Target, options: Options, progress: Progress) -> BisectReport:
+    report = BisectReport("step at fault")
+    with reporting(report), tempfile.TemporaryDirectory(dir=pool.scratch) as folder:
+        client = client_for(pool, target, options, Path(folder))
+        diagnosis = diagnose(client, target, progress, every_stage=False, patience=HUNTING_PATIENCE)
+        table, error = diagnosis.table, report_of(client, diagnosis).error
+        if error or (table.verdict and not table.case):
+            raise CannotTest(error or "the failure shows only in the whole script, whose passes cannot be searched.")
+        if table.case and table.verdict:
+            PassSearch(client, table, table.case, report, progress).run()
+        else:
+            report.same_ends = "it does not fail with every pass on."
+    return report

@@ -1,0 +1,106 @@
+"""`reprokit check`: classify a target."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from reprokit.core.classification import Diagnosis
+from reprokit.core.error_table import ErrorTable
+from reprokit.core.errors import CannotTest
+from reprokit.core.options import OWN_PREDICATE, Options
+from reprokit.core.outcome import NAN, PREDICATE, Across, Divergence, Kind, same_failure
+from reprokit.core.progress import Progress
+from reprokit.core.report import SCHEMA, Report
+from reprokit.diagnose import dump
+from reprokit.diagnose.error_growth import errors_along_graph
+from reprokit.diagnose.forward_or_backward import find_graph_at_fault
+from reprokit.diagnose.script import CHECKING_PATIENCE, diagnose
+from reprokit.pool.client import Client
+from reprokit.pool.pool import Pool
+from reprokit.read.target import Target
+
+
+@dataclass(frozen=True)
+class Extras:
+    expect: Path | None = None
+    explain: bool = False
+    dump_graphs: Path | None = None
+
+
+def check(pool: Pool, target: Target, options: Options, progress: Progress, extras: Extras = Extras()) -> Report:
+    start, expect = time.monotonic(), extras.expect
+    expected = expected_verdict(expect) if expect else None
+    if extras.dump_graphs:
+        dump.check_folder(extras.dump_graphs)
+    with tempfile.TemporaryDirectory(dir=pool.scratch) as folder:
+        client = client_for(pool, target, options, Path(folder))
+        diagnosis = diagnose(client, target, progress, every_stage=True, patience=CHECKING_PATIENCE)
+        report = report_of(client, diagnosis)
+        report.graph_at_fault = find_graph_at_fault(client, diagnosis.table)
+        if extras.explain and report.verdict:
+            progress.step("measuring the error along the graph")
+            errors = errors_along_graph(client, diagnosis.table)
+            report.errors = errors if isinstance(errors, ErrorTable) else None
+            report.notes += [errors] if isinstance(errors, str) else filter(None, [errors.note])
+        if extras.dump_graphs and report.compared:
+            progress.step(f"saving each stage's graphs in {extras.dump_graphs}")
+            dump.dump_graphs(client, diagnosis.cases, extras.dump_graphs)
+            report.notes.append(f"what each stage made of {len(diagnosis.cases)} graph(s) is in {extras.dump_graphs}")
+    if expected and not (report.verdict or report.error):
+        report.error = diagnosis.incomplete  # the expected failure may lie in what did not run
+    if expected and (verdict := report.verdict) and not same_failure(verdict, expected, Across.COMPILERS):
+        wanted = f"{expected.label} {expected.exception}".strip()
+        report.error = f"it fails in another way than {expect} says: {verdict.label} {verdict.exception}, not {wanted}."
+    report.seconds = time.monotonic() - start
+    return report
+
+
+def client_for(pool: Pool, target: Target, options: Options, folder: Path) -> Client:
+    """A repro is tested in the way that it was made for, unless the user says otherwise."""
+    if repro := target.repro:
+        repeat = options.repeat or (repro.attempts if repro.attempts > 1 else None)
+        dynamic = True if options.dynamic is None and repro.dynamic_fakes else options.dynamic
+        fallback_kernels = options.fallback_kernels and repro.fallback_kernels
+        options = replace(options, repeat=repeat, dynamic=dynamic, fallback_kernels=fallback_kernels)
+        if not (options.fake or options.stages or options.judge):
+            predicate = OWN_PREDICATE if repro.stage == PREDICATE else None
+            options = replace(options, nan=repro.stage == NAN, predicate=predicate)
+    return Client.set_up(pool, folder, options)
+
+
+def report_of(client: Client, diagnosis: Diagnosis) -> Report:
+    others = [divergence for table in diagnosis.other_findings for divergence in table.findings]
+    report = Report(
+        diagnosis.table,
+        diagnosis.where,
+        diagnosis.calls,
+        diagnosis.graphs,
+        others,
+        list(diagnosis.notes),
+        client.machine,
+    )
+    if report.findings and not report.verdict:
+        first = report.findings[0]
+        report.error = f"it diverges, but not as --match says: {first}"
+    return report
+
+
+def expected_verdict(path: Path) -> Divergence:
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["schema"] > SCHEMA:
+            raise CannotTest(f"{path} was written by a newer reprokit (schema {stored['schema']}). Upgrade reprokit.")
+        verdict = stored["verdict"]
+        if verdict is None:
+            raise CannotTest(f"{path} holds no verdict to expect. Pass the report of a run that diverged.")
+        return Divergence(verdict["stage"], Kind(verdict["kind"]), "", exception=verdict.get("exception") or "")
+    except OSError as error:
+        raise CannotTest(f"--expect {path} cannot be read: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError):
+        raise CannotTest(
+            f"{path} is not a reprokit report. Pass the report.json of a run, or the output of --json."
+        ) from None

@@ -1,0 +1,153 @@
+"""`reprokit check` for CI: several targets, a JUnit file, and a summary in Markdown."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from reprokit.commands.running import reported
+from reprokit.core.errors import CannotTest
+from reprokit.core.header import REPRO_MARK
+from reprokit.core.progress import Progress
+from reprokit.core.render import repro as render
+from reprokit.core.render.text import one_line
+from reprokit.core.report import SCHEMA, Report
+from reprokit.core.store import write_atomically
+from reprokit.read.documents import read_file
+
+_IS_A_TARGET = re.compile(
+    r"torch\.compile\b|(?<!\bre)\.compile\(|\.optimize\(|torch\.export\.export\("
+    r"|^def get_inputs|^(model, *)?(inputs|args) *=",
+    re.M,
+)
+_NOT_IN_XML = re.compile("[^\t\n\r -\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+_BESIDE_A_REPRO = ("test_repro.py", "unverified_repro.py", "conftest.py", "setup.py")
+
+
+def targets_in(spec: str) -> list[str]:
+    """The scripts and repros of a folder. One that PyTorch wrote, or that has none, is a single target."""
+    if not Path(spec).is_dir():
+        return [spec]
+    scripts, generated = [], []
+    for parent, folders, files in os.walk(spec):
+        is_dump = Path(parent).name == "torch_compile_debug" or any(name.startswith("fx_graph_") for name in files)
+        folders[:] = [] if is_dump else [name for name in folders if not _is_foreign(Path(parent, name))]
+        generated += [parent] * is_dump
+        for path in (Path(parent, name) for name in files if name.endswith(".py") and name not in _BESIDE_A_REPRO):
+            document = None if is_dump else read_file(path, str(path))
+            if document and document.is_generated:
+                generated.append(str(path))
+            elif document and (REPRO_MARK in document.source or _IS_A_TARGET.search(document.code or document.source)):
+                scripts.append(str(path))
+    return sorted(scripts + generated) if scripts else [spec]
+
+
+def _is_foreign(folder: Path) -> bool:
+    is_environment = (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
+    return is_environment or folder.name.startswith((".", "torchinductor_")) or folder.name == "site-packages"
+
+
+@dataclass
+class Reports:
+    by_target: dict[str, Report] = field(default_factory=dict)
+    error: str | None = None
+    interrupted: bool = False
+
+    @property
+    def diverging(self) -> list[str]:
+        return [name for name, report in self.by_target.items() if report.verdict and not report.error]
+
+    @property
+    def untested(self) -> list[str]:
+        return [name for name, report in self.by_target.items() if report.error]
+
+    def as_json(self) -> dict[str, Any]:
+        targets = [{"target": name, **report.as_json()} for name, report in self.by_target.items()]
+        first = next((target for target in targets if target["target"] in self.diverging), None)
+        return {
+            "schema": SCHEMA,
+            "verdict": first and first["verdict"],
+            "stages": first["stages"] if first else [],
+            "findings": [{"target": each["target"], **finding} for each in targets for finding in each["findings"]],
+            "targets": targets,
+            "error": self.error,
+        }
+
+    def show(self) -> None:
+        for name, report in self.by_target.items():
+            print(f"== {one_line(name)}", flush=True)
+            report.show()
+            print(f"Not tested: {one_line(report.error, 2000)}\n" if report.error else "", flush=True)
+        healthy = len(self.by_target) - len(self.diverging) - len(self.untested)
+        print(f"{len(self.diverging)} diverge, {len(self.untested)} cannot be tested, {healthy} show no divergence")
+
+
+def check_junit_path(path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise CannotTest(f"--junit {path} cannot be written: {error.strerror}.") from None
+    if path.is_dir() or path.suffix == ".py" or not os.access(path.parent, os.W_OK):
+        raise CannotTest(f"--junit {path} is no place for an XML file. Name another.")
+
+
+def write_junit(path: Path, reports: Reports) -> None:
+    def clean(text: str) -> str:
+        return _NOT_IN_XML.sub("?", text)
+
+    skipped = [name for name, report in reports.by_target.items() if not (report.error or report.compared)]
+    counts = {"tests": reports.by_target, "failures": reports.diverging, "errors": reports.untested, "skipped": skipped}
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(
+        root, "testsuite", {key: str(len(names)) for key, names in counts.items()}, name="reprokit"
+    )
+    for name, report in reports.by_target.items():
+        case = ElementTree.SubElement(
+            suite, "testcase", classname="reprokit", name=clean(name), time=f"{report.seconds:.1f}"
+        )
+        if report.error:
+            ElementTree.SubElement(case, "error", message=clean(report.error))
+        elif report.verdict:
+            failure = ElementTree.SubElement(
+                case, "failure", type=clean(report.verdict.label), message=clean(report.verdict.message)
+            )
+            failure.text = clean(f"{report}\n\n{report.verdict.detail}".strip())
+        elif name in skipped:
+            ElementTree.SubElement(case, "skipped", message="nothing real was compared")
+        if report.notes:
+            ElementTree.SubElement(case, "system-out").text = clean("\n".join(report.notes))
+    write_atomically(path, ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
+
+
+def append_summary(reports: Reports) -> None:
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        with open(path, "a", encoding="utf-8", errors="backslashreplace") as summary:
+            summary.write(render.fill("summary.md", reports=reports))
+
+
+def check_targets(
+    specs: tuple[str, ...], check: Callable[[str], Report], junit: Path | None, progress: Progress
+) -> Report | Reports:
+    """Check each target, and write the files for CI. A single target gives its own report."""
+    if junit:
+        check_junit_path(junit)
+    names = list(dict.fromkeys(name for spec in specs for name in targets_in(spec)))
+    reports = Reports()
+    for number, name in enumerate(names, 1):
+        if len(names) > 1:
+            progress.step(f"target {number} of {len(names)}: {name}")
+        reports.by_target[name] = reported(partial(check, name))
+    if junit:
+        write_junit(junit, reports)
+    try:
+        append_summary(reports)
+    except OSError as error:
+        print(f"reprokit: $GITHUB_STEP_SUMMARY cannot be written: {error.strerror}", file=sys.stderr)
+    return reports.by_target[names[0]] if names == [specs[0]] else reports

@@ -1,0 +1,95 @@
+"""What every command does around its work: progress, logging, signals, errors and printing the report."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from reprokit.commands import api
+from reprokit.core import terminal
+from reprokit.core.errors import FULL_DISK, CannotTest, Unreadable, is_full_disk
+from reprokit.core.progress import Progress
+from reprokit.core.report import SCHEMA, Report
+from reprokit.pool.pool import Pool
+from reprokit.read.overview import overview
+from reprokit.read.target import read_target
+
+_log = logging.getLogger(__name__)
+
+
+def run_and_print(work: Callable[[Progress], Any], as_json: bool, blank: Any = Report) -> Any:
+    """Run a command's work, and print and return its report. `blank` makes an empty report of the same class."""
+    for stream in (sys.stdout, sys.stderr):
+        getattr(stream, "reconfigure", dict)(errors="backslashreplace")
+    try:
+        with terminal.TerminalProgress() as progress:
+            _interrupt_on_signals(api.current_pool())
+            report = reported(lambda: work(progress), blank)
+    except KeyboardInterrupt as interrupt:
+        report = interrupt.args[0] if isinstance(interrupt, api.Interrupted) else blank(interrupted=True)
+        written = getattr(report, "reduction", None)
+        report.error = "interrupted" + "; the best repro so far is written, and --resume goes on" * bool(written)
+    finally:
+        api.close_workers()
+    if as_json:
+        click.echo(json.dumps(report.as_json(), indent=2))
+    else:
+        report.show()
+    if report.error:
+        click.echo(f"reprokit: {terminal.one_line(report.error, 2000)}", err=True)
+    return report
+
+
+def reported(work: Callable[[], Any], blank: Any = Report) -> Any:
+    """Any failure of the run itself, as a report with an error."""
+    try:
+        return work()
+    except Unreadable as error:
+        return blank(error=f"{error} If it is valid Python that you have read and is safe, --trust runs it instead.")
+    except CannotTest as error:
+        return error.report or blank(error=str(error))
+    except Exception as error:
+        if is_full_disk(str(error)):
+            return blank(error=FULL_DISK)
+        if isinstance(error, OSError):
+            return blank(error=f"{error.strerror or error}{f': {error.filename}' * bool(error.filename)}")
+        if os.environ.get("REPROKIT_DEBUG") or _log.isEnabledFor(logging.INFO):
+            traceback.print_exc()
+        reason = str(error).strip().rpartition("\n")[2]
+        return blank(error=f"reprokit itself failed ({type(error).__name__}: {reason}). -v shows where.")
+
+
+def list_graphs(target: str, trust: bool) -> _Overview:
+    return _Overview(overview(read_target(target, (), trust)))
+
+
+class _Overview:
+    error, interrupted = None, False
+
+    def __init__(self, rows: list[dict[str, Any]]) -> None:
+        self.rows = rows
+
+    def as_json(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, "listed": self.rows}
+
+    def show(self) -> None:
+        terminal.show_graphs(self.rows)
+
+
+def _interrupt_on_signals(pool: Pool) -> None:
+    def interrupt(*_: object) -> None:
+        if not (pool.interrupted or pool.closed):  # a second one must not cut the cleaning up short
+            pool.interrupted = True
+            raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number == signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, interrupt)

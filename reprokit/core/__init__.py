@@ -1,0 +1,1 @@
+"""Plain data that every process shares. Nothing here imports torch."""

@@ -1,0 +1,53 @@
+"""Cases and outcomes to and from JSON. Unlike pickle, reading builds only the classes listed here."""
+
+from __future__ import annotations
+
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from reprokit.core.case import Case, Settings, Source, Statement
+from reprokit.core.graph import Build, Code, Device, Graph, Location, Node, Ref
+from reprokit.core.outcome import Divergence, FakeRun, Outcome, Probe
+from reprokit.core.tensors import Filled, Literal, Random, Recorded, Tensor
+
+_CLASSES: dict[str, Any] = {
+    cls.__name__: cls
+    for cls in (
+        *(Case, Settings, Source, Statement, Build, Code, Device, Graph, Location, Node, Ref),
+        *(Divergence, Outcome, Probe, Filled, Literal, Random, Recorded, Tensor),
+    )
+}
+
+
+def encode(value: Any) -> Any:
+    if is_dataclass(value):
+        return {type(value).__name__: {field.name: encode(getattr(value, field.name)) for field in fields(value)}}
+    if isinstance(value, FakeRun):
+        return {"FakeRun": value.name}
+    if isinstance(value, tuple):
+        return [encode(item) for item in value]
+    if isinstance(value, list):
+        return {"list": encode(tuple(value))}
+    if isinstance(value, dict):
+        return {"dict": encode(tuple(value.items()))}
+    if isinstance(value, slice):
+        return {"slice": encode((value.start, value.stop, value.step))}
+    if isinstance(value, complex):
+        return {"complex": [value.real, value.imag]}
+    return value
+
+
+def decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(decode, value))
+    if not isinstance(value, dict):
+        return value
+    ((tag, content),) = value.items()
+    if tag in _CLASSES:
+        return _CLASSES[tag](**{name: decode(item) for name, item in content.items()})
+    if tag == "FakeRun":
+        return FakeRun[content]
+    items = decode(content)
+    if tag in ("slice", "complex"):
+        return slice(*items) if tag == "slice" else complex(*items)
+    return {"list": list, "dict": dict}[tag](items)

@@ -1,0 +1,47 @@
+"""All that a caller can see of one call. Every key is a Python expression over `args` and `outputs`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from reprokit.core.outcome import Kind
+
+
+@dataclass
+class Observation:
+    form: dict[str, Any] = field(default_factory=dict)  # structure, shapes, dtypes and devices of the outputs
+    scalars: dict[str, Any] = field(default_factory=dict)
+    input_form: dict[str, Any] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)  # each tensor's first fellow in the same storage
+    layout: dict[str, Any] = field(default_factory=dict)
+    # Tensors, or their recorded form where the observation has left its process.
+    outputs: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, Any] = field(default_factory=dict)
+    gradients: dict[str, Any] = field(default_factory=dict)
+    rng_before: str = ""
+    rng_after: str = ""
+
+    @property
+    def uses_rng(self) -> bool:
+        return self.rng_before != self.rng_after
+
+    def tensor(self, kind: Kind, path: str) -> Any:
+        return self.tensors_by_kind()[kind].get(path)
+
+    def tensors_by_kind(self) -> dict[Kind, dict[str, Any]]:
+        return {Kind.VALUES: self.outputs, Kind.MUTATION: self.inputs, Kind.GRADIENTS: self.gradients}
+
+
+@dataclass(frozen=True)
+class ValueInfo:
+    """What an input or a node of a graph holds in an eager run."""
+
+    recordable: bool
+    mutates: bool = False
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    holds_tensors: bool = True
+    is_view: bool = False  # of one of its operands
+    device: str = "cpu"
+    requires_grad: bool = False

@@ -1,0 +1,1 @@
+"""Cases as Python source, and foreign text as inert comments and Markdown."""

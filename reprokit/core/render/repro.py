@@ -1,0 +1,263 @@
+"""Cases as text. A query and the shipped repro are rendered from the same templates."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import jinja2
+
+from reprokit.core.case import Case, Source
+from reprokit.core.graph import Code, Ref, names_in
+from reprokit.core.header import PREDICATE_NAME, ReproHeader
+from reprokit.core.outcome import (
+    AOTI,
+    DYNAMO,
+    EAGER,
+    EXPORTING,
+    FAKE,
+    INDUCTOR,
+    JUDGING,
+    Divergence,
+    FakeRun,
+    Probe,
+    is_compiling,
+    ladder,
+)
+from reprokit.core.render.expressions import Expressions, quote
+from reprokit.core.render.forward import spell_forward
+from reprokit.core.render.inputs import data_name, spell_call
+from reprokit.core.render.runnable import Runnable
+from reprokit.core.render.text import code_block, comment, inline_code, public, table_cell
+from reprokit.core.tensors import Recorded
+
+ALIGN_RNG = "torch._inductor.config.fallback_random = True"
+
+_NO_GRAPH_CACHES = (("TORCHINDUCTOR_FX_GRAPH_CACHE", "0"), ("TORCHINDUCTOR_AUTOGRAD_CACHE", "0"))
+_STANDARD_MODULES = (
+    "faulthandler",
+    "math",
+    "operator",
+    "os",
+    "pathlib",
+    "re",
+    "subprocess",
+    "sys",
+    "tempfile",
+    "threading",
+)
+_TORCH_IMPORTS = {
+    "rand_strided(": "from torch._dynamo.testing import rand_strided",
+    "FakeTensorMode(": "from torch._subclasses import FakeTensorMode",
+    "SchemaCheckMode(": "from torch._subclasses.schema_check_mode import SchemaCheckMode",
+    "ShapeEnv(": "from torch.fx.experimental.symbolic_shapes import ShapeEnv",
+    "aoti_compile_and_package(": "import torch._inductor",
+    "triton.language.": "import triton.language",
+    "tree_map(": "from torch.utils._pytree import tree_map",
+    "tree_leaves(": "from torch.utils._pytree import tree_leaves",
+    "tree_map_only(": "from torch.utils._pytree import tree_map_only",
+}
+# `import torch` does not load these.
+_LAZY_MODULES = ("torch._inductor.config", "torch._functorch.config", "torch.utils.checkpoint", "torch.nn.attention")
+MODULES_WITH_OPS = {
+    "torch._inductor.inductor_prims": r"torch\.ops\.prims\.(inductor_|_low_memory|fma|prepare_softmax|_unsafe_index)",
+    "torch.ao.quantization.fx._decomposed": r"torch\.ops\.quantized_decomposed\.",
+}
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("reprokit"),
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters.update(
+        quote=quote,
+        comment=comment,
+        public=public,
+        cell=table_cell,
+        inline_code=inline_code,
+        code_block=code_block,
+    )
+    return environment
+
+
+def fill(template: str, **values: Any) -> str:
+    return _templates().get_template(f"{template}.j2").render(**values)
+
+
+def runnable(case: Case, stage: str = EAGER) -> Runnable:
+    case = as_run_by(case, stage)
+    body, settings = _program(case, None, stage), case.settings
+    setup = "\n".join(["import torch", *_imports_for("\n".join(_setup(case))), *_setup(case)]) if case.setup else ""
+    return Runnable(
+        setup,
+        "\n".join(["import torch", *_imports_for(body), body]),
+        len(case.calls),
+        len(case.distinct_calls) > 1,
+        case.uses_cuda,
+        settings.env,
+        case.program.ops,
+        settings.dynamic is True,
+        settings.outside_fake_mode,
+        isinstance(case.program, Source),
+    )
+
+
+def as_run_by(case: Case, stage: str) -> Case:
+    """An exported program is made for one call's sizes, and AOTInductor is for inference only."""
+    if stage in EXPORTING:
+        case = replace(case, calls=case.calls[:1])
+    if stage == AOTI:
+        case = case.map_tensors(lambda _, tensor: replace(tensor, requires_grad=False, parameter=False, leaf=True))
+        case = case.with_settings(backward=False, no_gradient=(), grad_mode="no_grad")
+    return case
+
+
+def compile_call(case: Case, stage: str) -> str:
+    settings = case.settings
+    if stage in EXPORTING:
+        return "exported"
+    if stage in JUDGING:
+        return settings.predicate_code or ""
+    kwargs: dict[str, Any] = {}
+    if stage == settings.backend and settings.backend_code:
+        kwargs["backend"] = Code(settings.backend_code)
+    elif stage != "inductor":
+        kwargs["backend"] = "eager" if stage == DYNAMO else stage
+    if stage == settings.backend:
+        kwargs.update({key: value for key, value in (("mode", settings.mode), ("options", settings.options)) if value})
+    if settings.fullgraph:
+        kwargs["fullgraph"] = True
+    if settings.dynamic is not None:
+        kwargs["dynamic"] = settings.dynamic
+    return Expressions().call("torch.compile", (Code("Repro()"),), kwargs)
+
+
+def uses_inductor(case: Case, stage: str) -> bool:
+    """A user's backend may wrap it."""
+    return stage in (INDUCTOR, AOTI) or (stage not in ladder(INDUCTOR) and "inductor" in str(case.setup))
+
+
+def data_names(case: Case) -> list[str]:
+    """What the repro reads from inputs.pt."""
+    return sorted({data_name(tensor) for _, tensor in case.all_tensors() if isinstance(tensor.data, Recorded)})
+
+
+def repro(
+    case: Case,
+    failure: Divergence,
+    header: list[str],
+    *,
+    watchdog: float = 60,
+    attempts: int = 1,
+    eager_raises: bool = False,
+) -> str:
+    """The standalone script. It starts itself up to `attempts` times, for a failure that shows only sometimes."""
+    case, compiles = as_run_by(case, failure.stage), is_compiling(failure.stage)
+    if failure.stage == FAKE and failure.phase == "forward":
+        case = case.with_settings(backward=False, no_gradient=())
+    calls = failure.call + 1
+    last = f", {failure.call}" if len(case.distinct_calls) > 1 else ""
+    check = fill(
+        "check.py",
+        failure=failure,
+        subject="compiled" if compiles else "under_test" if failure.stage == FAKE else "Repro()",
+        compile_call=compile_call(case, failure.stage) if compiles else None,
+        predicate=case.settings.predicate_code,
+        predicate_name=PREDICATE_NAME,
+        align_rng=ALIGN_RNG if failure.aligned_rng else None,
+        earlier_calls=calls - 1 if compiles else 0,
+        earlier=", call" if last else "",
+        last=last,
+        cuda=case.uses_cuda,
+        watchdog=round(watchdog),
+        attempts=attempts,
+        eager_raises=eager_raises,
+    )
+    program = _program(case, None if failure.stage == FAKE else failure.probe, failure.stage)
+    # Torch's graph caches do not know of carried code: they would hide its effect, or keep it for other programs.
+    carries_code = any(statement.role != "config" for statement in case.setup)
+    env = (*case.settings.env, *_NO_GRAPH_CACHES * (carries_code and uses_inductor(case, failure.stage)))
+    definitions = _setup(case, without="import")
+    imports = _imports_for("\n".join([*definitions, program, check, "sys.", "os." * bool(env)]))
+    imports += ["import pathlib"] * bool(data_names(case))
+    standard = sorted({line for line in imports if "torch" not in line and "triton" not in line})
+    stated = ReproHeader(
+        failure.stage,
+        failure.kind,
+        failure.exception,
+        attempts,
+        dynamic_fakes=FakeRun.SYMBOLIC in failure.fake_run,
+        fallback_kernels=FakeRun.NO_FALLBACK not in failure.fake_run,
+        outside_fake_mode=FakeRun.OUTSIDE in failure.fake_run,
+    )
+    wanted = [statement.text for statement in case.setup if statement.role == "import"]
+    return fill(
+        "repro.py",
+        mark=stated.line(),
+        header=header,
+        env=env,
+        standard_imports=standard,
+        imports=[line for line in dict.fromkeys(["import torch", *imports, *wanted]) if line not in standard],
+        definitions=definitions,
+        has_data=bool(data_names(case)),
+        program=program,
+        check=check,
+    )
+
+
+def _setup(case: Case, without: str | None = None) -> list[str]:
+    ordered = sorted(case.setup, key=lambda statement: statement.role != "import")
+    return [statement.text for statement in ordered if statement.role != without]
+
+
+def _imports_for(text: str) -> list[str]:
+    lines = [f"import {name}" for name in _STANDARD_MODULES if re.search(rf"(?<![\w.]){name}\.", text)]
+    lines += [f"import {name}" for name in _LAZY_MODULES if f"{name}." in text]
+    lines += [f"import {name}" for name, ops in MODULES_WITH_OPS.items() if re.search(ops, text)]
+    return lines + [line for use, line in _TORCH_IMPORTS.items() if use in text]
+
+
+def _program(case: Case, probe: Probe | None, stage: str) -> str:
+    forward, settings = spell_forward(case), case.settings
+    calls = [
+        (indices, spell_call(forward.function.parameters, case.calls[first]))
+        for first, indices in case.distinct_calls.items()
+    ]
+    contexts = [f"torch.{settings.grad_mode}()"] * (settings.grad_mode != "enable_grad")
+    contexts += [f"torch.autocast({quote(device)}, dtype=torch.{dtype})" for device, dtype in settings.autocast]
+    return fill(
+        "program.py",
+        forward=forward,
+        calls=calls,
+        seed=settings.seed,
+        contexts=contexts,
+        backward=_differentiated(case) if settings.backward else None,
+        second_backward=settings.second_backward,
+        rebuilds=any("rebuild(" in line for _, lines in calls for line in lines),
+        cuda=case.uses_cuda,
+        stage=stage,
+        dynamic=settings.dynamic,
+        strict=settings.strict_export,
+        aoti_options=f", inductor_configs={Expressions().value(settings.options)}" * bool(settings.options),
+        result=probe.expression if probe else "outputs",
+    )
+
+
+def _differentiated(case: Case) -> str:
+    """The outputs that the backward pass starts from."""
+    if isinstance(case.program, Source) or any(
+        name in case.graph.by_name and case.graph.by_name[name].holds_many for name in names_in(case.graph.outputs)
+    ):
+        return "tree_leaves(outputs)"
+    if not case.settings.no_gradient:
+        return "outputs"
+    skipped = [Ref(name) for name in case.settings.no_gradient]
+    return str([f"outputs[{i}]" for i, out in enumerate(case.graph.outputs) if out not in skipped]).replace("'", "")

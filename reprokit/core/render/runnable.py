@@ -1,0 +1,21 @@
+"""A case's text as a worker runs it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Runnable:
+    """The repro's text as a worker runs it: all but the comparison at its end."""
+
+    setup: str
+    body: str
+    calls: int
+    varies: bool  # whether `run` takes the number of the call
+    cuda: bool
+    env: tuple[tuple[str, str], ...]
+    ops: int
+    dynamic: bool
+    outside_fake_mode: bool
+    is_source: bool

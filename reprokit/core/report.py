@@ -1,0 +1,181 @@
+"""The result of a command, and its JSON form."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from difflib import SequenceMatcher
+from pathlib import Path
+from typing import Any
+
+import reprokit
+from reprokit.core.case import Case, Source
+from reprokit.core.classification import Classification, GraphAtFault
+from reprokit.core.error_table import ErrorTable
+from reprokit.core.graph import Location
+from reprokit.core.machine import Machine
+from reprokit.core.outcome import EAGER, FAKE, Divergence, FakeRun, Outcome, is_compiling
+
+SCHEMA = 1
+
+
+@dataclass
+class Reduction:
+    before: dict[str, int]
+    after: dict[str, int]
+    queries: int
+    graph_queries: int  # until the last op was gone
+    repro: Path
+    text: str = field(repr=False)
+    timing: dict[str, float] = field(default_factory=dict)
+    verified: bool = False
+    complete: bool = False  # it reached a fixed point
+    needs: tuple[str, ...] = ()
+    irrelevant: tuple[str, ...] = ()
+    rate: tuple[int, int] | None = None  # (failures, runs), for a failure that shows only sometimes
+    has_recorded_values: bool = False
+    other_failures: list[Divergence] = field(default_factory=list)
+
+
+@dataclass(repr=False)
+class Report:
+    table: Classification | None = None
+    where: str | None = None
+    calls: int = 0
+    graphs: int = 0
+    other_findings: list[Divergence] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    machine: Machine | None = None
+    reduction: Reduction | None = None
+    culprit: str | None = None  # the compiler's step at fault
+    workaround: str | None = None
+    graph_at_fault: GraphAtFault | None = None
+    errors: ErrorTable | None = None
+    seconds: float = 0.0
+    error: str | None = None  # why the status is 125
+    interrupted: bool = False
+
+    @property
+    def verdict(self) -> Divergence | None:
+        return self.table.verdict if self.table else None
+
+    @property
+    def stages(self) -> tuple[Outcome, ...]:
+        return self.table.outcomes if self.table else ()
+
+    @property
+    def repro(self) -> Path | None:
+        return self.reduction.repro if self.reduction else None
+
+    @property
+    def compared(self) -> bool:
+        """False where fake tensors were only propagated."""
+        return any(outcome.stage == EAGER and outcome.status != "skipped" for outcome in self.stages)
+
+    def show(self) -> None:
+        from reprokit.core import terminal
+
+        terminal.show(self)
+
+    def __repr__(self) -> str:
+        """As the terminal shows it, for notebooks and assertions."""
+        from reprokit.core import terminal
+
+        return terminal.as_text(self)
+
+    @property
+    def findings(self) -> list[Divergence]:
+        found = [*(self.table.findings if self.table else ()), *self.other_findings]
+        return list({divergence.signature: divergence for divergence in reversed(found)}.values())[::-1]
+
+    @property
+    def likely_cause(self) -> Divergence | None:
+        """A fake mismatch that is still there in the minified case."""
+        if not (self.table and self.verdict and self.reduction) or not is_compiling(self.verdict.stage):
+            return None
+        return next((d for d in self.table.findings if d.stage == FAKE and FakeRun.OUTSIDE not in d.fake_run), None)
+
+    @property
+    def origins(self) -> list[tuple[str, Location]]:
+        """The user's lines: of the ops that remain, or of the one that a failure points at."""
+        case = self.table and self.table.case
+        if not case or not self.verdict:
+            return []
+        return (
+            _origins(case, None)
+            if self.reduction
+            else _origins(case, self.verdict.line) * (self.verdict.line is not None)
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        verdict, outcomes = self.verdict, self.table.outcomes if self.table else ()
+        result: dict[str, Any] = {
+            "schema": SCHEMA,
+            "verdict": verdict and {**finding_as_json(verdict), "where": self.where},
+            "stages": [
+                {"stage": o.stage, "status": o.status, "kind": o.divergence and o.divergence.kind, "message": o.message}
+                for o in outcomes
+            ],
+            "findings": list(map(finding_as_json, self.findings)),
+            "source": [{"op": op, **asdict(location)} for op, location in self.origins],
+            "graph_at_fault": self.graph_at_fault and self.graph_at_fault.at_fault,
+            "partitioners_differ": self.graph_at_fault and self.graph_at_fault.partitioners_differ,
+            "errors_along_graph": self.errors and {"of": self.errors.of, "ops": list(map(asdict, self.errors.rows))},
+            "notes": self.notes,
+            "calls": self.calls,
+            "graphs": self.graphs,
+            "error": self.error,
+            "reprokit": reprokit.__version__,
+            "machine": self.machine and self.machine.as_json(),
+            "seconds": round(self.seconds, 1),
+        }
+        if reduction := self.reduction:
+            result |= {
+                "before": reduction.before,
+                "after": reduction.after,
+                "queries": reduction.queries,
+                "graph_queries": reduction.graph_queries,
+                "timing": {name: round(seconds, 1) for name, seconds in reduction.timing.items()},
+                "culprit": self.culprit,
+                "workaround": self.workaround,
+                "verified": reduction.verified,
+                "complete": reduction.complete,
+                "repro": str(reduction.repro),
+                "needs": list(reduction.needs),
+                "does_not_matter": list(reduction.irrelevant),
+                "likely_cause": self.likely_cause and finding_as_json(self.likely_cause),
+                "flaky": reduction.rate and {"failures": reduction.rate[0], "runs": reduction.rate[1]},
+                "has_recorded_values": reduction.has_recorded_values,
+                "other_failures": list(map(finding_as_json, reduction.other_failures)),
+            }
+        return result
+
+
+def finding_as_json(divergence: Divergence) -> dict[str, Any]:
+    return {
+        "stage": divergence.stage,
+        "kind": divergence.kind,
+        "op": divergence.op,
+        "message": divergence.message,
+        "exception": divergence.exception or None,
+        "phase": divergence.phase,
+        "inputs": list(divergence.inputs),
+        "real": divergence.real,
+        "fake": divergence.fake,
+        "source": divergence.source and asdict(divergence.source),
+    }
+
+
+def _origins(case: Case, line: int | None) -> list[tuple[str, Location]]:
+    program = case.program
+    if isinstance(program, Source):
+        body = program.body if line is None else "".join(program.body.splitlines()[line : line + 1])
+        words = body.replace("return ", "")
+        left = [origin for origin in program.origins if origin.code in body or (words and words in origin.code)]
+        by_likeness = sorted(program.origins, key=lambda origin: -SequenceMatcher(None, origin.code, body).ratio())
+        return [("", origin) for origin in left or by_likeness[:1]]
+    nodes = list(program.all_nodes()) if line is None else program.nodes[line : line + 1]
+    by_location: dict[Location, list[str]] = {}
+    for node in nodes:
+        if node.location:
+            by_location.setdefault(node.location, []).append(node.op)
+    return [(", ".join(ops), location) for location, ops in by_location.items()]

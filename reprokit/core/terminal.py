@@ -1,0 +1,230 @@
+"""What the user sees. Foreign text is always wrapped in Text, so that rich reads no markup in it."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+import sys
+import time
+from functools import partial
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.syntax import Syntax
+from rich.table import Table
+from rich.text import Text
+
+from reprokit.core.error_table import ErrorTable
+from reprokit.core.outcome import Divergence, Outcome
+from reprokit.core.progress import Progress
+from reprokit.core.render.text import one_line
+from reprokit.core.report import Reduction, Report
+
+_STYLES = {"ok": "green", "diverged": "bold red", "unsupported": "yellow", "skipped": "dim"}
+_LONGEST_SHOWN_REPRO = 120
+_ROWS_AROUND = 16
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _size(size: dict[str, int]) -> str:
+    return f"{counted(size['ops'], 'op')}, {counted(size['inputs'], 'input')}, {counted(size['input_bytes'], 'byte')}"
+
+
+class TerminalProgress(Progress):
+    """One live line on a terminal, and a plain line for each change elsewhere. All of it goes to stderr."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, highlight=False)
+        self._start = time.monotonic()
+        self._text, self._last_size = "starting", ""
+        self._spinner = Spinner("dots")
+        self._live = None
+        if self._console.is_terminal:
+            self._live = Live(console=self._console, get_renderable=self._line, transient=True, redirect_stdout=False)
+
+    def __enter__(self) -> TerminalProgress:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def _line(self) -> Spinner:
+        self._spinner.update(text=Text(self._stamped(), no_wrap=True, overflow="ellipsis"))
+        return self._spinner
+
+    def _stamped(self) -> str:
+        return f"[{time.monotonic() - self._start:3.0f} s] {self._text}"
+
+    def step(self, text: str) -> None:
+        self._text = one_line(text, 2000)
+        if not self._live:
+            print(self._stamped(), file=sys.stderr, flush=True)
+
+    def reducing(self, size: dict[str, int], queries: int, current_pass: str) -> None:
+        self._text = f"{_size(size)} | {queries} queries | {current_pass}"
+        if _size(size) != self._last_size:
+            self._last_size = _size(size)
+            self.step(self._text)
+
+    def counting(self, done: int, total: int, text: str) -> None:
+        filled = 20 * done // total
+        self._text = one_line(f"[{'#' * filled}{'.' * (20 - filled)}] {done}/{total} | {text}")
+        if filled != 20 * (done - 1) // total:
+            self.step(self._text)
+
+    def announce(self, text: str) -> None:
+        self._console.print(Text(text), soft_wrap=True)
+
+    def target_output(self, line: str) -> None:
+        if self._live:
+            self._console.print(Text.from_ansi(line.rstrip("\n")), soft_wrap=True)
+        else:
+            sys.stderr.write(line)
+
+
+def as_text(report: Report) -> str:
+    text = io.StringIO()
+    show(report, Console(file=text, highlight=False, force_terminal=False, force_jupyter=False))
+    return (text.getvalue() + (report.error or "")).rstrip()
+
+
+def say_on(console: Console, label: str, text: str, style: str = "bold") -> None:
+    console.print(Text.assemble((label, style), " ", one_line(text, 2000)), soft_wrap=True)
+
+
+def show(report: Report, console: Console | None = None) -> None:
+    console = console or Console(highlight=False)
+    say = partial(say_on, console)
+    if report.table:
+        show_stages(console, report.table.outcomes)
+        console.print()
+    if verdict := report.verdict:
+        say("Verdict:", str(verdict), "bold red")
+        if report.where and (report.calls > 1 or not report.reduction):
+            say("Seen in:", f"{report.where}, {verdict.phase} pass")
+        if report.graph_at_fault and report.table and report.table.case and report.table.case.settings.backward:
+            say("At fault:", str(report.graph_at_fault))
+    elif report.table and not report.compared:
+        say("Verdict:", "none: fake tensors were propagated, and nothing real was compared", "bold yellow")
+    elif report.table and not report.findings:
+        say("Verdict:", f"no divergence in {report.graphs} graph(s) over {report.calls} call(s)", "bold green")
+    for label, text in (("Culprit:", report.culprit), ("Workaround:", report.workaround)):
+        if text:
+            say(label, text)
+    if cause := report.likely_cause:
+        say("Likely cause:", cause.message)
+    shown = [outcome.divergence for outcome in report.stages]
+    for finding in report.findings:
+        if finding.inputs and not (report.reduction and finding == verdict):
+            say("Finding:", str(finding))
+            show_details(console, finding)
+        elif finding not in shown and finding != verdict:
+            say("Also:", str(finding))
+    if report.errors:
+        _show_errors(console, report.errors)
+    for ops, location in report.origins[:12] if report.reduction or not (verdict and verdict.inputs) else ():
+        say("Source:", f"{_near(location.file)}:{location.line}: {location.code}" + f"  ({ops})" * bool(ops))
+    if reduction := report.reduction:
+        for label, text in _facts(reduction, report.seconds):
+            say(label, text)
+    for note in report.notes:
+        say("Note:", note, "yellow")
+    if reduction:
+        if reduction.text.count("\n") <= _LONGEST_SHOWN_REPRO and not report.error:
+            console.print()
+            if console.is_terminal:
+                console.print(Syntax(reduction.text.rstrip(), "python", theme="ansi_dark", word_wrap=True))
+            else:
+                console.out(reduction.text.rstrip())
+            console.print()
+        state = "verified with plain python" if reduction.verified else "not verified"
+        say(
+            "Wrote",
+            f"{_near(str(reduction.repro))} ({state})" + ", with issue.md and test_repro.py" * reduction.verified,
+        )
+
+
+def show_graphs(rows: list[dict[str, Any]]) -> None:
+    for row in rows:
+        size = row["error"] or f"{counted(row['ops'], 'op')}, {counted(row['inputs'], 'input')}"
+        size += f", symbols {' '.join(row['symbols'])}" * bool(row["symbols"])
+        place = row["file"] + f":{row['line']}" * bool(row["line"])
+        print(
+            f"{row['number']:>{len(str(len(rows)))}}",
+            *(one_line(part) for part in (place, row["title"], size) if part),
+            sep="  ",
+        )
+
+
+def show_stages(console: Console, outcomes: tuple[Outcome, ...]) -> None:
+    rows = [
+        (o.stage, o.divergence.kind if o.divergence else o.status, one_line(o.message or ""), _STYLES[o.status])
+        for o in outcomes
+    ]
+    if not console.is_terminal:
+        width = max(len(row[0]) for row in rows)
+        for stage, result, message, _ in rows:
+            console.out(f"{stage:{width}}  {result:13}  {message}".rstrip())
+        return
+    table = Table("Stage", "Result", "Detail", box=None, pad_edge=False)
+    table.columns[0].no_wrap = table.columns[1].no_wrap = True
+    for stage, result, message, style in rows:
+        table.add_row(Text(stage), Text(result, style), Text(message, overflow="fold"))
+    console.print(table)
+
+
+def show_details(console: Console, finding: Divergence) -> None:
+    at = finding.source
+    source = f"{_near(at.file)}:{at.line}: {at.code}" if at else None
+    backward = "in the backward pass" if finding.phase == "backward" else None
+    rows = [("inputs", "; ".join(finding.inputs)), ("real", finding.real), ("fake", finding.fake)]
+    for label, text in [*rows, ("from", ", ".join(filter(None, [source, backward])))]:
+        if text:
+            console.print(Text.assemble((f"  {label:7}", "dim"), one_line(text, 600)), soft_wrap=True)
+
+
+def _show_errors(console: Console, errors: ErrorTable) -> None:
+    block = "#" if console.options.ascii_only else "\u2588"
+
+    def cell(error: float) -> str:
+        """A step of the bar is a factor of ten, from 1e-9."""
+        steps = min(max(round(math.log10(error)) + 9, 0), 10) if error else 0
+        return f"{error:7.1e} {block * steps:10}"
+
+    first = errors.rows.index(errors.first) if errors.first else 0
+    start, end = max(first - _ROWS_AROUND, 0), first + _ROWS_AROUND // 2 + 1
+    width = max(len(row.op) for row in errors.rows[start:end])
+    console.print(Text(f"\nError of the {errors.of} against float64:", "bold"))
+    console.out(f"  {'op':{width}}  {'eager':18}  {errors.stage:18}  source")
+    for index, row in enumerate(errors.rows[start:end], start):
+        source = f"{_near(row.source.file)}:{row.source.line}" if row.source else ""
+        marker = "  <- first above rounding" * (index == first)
+        line = f"  {row.op:{width}}  {cell(row.eager_error)}  {cell(row.stage_error)}  {one_line(source)}{marker}"
+        console.print(Text(line, "red" if row.exceeds_rounding else ""), soft_wrap=True)
+    if hidden := len(errors.rows) - len(errors.rows[start:end]):
+        console.out(f"  {hidden} more ops are in the --json report")
+    console.print()
+
+
+def _facts(reduction: Reduction, seconds: float) -> list[tuple[str, str]]:
+    facts = [("Needs:", "; ".join(reduction.needs)), ("Does not matter:", ", ".join(reduction.irrelevant))]
+    facts += [("Flaky:", f"it fails in {reduction.rate[0]} of {reduction.rate[1]} runs")] if reduction.rate else []
+    facts += [("Met on the way:", str(other)) for other in reduction.other_failures[:3]]
+    if reduction.queries or reduction.before != reduction.after:
+        change = f"{_size(reduction.before)} -> {_size(reduction.after)}"
+        facts.append(("Size:", f"{change}, in {reduction.queries} queries and {seconds:.0f} s"))
+    return [(label, text) for label, text in facts if text]
+
+
+def _near(path: str) -> str:
+    relative = os.path.relpath(path)
+    return path if relative.startswith("..") else relative

@@ -1,0 +1,1 @@
+"""From recorded calls and printed graphs to findings, in the supervisor."""

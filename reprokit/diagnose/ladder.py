@@ -1,0 +1,106 @@
+"""Run a case down the ladder of stages, and say which is to blame."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from reprokit.core.case import Case
+from reprokit.core.classification import Classification
+from reprokit.core.errors import Cancelled, CannotTest
+from reprokit.core.jobs import PropagateFakes
+from reprokit.core.outcome import EAGER, EXPORTING, Kind, Outcome, uses_dynamo
+from reprokit.core.tensors import Filled
+from reprokit.pool.client import Client, Query, unrolling, usual_timeout
+
+_MAX_RETRIES = 20
+
+
+def untested(client: Client, case: Case | None, backend: str) -> Classification:
+    """A table in which no stage has run yet."""
+    stages = client.options.shown(backend)
+    if unknown := [stage for stage in client.options.stages if stage not in stages]:
+        known = dict.fromkeys((*stages, *EXPORTING))
+        raise CannotTest(f"there is no stage {unknown[0]}. This target has: {', '.join(known)}.")
+    return Classification(case, tuple(Outcome(stage, "skipped") for stage in stages), client.options.match)
+
+
+def classify(client: Client, case: Case, *, every_stage: bool = True, eager: Outcome | None = None) -> Classification:
+    """Without `every_stage`, stages after the verdict are skipped."""
+    table = untested(client, case, case.settings.backend)
+    eager = eager or client.run(case, EAGER)
+    table = table.with_outcome(eager)
+    if eager.divergence and eager.divergence.kind != Kind.ERROR:
+        return table  # nothing can be compared with a run that crashes or hangs
+    stages = [stage for stage in client.options.selected(case.settings.backend) if stage != EAGER]
+    decided, blamed = threading.Event(), threading.Event()
+    # Where a stage may take very long, it is not waited for once an earlier one has given the verdict.
+    patience = usual_timeout(case, eager) if unrolling(case) > 1 and not client.options.timeout else math.inf
+
+    def run(stage: str) -> Outcome:
+        deadline = time.monotonic() + patience
+
+        def unwanted() -> bool:
+            return decided.is_set() or (blamed.is_set() and time.monotonic() > deadline)
+
+        try:
+            for trial in range(client.options.repeat or 1):
+                outcome = client.run(case, stage, eager, Query(fresh=trial > 0, cancelled=unwanted))
+                if outcome.divergences:
+                    break
+        except Cancelled:
+            if client.cancelled():
+                raise
+            return Outcome(stage, "skipped", message=f"still compiling after {patience:g} s; --timeout waits longer")
+        return outcome
+
+    jobs = client.jobs_for(case)
+    with ThreadPoolExecutor(jobs) as threads:
+        try:
+            # The last stage takes the longest, so where there is room it starts first.
+            order = stages[-1:] + stages[:-1] if jobs > 1 else stages
+            running = {stage: threads.submit(run, stage) for stage in order}
+            for stage in stages:
+                table = table.with_outcome(running[stage].result())
+                if table.blames_compiler:
+                    blamed.set()
+                    if not every_stage:
+                        break
+        finally:
+            decided.set()
+    return table
+
+
+def propagated(client: Client, case: Case) -> Classification:
+    """A CUDA case without a GPU. Nothing real can say whose fault an error is, so that is no verdict."""
+    blank = case.map_tensors(lambda _, tensor: replace(tensor, data=Filled(0), planted=())).with_settings(
+        backward=False
+    )
+    outcome = client.case_job(blank, PropagateFakes(client.stage_run(blank)))
+    if outcome is None or outcome.divergence:
+        raise CannotTest(
+            f"there is no CUDA device, and this torch cannot propagate fake tensors without one "
+            f"({outcome.message if outcome else 'it crashed'}). Use --device cpu, or a machine with a GPU."
+        )
+    return untested(client, case, case.settings.backend).with_outcome(outcome)
+
+
+def retry_if_healthy(client: Client, table: Classification, seconds: float) -> Classification:
+    """Run the last stage of a healthy case again for at most this long, in case it fails only sometimes."""
+    ran = [outcome for outcome in table.outcomes if outcome.status == "ok" and uses_dynamo(outcome.stage)]
+    if not (ran and table.case) or client.options.repeat is not None or ran[-1].seconds > seconds:
+        return table
+    deadline = time.monotonic() + seconds
+    ask = Query(fresh=True, cancelled=lambda: time.monotonic() > deadline)
+    try:
+        for _ in range(_MAX_RETRIES):
+            outcome = client.run(table.case, ran[-1].stage, table.outcome(EAGER), ask)
+            if outcome.divergences:
+                return table.with_outcome(outcome)
+    except Cancelled:
+        if client.cancelled():
+            raise
+    return table

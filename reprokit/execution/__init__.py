@@ -1,1 +1,0 @@
-"""Warm, killable workers: the only place where a user's code or a candidate runs."""

@@ -1,1 +1,0 @@
-"""From a user's script or model file to cases."""

@@ -1,0 +1,1 @@
+"""Make a failing case smaller, in the supervisor. Passes propose edits; the reducer alone decides."""

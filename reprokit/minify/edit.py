@@ -1,0 +1,67 @@
+"""What passes, the reducer and the oracle say to each other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Protocol
+
+from reprokit.core.case import Case
+from reprokit.core.cut import Recorder
+from reprokit.core.outcome import Divergence
+from reprokit.core.store import Store
+
+
+class Answer(Enum):
+    FAILS = "fails"  # with the pinned failure
+    PASSES = "passes"
+    OTHER = "other"  # it fails in another way
+    INVALID = "invalid"  # eager does not run it as before
+
+
+@dataclass(frozen=True)
+class Trial:
+    answer: Answer
+    divergence: Divergence | None = None
+    queries: int = 0  # how often the pinned stage ran
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A proposal. It is built only when its turn comes, since building may need a worker."""
+
+    key: Hashable  # an edit whose key was rejected waits for the next sweep
+    build: Callable[[], Case | None]
+    topic: str | None = None  # what does not matter, if the edited case still fails
+    needs: str | None = None  # what the failure needs, if the edited case passes
+    keeps: frozenset[str] | None = None  # the nodes that stay: if they pass, so will any part of them
+    bridged: bool = False  # what stays is still connected, which can fail where the cut version passes
+    reseed: bool = False  # it must fail under another seed too, or luck would pass for irrelevance
+
+
+class Probes(Recorder, Protocol):
+    """What passes may learn of a case from eager runs."""
+
+    store: Store
+
+    def failing_line(self, case: Case) -> int | None:
+        """Where eager fails, or None if it does not."""
+
+    def behaves_as_before(self, case: Case) -> bool: ...
+
+
+@dataclass
+class Context:
+    probes: Probes
+    failure: Divergence | None = None  # as the best case shows it
+    device_pinned: bool = False
+    sweep: int = 0
+    rejected: dict[Hashable, Answer] = field(default_factory=dict)
+
+
+Pass = Callable[[Case, Context], Iterator[Edit]]
+
+
+def ready(case: Case | None) -> Callable[[], Case | None]:
+    return lambda: case

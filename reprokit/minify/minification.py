@@ -1,0 +1,274 @@
+"""One reduction: pin the failure, shrink it, explain it, and verify the result."""
+
+from __future__ import annotations
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from reprokit.core.classification import Classification
+from reprokit.core.errors import Cancelled, CannotTest, Unsupported
+from reprokit.core.outcome import (
+    EAGER,
+    FAKE,
+    INDUCTOR,
+    NUMERIC_KINDS,
+    Across,
+    Kind,
+    Outcome,
+    is_compiling,
+    same_failure,
+)
+from reprokit.core.progress import Progress
+from reprokit.core.report import Reduction, Report
+from reprokit.diagnose.forward_or_backward import find_graph_at_fault
+from reprokit.diagnose.ladder import classify
+from reprokit.minify import state
+from reprokit.minify.edit import Context
+from reprokit.minify.explain import Explanation, explain
+from reprokit.minify.oracle import Oracle
+from reprokit.minify.output import Output
+from reprokit.minify.passes import PHASES
+from reprokit.minify.reducer import Reducer, Step
+from reprokit.minify.verify import Rate, ReproWriter, attempts_for, has_recorded_values, privacy_notes
+from reprokit.pool.client import Client
+
+_RATE_RUNS = 20
+_MISSED_IN_A_QUERY = 0.05
+
+
+@dataclass(frozen=True)
+class Request:
+    folder: Path | None = None
+    reduce: bool = True
+    level: str = "torch"
+    time_limit: float | None = None
+    resume: bool = False
+    force: bool = False
+    bisect: bool = False
+
+
+class Minification:
+    def __init__(
+        self, client: Client, output: Output, request: Request, progress: Progress, report: Report, start: float
+    ) -> None:
+        assert report.table and report.table.case
+        self.client, self.output, self.request, self.progress, self.report = client, output, request, progress, report
+        self.deadline = None if request.time_limit is None else start + request.time_limit
+        self.journal = state.Journal(output.state / "answers.jsonl")
+        self.earlier_queries = 0
+        self.rate: Rate | None = None
+        self.explanation = Explanation()
+        self.complete = False
+        self.timing = {"diagnosis": time.monotonic() - start}
+        self._written: tuple[int, ...] | None = None
+        client.spreads = True
+        self._pin(self._made_renderable(report.table))
+
+    def _made_renderable(self, table: Classification) -> Classification:
+        """A fake mismatch deep inside a graph, or in its backward pass, becomes a case of that one op."""
+        assert table.case and table.verdict
+        if table.verdict.renderable:
+            return table
+        isolated = self.client.isolate_fake(table.case, table.verdict.signature)
+        smaller = isolated and classify(
+            replace(self.client, options=replace(self.client.options, fake=True, stages=())), isolated
+        )
+        same = [d for d in (smaller.findings if smaller else ()) if same_failure(d, table.verdict)]
+        if not (isolated and smaller and same and same[0].renderable):
+            raise CannotTest(f"no repro could be made: the op does not fail alone. {table.verdict.message}")
+        settings, source = table.case.settings, table.verdict.source
+        graph = isolated.graph.map_nodes(lambda node: replace(node, location=source))
+        case = replace(isolated, program=graph).with_settings(
+            backend=settings.backend, backend_code=settings.backend_code
+        )
+        return replace(smaller, case=case, pinned=same[0])
+
+    def _pin(self, table: Classification) -> None:
+        assert table.case and table.verdict
+        self.table, failure = table, table.verdict
+        first = 0 if is_compiling(failure.stage) else failure.call
+        case = replace(table.case, calls=table.case.calls[first : failure.call + 1])
+        self.oracle = Oracle(self.client, table, self.journal)
+        context = Context(
+            self.oracle,
+            replace(failure, call=failure.call - first),
+            device_pinned=self.client.options.device is not None,
+        )
+        self.reducer = Reducer(case, self.oracle.test, context, self.client.jobs_for(case), self._on_answer)
+        in_eager = table.outcome(EAGER).divergence
+        self.writer = ReproWriter(
+            self.client, self.output, self.oracle.timeout, bool(in_eager and in_eager.call <= failure.call)
+        )
+
+    def run(self, before: dict[str, int]) -> None:
+        self.before = before
+        try:
+            self._keep_on_disk()
+            if self.request.reduce:
+                start = time.monotonic()
+                self._reduce_in_time()
+                self.timing["reduction"] = time.monotonic() - start
+            self._finish()
+        except KeyboardInterrupt:
+            self.report.interrupted = True
+            self._keep_on_disk()
+            self._describe(self.reducer.history[-1], verified=False)
+
+    def _reduce_in_time(self) -> None:
+        timer = threading.Timer(max((self.deadline or 0) - time.monotonic(), 0), self.client.stop.set)
+        timer.daemon = True
+        if self.deadline is not None:
+            timer.start()
+        try:
+            self._reduce()
+            if self._turn_to_values():
+                self._reduce()
+            if self.request.level == "aten" and self._lower():
+                self._reduce()
+            self.explanation, self.complete = explain(self.reducer, ask_more=self.rate is None), True
+        except Cancelled:
+            self.report.notes.append("the time limit passed, so the repro may not be minimal; --resume goes on")
+            self.explanation = explain(self.reducer, ask_more=False)
+        finally:
+            timer.cancel()
+            if timer.ident:
+                timer.join()
+        self.client.stop.clear()
+
+    def _reduce(self) -> None:
+        self.reducer.reduce(PHASES)
+        if self.rate is None and self._is_flaky():
+            self._measure_rate()
+            self.oracle.trials = attempts_for(self.rate, _MISSED_IN_A_QUERY)
+            self.reducer.context.sweep = 0
+            self.reducer.reduce(PHASES)
+            self._measure_rate()
+
+    def _is_flaky(self) -> bool:
+        pinned, case = self.oracle.pinned, self.reducer.best
+        costly = pinned.stage == INDUCTOR or case.uses_cuda
+        runs = 0 if pinned.kind == Kind.TIMEOUT or pinned.stage == FAKE else 2 if costly else 8
+        return self.oracle.rate(case, runs, self.reducer.jobs) < runs
+
+    def _measure_rate(self) -> None:
+        self.progress.step("measuring how often it fails")
+        self.rate = (self.oracle.rate(self.reducer.best, _RATE_RUNS, self.reducer.jobs), _RATE_RUNS)
+
+    def _turn_to_values(self) -> bool:
+        """Where the smallest case for wrong gradients or updates has wrong values too, those are the failure."""
+        pinned, case = self.oracle.pinned, self.reducer.best
+        if pinned.kind not in (Kind.GRADIENTS, Kind.MUTATION):
+            return False
+        if not self.oracle.may_follow_from(self.client.run(case, pinned.stage, self.client.run(case, EAGER))):
+            return False
+        table = classify(self.client, case, every_stage=False)
+        if not (table.verdict and (table.verdict.stage, table.verdict.kind) == (pinned.stage, Kind.VALUES)):
+            return False
+        self.report.notes.append(f"the target shows {pinned.label}, which comes from these wrong values")
+        self._pin_anew(table)
+        return True
+
+    def _pin_anew(self, table: Classification) -> None:
+        self.earlier_queries, self._written = self.earlier_queries + self.reducer.queries, None
+        self._pin(table)
+
+    def _lower(self) -> bool:
+        """Go on in the ATen graph that shows a failure at the same stage. A wrong gradient is a wrong value there."""
+        pinned = self.oracle.pinned
+        wanted = [pinned, replace(pinned, kind=Kind.VALUES)] if pinned.kind in NUMERIC_KINDS else [pinned]
+        self.progress.step("lowering to ATen")
+        for decompose in (True, False) if pinned.stage == INDUCTOR else (False,):
+            for case in self.client.lower(self.reducer.best, decompose):
+                try:
+                    table = classify(self.client, case, every_stage=False)
+                except Unsupported:
+                    continue
+                found = table.verdict
+                if found and found.renderable and any(same_failure(found, one, Across.COMPILERS) for one in wanted):
+                    self._pin_anew(table)
+                    return True
+        self.report.notes.append("the failure does not show in the ATen graphs, so the repro stays at the torch level")
+        return False
+
+    def _on_answer(self, pass_name: str, improved: bool) -> None:
+        if improved:
+            self._keep_on_disk()
+        self.progress.reducing(self.reducer.best.measure(), self.earlier_queries + self.reducer.queries, pass_name)
+        if self.client.stop.is_set():
+            raise Cancelled
+
+    def _keep_on_disk(self) -> None:
+        step = self.reducer.history[-1]
+        assert step.failure
+        # A resumed run retraces its steps, and must not put a larger repro in place of the one on disk.
+        replaying = self.request.resume and self.output.repro.exists() and not self.journal.has_new_answers
+        if step.case.size != self._written and not replaying:
+            self.writer.write(step.case, step.failure, Explanation(), self.rate)
+            self._written = step.case.size
+
+    def _finish(self) -> None:
+        """Verify the best case. If it fails only inside workers, fall back on larger ones."""
+        history = self.reducer.history
+        smallest_graph = next(
+            i for i, step in enumerate(history) if step.case.program.ops == history[-1].case.program.ops
+        )
+        for index in dict.fromkeys((len(history) - 1, smallest_graph, smallest_graph // 2, 0)):
+            step = history[index]
+            assert step.failure
+            self.progress.step("verifying the repro with plain python")
+            with ThreadPoolExecutor(1) as thread:
+                ladder = thread.submit(self._final_table, step)
+                verified, self.rate = self.writer.verify(step.case, step.failure, self.explanation, self.rate)
+            if verified:
+                self.report.table = ladder.result()
+                self.report.graph_at_fault = find_graph_at_fault(self.client, self.report.table)
+                self._describe(step, verified=True)
+                return
+            if index == len(history) - 1 > 0:
+                self.report.notes.append(f"the smallest case was set aside: {self.writer.problem}")
+            self.explanation = Explanation()
+        self._describe(step, verified=False)
+        self.complete = True
+        assert self.report.reduction
+        self.report.reduction.repro = self.output.mark_unverified()
+        self.report.error = (
+            f"no repro could be verified: {self.writer.problem}. The attempt is in {self.report.reduction.repro}."
+        )
+
+    def _final_table(self, step: Step) -> Classification:
+        assert step.failure
+        if not self.request.reduce and step.case.digest == (self.table.case and self.table.case.digest):
+            return self.table
+        table = classify(self.client, step.case)
+        if not any(same_failure(found, step.failure) for found in table.outcome(step.failure.stage).divergences):
+            table = table.with_outcome(Outcome.diverged(step.failure))  # it shows only sometimes
+        # The verdict is what the repro shows, whatever else the ladder finds in the smaller case.
+        return replace(table, pinned=step.failure)
+
+    def _describe(self, step: Step, verified: bool) -> None:
+        assert step.failure
+        if not verified:
+            self.report.table = replace(self.table, case=step.case, pinned=step.failure)
+        case, history = step.case, self.reducer.history
+        self.report.other_findings = []
+        self.report.reduction = Reduction(
+            before=self.before,
+            after=case.measure(),
+            queries=self.earlier_queries + self.reducer.queries,
+            graph_queries=self.earlier_queries
+            + next(s.queries for s in history if s.case.program.ops <= case.program.ops),
+            repro=self.output.repro,
+            text=self.output.repro.read_text(),
+            timing={**self.timing, "supervisor_cpu": time.process_time()},
+            verified=verified,
+            complete=self.complete,
+            needs=self.explanation.needs,
+            irrelevant=self.explanation.irrelevant,
+            rate=self.rate,
+            has_recorded_values=has_recorded_values(case),
+            other_failures=list(self.oracle.others.values()),
+        )
+        self.report.notes += privacy_notes(self.output, self.report.reduction)

@@ -1,0 +1,154 @@
+"""Does a candidate show the pinned failure? Each answer is remembered, on disk too."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from reprokit.core.case import Case
+from reprokit.core.classification import Classification
+from reprokit.core.errors import OutOfMemory, Unsupported
+from reprokit.core.observation import ValueInfo
+from reprokit.core.outcome import EAGER, FAKE, Divergence, Kind, Outcome, ladder, same_failure
+from reprokit.minify.edit import Answer, Trial
+from reprokit.minify.state import Journal
+from reprokit.pool.client import Client, Query
+
+# A search for any difference would slide towards the edge of rounding, and the repro with it.
+_CLEAR_SEVERITY = 8
+_FIXED_COST = 10  # what any compilation costs, in ops
+_SLOWER_AT_MOST, _SHORTEST_TIMEOUT = 5, 60
+
+
+class Oracle:
+    def __init__(self, client: Client, table: Classification, journal: Journal) -> None:
+        assert table.verdict and table.case
+        self.client, self.store, self.journal = client, client.store, journal
+        self.pinned = table.verdict
+        self.trials = 1  # more for a failure that shows only sometimes
+        self.others: dict[Any, Divergence] = {}
+        in_eager = table.outcome(EAGER).divergence
+        self._eager_signature = in_eager.signature if in_eager and in_eager.call <= self.pinned.call else None
+        self._first_seconds, self._first_ops = table.outcome(self.pinned.stage).seconds, table.case.program.ops
+        self._previous_stage = self._stage_before(table)
+        self._eager_outcomes: dict[str, Outcome | None] = {}
+        self._values: tuple[str, dict[str, ValueInfo]] = ("", {})
+        self._lock = threading.Lock()
+
+    def timeout(self, case: Case) -> float:
+        if self.pinned.kind != Kind.TIMEOUT:
+            return max(_SHORTEST_TIMEOUT, _SLOWER_AT_MOST * self._first_seconds)
+        # Every hang costs the whole wait, so the wait shrinks with the graph.
+        share = (case.program.ops + _FIXED_COST) / (self._first_ops + _FIXED_COST)
+        return round(min(self._first_seconds, max(self._first_seconds * share, _SHORTEST_TIMEOUT / 2)))
+
+    def _stage_before(self, table: Classification) -> str | None:
+        """A failure with no exception to know it by could turn into an earlier stage's unnoticed."""
+        stages = ladder(table.case.settings.backend if table.case else "")
+        stages = stages[2 : stages.index(self.pinned.stage)] if self.pinned.stage in stages else ()
+        healthy = [stage for stage in stages if table.outcome(stage).status == "ok"]
+        return healthy[-1] if healthy and self.pinned.kind not in (Kind.ERROR, Kind.TIMEOUT) else None
+
+    def test(self, case: Case, obsolete: Callable[[], bool] = lambda: False) -> Trial:
+        key = f"{self.pinned.label} {case.digest}"
+        if known := self.journal.get(f"{key} {self.trials}"):
+            return known
+        # A new worker is cheap on a CPU. On a GPU, letting a stale query finish costs less.
+        cancelled = (lambda: False) if case.uses_cuda else obsolete
+        queries = 0
+        for number in range(self.trials):
+            trial = self._once(case, Query(self.pinned, self.timeout(case), fresh=number > 0, cancelled=cancelled))
+            queries += trial.queries
+            if trial.answer is not Answer.PASSES or obsolete():
+                break
+        trial = Trial(trial.answer, trial.divergence, queries)
+        if self.trials == 1 or not obsolete():
+            self.journal.put(f"{key} {self.trials}", trial)
+        return trial
+
+    def rate(self, case: Case, runs: int, jobs: int) -> int:
+        """How many of these runs fail, each in a new worker."""
+
+        def fails(run: int) -> bool:
+            key = f"{self.pinned.label} {case.digest} run {run}"
+            trial = self.journal.get(key) or self._once(
+                case, Query(self.pinned, self.timeout(case), fresh=True), confirm=False
+            )
+            self.journal.put(key, trial)
+            return trial.answer is Answer.FAILS
+
+        with ThreadPoolExecutor(jobs) as threads:
+            return sum(threads.map(fails, range(runs)))
+
+    def _once(self, case: Case, query: Query, confirm: bool = True) -> Trial:
+        stage = self.pinned.stage
+        eager = self._eager(case, fresh=query.fresh and stage == EAGER)
+        as_before = self._as_before(eager)
+        if eager is None or (eager.divergence and not as_before):
+            return Trial(Answer.INVALID)
+        if not as_before and (stage == EAGER or self.pinned.kind == Kind.MISSING_ERROR):
+            return Trial(Answer.PASSES, queries=int(stage == EAGER))
+        try:
+            outcome = eager if stage == EAGER else self.client.run(case, stage, eager, query)
+            found = outcome.divergences if stage == FAKE or self.may_follow_from(outcome) else outcome.divergences[:1]
+            same = next(filter(self._is_pinned, found), None)
+            if same and confirm and self._previous_stage:
+                earlier = self.client.run(
+                    case, self._previous_stage, eager, Query(timeout=self.timeout(case), cancelled=query.cancelled)
+                )
+                if earlier.divergences:
+                    found, same = earlier.divergences, None
+        except (Unsupported, OutOfMemory):
+            return Trial(Answer.INVALID, queries=1)
+        if same and (as_before or stage == FAKE):
+            return Trial(Answer.FAILS, same, 1)
+        with self._lock:
+            self.others.update({d.signature: d for d in found if not same_failure(d, self.pinned)})
+        return Trial(Answer.OTHER if found else Answer.PASSES, None, 1)
+
+    def may_follow_from(self, outcome: Outcome) -> bool:
+        """Wrong values, too small to show in a loss, give wrong gradients and updates. Cutting brings them out."""
+        first = outcome.divergence
+        return first is not None and first.kind == Kind.VALUES and self.pinned.kind in (Kind.GRADIENTS, Kind.MUTATION)
+
+    def _is_pinned(self, divergence: Divergence) -> bool:
+        return (
+            same_failure(divergence, self.pinned)
+            and divergence.matches(self.client.options.match)
+            and divergence.severity >= min(self.pinned.severity / 2, _CLEAR_SEVERITY)
+            and (divergence.renderable or not self.pinned.renderable)
+        )
+
+    def _eager(self, case: Case, fresh: bool = False) -> Outcome | None:
+        if fresh or case.digest not in self._eager_outcomes:
+            try:
+                pinned = self.pinned if self.pinned.stage == EAGER else None
+                outcome = self.client.run(case, EAGER, query=Query(pinned, self.timeout(case), fresh))
+            except (Unsupported, OutOfMemory):
+                outcome = None
+            self._eager_outcomes[case.digest] = outcome
+        return self._eager_outcomes[case.digest]
+
+    def _as_before(self, eager: Outcome | None) -> bool:
+        return eager is not None and (eager.divergence and eager.divergence.signature) == self._eager_signature
+
+    # Probes for the passes
+
+    def values(self, case: Case) -> dict[str, ValueInfo]:
+        if self._values[0] != case.digest:
+            self._values = (case.digest, self.client.describe_values(case))
+        return self._values[1]
+
+    def record(self, case: Case, wanted: dict[str, int]) -> list[dict[str, Any]] | None:
+        return self.client.record_values(case, wanted)
+
+    def failing_line(self, case: Case) -> int | None:
+        eager = self._eager(case)
+        if eager is not None and eager.divergence is None:
+            return None
+        return (eager and eager.divergence and eager.divergence.line) or 0
+
+    def behaves_as_before(self, case: Case) -> bool:
+        return self._as_before(self._eager(case))

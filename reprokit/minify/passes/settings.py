@@ -1,0 +1,121 @@
+"""Passes over how a case is run: its calls, modes, options, config and carried code."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from reprokit.core.case import Case, Statement
+from reprokit.core.render import repro as render
+from reprokit.minify.edit import Context, Edit, ready
+
+_ONE_BY_ONE = 8
+
+
+def drop_calls(case: Case, context: Context) -> Iterator[Edit]:
+    calls, count = case.calls, len(case.calls)
+    if count == 1:
+        return
+    yield Edit("last call", ready(replace(case, calls=calls[-1:])), "earlier calls")
+    yield Edit("same calls", ready(replace(case, calls=calls[-1:] * count)))
+    length = count // 2
+    while length:
+        for start in range(0, count - 1, length) if len(case.distinct_calls) > 1 else [0]:
+            fewer = calls[:start] + calls[min(start + length, count - 1) :]
+            needs = f"{count} calls" if length == 1 else None
+            yield Edit(("calls", count, start, length), ready(replace(case, calls=fewer)), needs=needs)
+        length //= 2
+
+
+def drop_settings(case: Case, context: Context) -> Iterator[Edit]:
+    settings = case.settings
+
+    def without(what: str, **plain: object) -> Edit:
+        return Edit(("setting", what), ready(case.with_settings(**plain)), what, what)
+
+    if settings.backward:
+        yield without("the backward pass", backward=False, second_backward=None, no_gradient=())
+    if settings.second_backward:
+        yield without(f"a second backward pass ({settings.second_backward}=True)", second_backward=None)
+    if settings.no_gradient:
+        yield Edit("all gradients", ready(case.with_settings(no_gradient=())))
+    if settings.autocast:
+        yield without("autocast", autocast=())
+    if settings.dynamic is not None:
+        static = case.map_tensors(lambda _, tensor: replace(tensor, static=False)).with_settings(dynamic=None)
+        topic = "dynamic shapes" if settings.dynamic else None
+        yield Edit("static", ready(static), topic, topic or "dynamic=False")
+    if settings.mode:
+        yield without(f"mode={settings.mode}", mode=None)
+    if settings.outside_fake_mode:
+        yield Edit("fake mode", ready(case.with_settings(outside_fake_mode=False)), needs="not entering the fake mode")
+    if settings.strict_export:
+        yield without("strict export", strict_export=False)
+    if settings.fullgraph:
+        yield without("fullgraph", fullgraph=False)
+    if settings.grad_mode != "enable_grad":
+        yield without(settings.grad_mode, grad_mode="enable_grad")
+    for key in settings.options:
+        yield without(f"the option {key}", options={k: value for k, value in settings.options.items() if k != key})
+    for name, value in settings.env:
+        yield without(f"{name}={value}", env=tuple(entry for entry in settings.env if entry[0] != name))
+
+
+def move_to_cpu(case: Case, context: Context) -> Iterator[Edit]:
+    if case.uses_cuda and not context.device_pinned:
+        yield Edit("cpu", ready(case.on_device("cpu")), "CUDA", "CUDA")
+
+
+def drop_setup(case: Case, context: Context) -> Iterator[Edit]:
+    """Config changes and carried code, with whatever only they refer to."""
+    setup = case.setup
+    if not setup:
+        return
+
+    def without(dropped: tuple[Statement, ...]) -> Case:
+        return replace(case, setup=tuple(statement for statement in setup if statement not in dropped))
+
+    needed = [*used_by_program(case), *used_by_compiler(case)]
+    optional = [statement for statement in setup if statement not in needed]
+    length = len(optional)
+    while length > 1 and (length == len(optional) or len(optional) > _ONE_BY_ONE):
+        for start in range(0, len(optional), length):
+            chunk = tuple(optional[start : start + length])
+            yield Edit(chunk, ready(without(chunk)), ", ".join(filter(None, map(_config_name, chunk))) or None)
+        length //= 2
+    for statement in reversed(optional):
+        yield Edit(
+            statement, ready(without((statement,))), _config_name(statement), _config_name(statement) and statement.text
+        )
+
+
+def _config_name(statement: Statement) -> str | None:
+    return re.split(r"[ (]", statement.text)[0] if statement.role == "config" else None
+
+
+def used_by_program(case: Case) -> list[Statement]:
+    return _reachable(case.setup, render.runnable(replace(case, setup=())).body)
+
+
+def used_by_compiler(case: Case) -> list[Statement]:
+    return _reachable(case.setup, f"{render.compile_call(case, case.settings.backend)} {case.settings.predicate_code}")
+
+
+def _reachable(setup: tuple[Statement, ...], text: str) -> list[Statement]:
+    """The statements that bind a name which this text uses, and so on from them."""
+    found: list[Statement] = []
+    words = set(re.findall(r"(?<![\w.])\w+", text))
+    while new := [
+        s for s in setup if s not in found and s.role != "config" and _bound_name(s.text) in words - {"torch"}
+    ]:
+        found += new
+        words.update(word for statement in new for word in re.findall(r"(?<![\w.])\w+", statement.text))
+    return found
+
+
+def _bound_name(text: str) -> str | None:
+    match = re.search(
+        r"^(?:def|class) (\w+)|^(\w+) = |^(?:import|from) .* as (\w+)$|^(?:from \S+ )?import (\w+)", text, re.M
+    )
+    return match and next(filter(None, match.groups()))

@@ -1,0 +1,149 @@
+"""The one owner of the best case, the order of attempts and their count."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+from reprokit.core.case import Case
+from reprokit.core.outcome import Divergence
+from reprokit.minify.edit import Answer, Context, Edit, Pass, Trial
+
+Test = Callable[[Case, Callable[[], bool]], Trial]  # the callable tells whether the answer is still wanted
+
+
+@dataclass(frozen=True)
+class Step:
+    case: Case
+    failure: Divergence | None
+    queries: int
+    topic: str | None = None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    pass_name: str
+    edit: Edit
+    case: Case
+
+
+class Reducer:
+    """Queries run ahead side by side, but their answers count in order, so `jobs` never changes the result."""
+
+    def __init__(
+        self,
+        case: Case,
+        test: Test,
+        context: Context,
+        jobs: int = 1,
+        on_answer: Callable[[str, bool], None] = lambda pass_name, improved: None,
+    ) -> None:
+        self.test, self.context, self.jobs, self.on_answer = test, context, jobs, on_answer
+        self.history = [Step(case, context.failure, 0)]
+        self.queries = 0
+        self.needs: list[str] = []  # of the best case
+        self._counted: set[str] = set()
+        self._passing: list[Edit] = []
+
+    @property
+    def best(self) -> Case:
+        return self.history[-1].case
+
+    def reduce(self, phases: Sequence[Sequence[Pass]]) -> None:
+        """Sweep through the phases until a whole sweep changes nothing."""
+        with ThreadPoolExecutor(self.jobs) as threads:
+            while True:
+                self.context.rejected, self._passing, steps = {}, [], len(self.history)
+                for passes in phases:
+                    while self._improve(threads, passes):
+                        pass
+                self.context.sweep += 1
+                if len(self.history) == steps:
+                    return
+
+    def ask(self, cases: Sequence[Case]) -> list[Answer]:
+        """Answers about cases that are not meant to be kept."""
+        with ThreadPoolExecutor(self.jobs) as threads:
+            trials = list(threads.map(lambda case: self.test(case, lambda: False), cases))
+        for case, trial in zip(cases, trials, strict=True):
+            self._count(case, trial)
+        return [trial.answer for trial in trials]
+
+    def _improve(self, threads: ThreadPoolExecutor, passes: Sequence[Pass]) -> bool:
+        attempts = self._attempts(self.best, passes)
+        pending: deque[tuple[Attempt, Future[Trial]]] = deque()
+        obsolete = threading.Event()
+        try:
+            while True:
+                while self._has_room(pending) and (attempt := next(attempts, None)):
+                    pending.append((attempt, threads.submit(self._try, attempt, obsolete.is_set)))
+                if not pending:
+                    return False
+                if not pending[0][1].done():
+                    wait([future for _, future in pending if not future.done()], return_when=FIRST_COMPLETED)
+                    continue
+                attempt, future = pending.popleft()
+                if not self._known_to_fail(attempt.edit) and self._take(attempt, future.result()):
+                    return True
+        finally:
+            obsolete.set()
+            for _, future in pending:
+                future.cancel()
+
+    def _has_room(self, pending: deque[tuple[Attempt, Future[Trial]]]) -> bool:
+        done = [future for _, future in pending if future.done()]
+        if (pending and pending[0][1] in done) or any(f.exception() or f.result().answer is Answer.FAILS for f in done):
+            return False
+        return len(pending) - len(done) < self.jobs
+
+    def _attempts(self, case: Case, passes: Sequence[Pass]) -> Iterator[Attempt]:
+        proposed = set()
+        for propose in passes:
+            for edit in propose(case, self.context):
+                if edit.key in proposed or self._known_to_fail(edit):
+                    continue
+                proposed.add(edit.key)
+                candidate = edit.build()
+                if candidate is not None and candidate.size < case.size:
+                    yield Attempt(propose.__name__.replace("_", " "), edit, candidate)
+
+    def _known_to_fail(self, edit: Edit) -> bool:
+        """Whether this sweep has already shown that the edit loses the failure."""
+        if edit.key in self.context.rejected:
+            return True
+        # Failures are not monotonic, so the later sweeps, which prove the fixed point, infer nothing.
+        return (
+            self.context.sweep == 0
+            and edit.keeps is not None
+            and any(edit.keeps <= (known.keeps or set()) and known.bridged >= edit.bridged for known in self._passing)
+        )
+
+    def _try(self, attempt: Attempt, obsolete: Callable[[], bool]) -> Trial:
+        trial = self.test(attempt.case, obsolete)
+        if trial.answer is Answer.FAILS and attempt.edit.reseed:
+            again = self.test(attempt.case.with_settings(seed=attempt.case.settings.seed + 1), obsolete)
+            chosen = trial if again.answer is Answer.FAILS else again
+            return Trial(chosen.answer, chosen.divergence, trial.queries + again.queries)
+        return trial
+
+    def _take(self, attempt: Attempt, trial: Trial) -> bool:
+        edit, improved = attempt.edit, trial.answer is Answer.FAILS
+        self._count(attempt.case, trial)
+        if improved:
+            self.history.append(Step(attempt.case, trial.divergence, self.queries, edit.topic))
+            self.context.failure, self.needs = trial.divergence, []
+        else:
+            self.context.rejected[edit.key] = trial.answer
+        if trial.answer is Answer.PASSES:
+            self._passing += [edit] * (edit.keeps is not None)
+            self.needs += [edit.needs] if edit.needs and edit.needs not in self.needs else []
+        self.on_answer(attempt.pass_name, improved)
+        return improved
+
+    def _count(self, case: Case, trial: Trial) -> None:
+        if case.digest not in self._counted:
+            self._counted.add(case.digest)
+            self.queries += trial.queries

@@ -1,0 +1,122 @@
+"""Write a case out as a repro, and prove that the file fails as claimed."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from reprokit.core.case import Case
+from reprokit.core.graph import Graph
+from reprokit.core.outcome import Divergence, is_compiling
+from reprokit.core.render import repro as render
+from reprokit.core.render.text import public
+from reprokit.core.report import Reduction, Report
+from reprokit.core.tensors import Literal, Recorded
+from reprokit.minify.explain import Explanation
+from reprokit.minify.output import Output
+from reprokit.pool.client import Client
+from reprokit.pool.plain_python import PlainRun, run_alone, run_in_worker
+
+_MISS_CHANCE = 0.01
+_MAX_ATTEMPTS = 40
+_DOUBTFUL_RUNS = 4
+_COLD_START = 40  # seconds that a first Inductor compilation may take with an empty cache
+_FIRST_CALL = 5  # seconds for the imports that any first compiled call makes
+_START_UP = 300
+_COMPILER_OFF = {"TORCHDYNAMO_DISABLE": "1"}
+
+Rate = tuple[int, int]  # failures, runs
+
+
+def attempts_for(rate: Rate | None, miss_chance: float = _MISS_CHANCE) -> int:
+    """How many tries it takes to see the failure almost surely."""
+    if rate is None:
+        return 1
+    chance = max(rate[0], 0.5) / (rate[1] + 1)  # on the careful side
+    return min(math.ceil(math.log(miss_chance) / math.log(1 - chance)), _MAX_ATTEMPTS)
+
+
+@dataclass
+class ReproWriter:
+    client: Client
+    output: Output
+    timeout: Callable[[Case], float]
+    eager_raises: bool
+    problem: str = ""  # why the last verification failed
+
+    def text(self, case: Case, failure: Divergence, explanation: Explanation, rate: Rate | None) -> str:
+        machine = self.client.machine
+        device = machine.gpus[0] if case.uses_cuda else f"CPU ({machine.cpu})"
+        header = [f"{failure.label} with torch {machine.torch} on {device}", failure.message]
+        header += [f"needs: {'; '.join(explanation.needs)}"] * bool(explanation.needs)
+        header += [f"does not matter: {', '.join(explanation.irrelevant)}"] * bool(explanation.irrelevant)
+        header += [f"shows in {rate[0]} of {rate[1]} runs"] if rate else []
+        spare = _COLD_START if render.uses_inductor(case, failure.stage) else _FIRST_CALL
+        watchdog = (self.client.options.timeout or self.timeout(case)) + spare
+        return render.repro(
+            case, failure, header, watchdog=watchdog, attempts=attempts_for(rate), eager_raises=self.eager_raises
+        )
+
+    def write(self, case: Case, failure: Divergence, explanation: Explanation, rate: Rate | None) -> list[Path]:
+        return self.output.write_repro(self.client, case, self.text(case, failure, explanation, rate))
+
+    def verify(
+        self, case: Case, failure: Divergence, explanation: Explanation, rate: Rate | None
+    ) -> tuple[bool, Rate | None]:
+        """Whether the written file reproduces. Plain runs can show it to be flaky where forked workers did not."""
+        files = self.write(case, failure, explanation, rate)
+        limit = (_START_UP + (self.client.options.timeout or self.timeout(case))) * attempts_for(rate)
+        with ThreadPoolExecutor(self.client.jobs_for(case)) as threads:
+            first = threads.submit(run_alone, self.client, files, limit)
+            if (
+                is_compiling(failure.stage)
+                and (off := run_in_worker(self.client, files, limit, _COMPILER_OFF)).status != 0
+            ):
+                return self._refuse("it also fails with the compiler turned off", off), rate
+            runs = [first.result()]
+            # What damaged memory does depends on the process, and all workers are forks of one.
+            by_chance = failure.signature.exception == "memory error" and render.uses_inductor(case, failure.stage)
+            if rate is None and (by_chance or not runs[0].shows(failure)):
+                runs += threads.map(lambda _: run_alone(self.client, files, limit), range(_DOUBTFUL_RUNS - 1))
+        shown = sum(run.shows(failure) for run in runs)
+        if 0 < shown < len(runs):
+            return self.verify(case, failure, explanation, (shown, len(runs)))
+        return bool(shown) or self._refuse("it does not show the failure under plain python", runs[0]), rate
+
+    def _refuse(self, reason: str, run: PlainRun) -> bool:
+        self.problem = f"{reason} (status {run.status}{': ' * bool(run.last_line)}{run.last_line})"
+        return False
+
+
+def privacy_notes(output: Output, reduction: Reduction) -> list[str]:
+    notes = []
+    if output.has_data:
+        notes.append("inputs.pt holds values recorded from your run. Look before you share it.")
+    elif reduction.has_recorded_values:
+        notes.append("the repro holds a few values recorded from your run, as literals.")
+    if public(reduction.text) != reduction.text:
+        notes.append("code of yours in the repro holds a path of this machine or a secret. Look before you share it.")
+    return notes
+
+
+def has_recorded_values(case: Case) -> bool:
+    return any(isinstance(tensor.data, Recorded | Literal) or tensor.planted for _, tensor in case.all_tensors())
+
+
+def write_documents(output: Output, report: Report) -> None:
+    reduction, names = report.reduction, {"report.json"}
+    if reduction and reduction.verified:
+        names |= {"issue.md", "test_repro.py"}
+    if left := [name for name in output.foreign_files() if name not in names]:
+        report.notes.append(f"not of this run, and left as they were in the output folder: {', '.join(left)}")
+    if reduction and reduction.verified and report.verdict and report.table and report.table.case:
+        values = {"report": report, "verdict": report.verdict, "reduction": reduction, "has_data": output.has_data}
+        program = report.table.case.program
+        ops = list(dict.fromkeys(node.op for node in program.all_nodes())) if isinstance(program, Graph) else []
+        output.write("issue.md", render.fill("issue.md", ops=ops, cuda=report.table.case.uses_cuda, **values))
+        output.write("test_repro.py", render.fill("test_repro.py", **values))
+    output.write("report.json", json.dumps(report.as_json(), indent=2) + "\n")

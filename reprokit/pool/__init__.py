@@ -1,0 +1,1 @@
+"""Start, ask and end workers. This is the supervisor's end of their connection."""

@@ -1,0 +1,316 @@
+"""Questions about a case, answered by workers. A crash or a hang comes back as an Outcome."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from reprokit.core.case import Case, Source, recurrent_nodes
+from reprokit.core.environment import LARGE_MODEL, available_cores, available_memory, case_env
+from reprokit.core.errors import CannotTest, OutOfMemory
+from reprokit.core.graph import Graph
+from reprokit.core.jobs import (
+    AskPredicate,
+    CaseJob,
+    CompilerChange,
+    DescribeMachine,
+    DescribeValues,
+    FailsOnFakes,
+    FindNonFinite,
+    IsolateFake,
+    Job,
+    LowerToAten,
+    RecordValues,
+    RunCompiled,
+    RunEager,
+    RunFake,
+    SaveData,
+    StageRun,
+    ValueDescribed,
+    WarmUp,
+)
+from reprokit.core.machine import Machine
+from reprokit.core.observation import ValueInfo
+from reprokit.core.options import Options
+from reprokit.core.outcome import DYNAMO, EAGER, FAKE, INDUCTOR, NAN, PREDICATE, Divergence, Kind, Outcome, Signature
+from reprokit.core.render import repro as render
+from reprokit.core.render.forward import spell_forward
+from reprokit.core.store import Store
+from reprokit.pool.pool import Lease, Pool, in_background
+from reprokit.pool.process import Died, TimedOut
+from reprokit.pool.turns import Turns
+
+FIRST_TIMEOUT = 600  # seconds, for a call of which nothing is known yet
+_WORKER_BYTES = 2**30
+_COPIES_OF_INPUTS = 6  # eager, compiled and float64 runs with their gradients
+MAX_JOBS = 8
+_LARGE_INPUTS = 2**27
+_STAGE_JOBS: dict[str, type[CaseJob[Outcome]]] = {
+    EAGER: RunEager,
+    FAKE: RunFake,
+    NAN: FindNonFinite,
+    PREDICATE: AskPredicate,
+}
+
+_log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+def _ignore(event: Any) -> None:
+    pass
+
+
+def death_as_divergence(stage: str, death: Died | TimedOut, last_words: str = "") -> Divergence:
+    call, phase = (death.during.call, death.during.phase or "backward") if death.during else (0, "forward")
+    if isinstance(death, TimedOut):
+        return Divergence(stage, Kind.TIMEOUT, f"no result after {death.seconds:g} s", call, phase)
+    last_line = last_words.rpartition("\n")[2][:200]
+    message = f"the process died of {death.cause}" + (f": {last_line}" if last_line else "")
+    return Divergence(stage, Kind.CRASH, message, call, phase, exception=death.cause, detail=last_words)
+
+
+@dataclass(frozen=True)
+class Query:
+    """How to run one stage."""
+
+    pinned: Divergence | None = None  # only this failure matters, which allows shortcuts
+    timeout: float | None = None
+    fresh: bool = False  # in a worker that has run nothing else
+    cancelled: Callable[[], bool] = lambda: False
+    change: CompilerChange | None = None
+    on_event: Callable[[Any], None] = _ignore
+
+
+@dataclass
+class Client:
+    pool: Pool
+    store: Store
+    options: Options
+    stop: threading.Event = field(default_factory=threading.Event)
+    chosen_gpus: str | None = None  # what the target has set CUDA_VISIBLE_DEVICES to
+    spreads: bool = False  # queries may use every GPU
+    _turns: Turns = field(default_factory=Turns)
+
+    @staticmethod
+    def set_up(pool: Pool, folder: Path, options: Options) -> Client:
+        """A pool can outlive a run, so it is given this one's memory limit."""
+        pool.limit_memory(options.memory_limit)
+        return Client(pool, Store(folder), options)
+
+    def cancelled(self) -> bool:
+        return self.stop.is_set() or self.pool.interrupted
+
+    @property
+    def has_gpu(self) -> bool:
+        return self.pool.fork_server(case_env()).has_gpu
+
+    @cached_property
+    def machine(self) -> Machine:
+        return self.job(DescribeMachine(self.has_gpu), gpu=True)
+
+    def jobs_for(self, case: Case) -> int:
+        """How many queries to run side by side: as asked, else what cores and memory allow."""
+        if self.options.jobs:
+            return self.options.jobs
+        each = _WORKER_BYTES + _COPIES_OF_INPUTS * case.measure()["input_bytes"]
+        memory = available_memory()
+        if case.uses_cuda:
+            memory = min(memory, self.machine.free_gpu_bytes * len(self.machine.gpus))
+        return max(1, min(available_cores(), memory // each, MAX_JOBS))
+
+    @property
+    def visible_gpus(self) -> tuple[str, ...]:
+        return (self.chosen_gpus,) if self.chosen_gpus else ()
+
+    def gpus_for(self, case: Case) -> tuple[str, ...]:
+        """Return the GPUs to take in turn: all, if they are alike and neither the target nor the case names one."""
+        if self.chosen_gpus or not self.spreads or case.devices - {"cpu"} != {"cuda"}:
+            return self.visible_gpus
+        if len(self.machine.gpus) < 2 or len(set(self.machine.gpus)) > 1:
+            return ()
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return tuple(visible.split(",") if visible else map(str, range(len(self.machine.gpus))))
+
+    def warm_up_workers(self, case: Case) -> None:
+        """On a GPU each worker must warm itself, so all start on that now and not at their first query."""
+
+        def warm_up() -> None:
+            with self._lease(case, render.runnable(case), inductor=True, fresh=True) as lease:
+                lease.worker.call(WarmUp("cuda"))
+
+        if case.uses_cuda and INDUCTOR in self.options.selected(case.settings.backend):
+            for _ in range(self.jobs_for(case) - 1):
+                in_background(warm_up)
+
+    def _lease(self, case: Case, runnable: render.Runnable, **how: bool) -> AbstractContextManager[Lease]:
+        may_use_gpu = runnable.cuda or "cuda" in runnable.setup + runnable.body
+        return self.pool.lease(
+            case.settings.env, runnable.setup, gpus=self.gpus_for(case) if may_use_gpu else None, **how
+        )
+
+    def run(self, case: Case, stage: str, eager: Outcome | None = None, query: Query = Query()) -> Outcome:
+        """Run one stage. All but eager need eager's outcome."""
+        outcome = _with_sources(self._in_turn(case, partial(self._run, case, stage, eager, query)), case)
+        result = outcome.divergence or outcome.status
+        _log.info(
+            "%s on %d ops, %d calls: %s (%.2f s)", stage, case.program.ops, len(case.calls), result, outcome.seconds
+        )
+        return outcome
+
+    def _in_turn(self, case: Case, query: Callable[[bool], T]) -> T:
+        """Beside other queries, and alone if memory then runs out. The query is told which."""
+        if case.uses_cuda or case.measure()["input_bytes"] <= LARGE_MODEL:
+            with suppress(OutOfMemory), self._turns.shared():
+                return query(False)
+        with self._turns.alone():
+            self.pool.dismiss_idle()
+            return query(True)
+
+    def _run(self, case: Case, stage: str, eager: Outcome | None, query: Query, alone: bool) -> Outcome:
+        job = replace(self.stage_run(case, stage, eager, query.pinned), change=query.change, alone=alone)
+        inductor = render.uses_inductor(case, stage)
+        timeout = self.options.timeout or query.timeout or usual_timeout(case, eager) * unrolling(case)
+        # A backend or op that the user defined may keep state, and a crash may come from an earlier case's damage.
+        stateful = stage not in (EAGER, FAKE) and any(statement.role != "config" for statement in case.setup)
+        fresh = query.fresh or (query.pinned is not None and query.pinned.kind == Kind.CRASH)
+        for last_try in (False, True):
+            with self._lease(case, job.runnable, inductor=inductor, fresh=fresh) as lease:
+                lease.reusable = not (stateful or fresh or _needs_own_worker(case))
+                try:
+                    return lease.worker.call(
+                        _STAGE_JOBS.get(stage, RunCompiled)(job),
+                        timeout=timeout,
+                        on_event=query.on_event,
+                        cancelled=lambda: self.cancelled() or query.cancelled(),
+                    )
+                except TimedOut as hang:
+                    return Outcome.diverged(death_as_divergence(stage, hang), seconds=timeout)
+                except Died as death:
+                    if death.killed_from_outside and last_try:
+                        raise CannotTest(_killed(death)) from None
+                    if not death.killed_from_outside and (last_try or not lease.jobs):
+                        return Outcome.diverged(death_as_divergence(stage, death, lease.last_words()))
+            fresh = True
+        raise AssertionError("the last try always returns or raises")
+
+    def describe_values(self, case: Case) -> dict[str, ValueInfo]:
+        nodes = [(node.name, node.operands) for node in case.graph.nodes]
+        job = DescribeValues(self.stage_run(case), case.graph.inputs, nodes, spell_forward(case).variables)
+        events: list[Any] = []
+        self.case_job(case, job, events.append)
+        return {event.name: event.info for event in events if isinstance(event, ValueDescribed)}
+
+    def record_values(self, case: Case, wanted: dict[str, int]) -> list[dict[str, Any]] | None:
+        """For each call, each value as it is before the given line. None if any cannot be had."""
+        variables = spell_forward(case).variables
+        by_line: dict[int, list[str]] = {}
+        for name, line in wanted.items():
+            by_line.setdefault(line, []).append(variables.get(name, name))
+        recorded: list[dict[str, Any]] = [{} for _ in case.calls]
+        for first, same_calls in case.distinct_calls.items():
+            job = RecordValues(self.stage_run(case), first, by_line, prefix=case.digest[:6])
+            values = self.case_job(case, job) or {}
+            if any(variables.get(name, name) not in values for name in wanted):
+                return None
+            for call in same_calls:
+                recorded[call] = {name: values[variables.get(name, name)] for name in wanted}
+        return recorded
+
+    def isolate_fake(self, case: Case, signature: Signature) -> Case | None:
+        job = IsolateFake(self.stage_run(case), signature)
+        isolated = self.case_job(case, job)
+        return isolated and replace(isolated, setup=case.setup).with_settings(
+            env=case.settings.env, dynamic=case.settings.dynamic, autocast=case.settings.autocast
+        )
+
+    def fails_on_fakes(self, case: Case) -> bool:
+        return bool(self.case_job(case, FailsOnFakes(self.stage_run(case))))
+
+    def lower(self, case: Case, decompose: bool) -> list[Case]:
+        return self.case_job(case, LowerToAten(self.stage_run(case), case, decompose)) or []
+
+    def save_data(self, names: list[str], path: Path) -> None:
+        self.job(SaveData(self.store, names, path))
+
+    def job(self, job: Job[T], gpu: bool = False) -> T:
+        """Run a job that involves no code of the user's."""
+        for last_try in (False, True):
+            with self.pool.lease(case_env(), gpus=self.visible_gpus if gpu else None, fresh=last_try) as lease:
+                try:
+                    return lease.worker.call(job)
+                except Died as death:
+                    if last_try:
+                        raise CannotTest(_killed(death)) from None
+        raise AssertionError("the last try always returns or raises")
+
+    def stage_run(
+        self, case: Case, stage: str = EAGER, eager: Outcome | None = None, pinned: Divergence | None = None
+    ) -> StageRun:
+        options = self.options
+        job = StageRun(render.runnable(case, stage), self.store, fallback_kernels=options.fallback_kernels)
+        if eager is None:
+            return job
+        return replace(
+            job,
+            stage=stage,
+            compile_call=render.compile_call(case, stage),
+            eager=eager,
+            rtol=options.rtol,
+            atol=options.atol,
+            precedes_aot_autograd=stage == DYNAMO != case.settings.backend,
+            only_kind=pinned.kind if pinned else None,
+            stop_at_build=pinned.builds if pinned else None,
+            # Start-up does not count towards the user's timeout.
+            warm_first=case.uses_cuda and options.timeout is not None and render.uses_inductor(case, stage),
+        )
+
+    def case_job(
+        self, case: Case, job: CaseJob[T], on_event: Callable[[Any], None] = _ignore, inductor: bool = False
+    ) -> T | None:
+        """Run a job on a case. Returns None if the case ends the worker, as one that crashes or hangs does."""
+        waiting = {"timeout": self.options.timeout or FIRST_TIMEOUT, "on_event": on_event, "cancelled": self.cancelled}
+
+        def attempt(alone: bool) -> T | None:
+            with self._lease(case, job.run.runnable, inductor=inductor) as lease, suppress(Died, TimedOut):
+                lease.reusable = not _needs_own_worker(case)
+                return lease.worker.call(job, **waiting)
+            return None
+
+        return self._in_turn(case, attempt)
+
+
+def _needs_own_worker(case: Case) -> bool:
+    """Arbitrary source or a mode left on would change later answers, and large inputs would linger."""
+    large = case.measure()["input_bytes"] > _LARGE_INPUTS
+    return isinstance(case.program, Source) or case.uses_private_calls or large
+
+
+def _with_sources(outcome: Outcome, case: Case) -> Outcome:
+    nodes = case.program.nodes if isinstance(case.program, Graph) else ()
+    sources = dict(enumerate(node.location for node in nodes)) if outcome.divergences else {}
+    found = (d if d.line is None else replace(d, source=sources.get(d.line)) for d in outcome.divergences)
+    return replace(outcome, divergences=tuple(found))
+
+
+def usual_timeout(case: Case, eager: Outcome | None) -> float:
+    if eager is None:
+        return FIRST_TIMEOUT
+    autotuning = "autotune" in f"{case.settings.mode} {case.settings.options} {case.setup}"
+    return round((120 + 2 * case.program.ops + 20 * eager.seconds) * (10 if autotuning else 1))
+
+
+def unrolling(case: Case) -> int:
+    """How much longer it may take than its ops suggest, since a compiler unrolls a recurrent op step by step."""
+    return 20 if recurrent_nodes(case) else 1
+
+
+def _killed(death: Died) -> str:
+    return f"a worker was ended by {death.cause}, twice. If memory ran out, free some or pass --jobs 1."

@@ -1,1 +1,0 @@
-"""Make a failing case smaller. Passes propose edits; the reducer alone decides."""

@@ -1,1 +1,0 @@
-"""Code that runs inside workers and needs torch. The supervisor never imports it."""

@@ -1,1 +1,0 @@
-"""`reprokit sweep`: operators and their samples, in several layouts, down the stages."""

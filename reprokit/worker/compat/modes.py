@@ -1,0 +1,48 @@
+"""Dispatch modes, transforms and other switches."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+def inside_transform() -> bool:
+    return torch._C._functorch.peek_interpreter_stack() is not None or torch.autograd.forward_ad._current_level >= 0
+
+
+def mode_state() -> tuple[Any, ...]:
+    """The switches that a graph can turn, and that a valid one turns back."""
+    return (
+        inside_transform(),
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch.is_autocast_enabled("cuda"),
+        torch._C._is_fwd_grad_enabled(),
+        torch._C._autograd._saved_tensors_hooks_is_enabled(),
+        torch._C._functorch.get_inplace_requires_grad_allowed(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.backends.cuda.flash_sdp_enabled(),
+        torch.backends.cuda.mem_efficient_sdp_enabled(),
+        torch.backends.cuda.cudnn_sdp_enabled(),
+        torch.backends.cuda.math_sdp_enabled(),
+    )
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Run reprokit's own tensor code unseen by any mode."""
+    with torch._C.DisableTorchFunction(), without_dispatch_modes():
+        yield
+
+
+def without_dispatch_modes() -> Any:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def tf32_allowed(cudnn: bool) -> bool:
+    owner = torch.backends.cudnn.conv if cudnn else torch.backends.cuda.matmul
+    return bool(owner.fp32_precision == "tf32")

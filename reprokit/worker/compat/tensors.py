@@ -1,0 +1,19 @@
+"""Versions and storages of tensors."""
+
+from __future__ import annotations
+
+import torch
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A number that rises with each in-place change. Inference tensors keep none."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether this is a wrapper that only means something inside vmap, grad or jvp."""
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))

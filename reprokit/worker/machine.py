@@ -1,0 +1,48 @@
+"""Jobs that run no case: describing the machine, and working on the store's data."""
+
+from __future__ import annotations
+
+import platform
+
+import torch
+
+from reprokit.core.jobs import DescribeMachine, FindDifferingConfig, SaveData, ScaleData
+from reprokit.core.machine import Machine
+from reprokit.core.store import replacing
+from reprokit.core.tensors import Recorded
+from reprokit.worker import compat
+from reprokit.worker.snapshot import load, record
+
+
+@DescribeMachine.handler
+def describe(job: DescribeMachine) -> Machine:
+    gpus = range(torch.cuda.device_count() if job.with_gpus else 0)
+    return Machine(
+        torch=str(torch.__version__),
+        python=platform.python_version(),
+        system=f"{platform.system()} {platform.machine()}",
+        cpu=torch.backends.cpu.get_cpu_capability(),
+        cuda=torch.version.cuda,
+        gpus=tuple(torch.cuda.get_device_name(index) for index in gpus),
+        free_gpu_bytes=torch.cuda.mem_get_info()[0] if gpus else 0,
+    )
+
+
+@SaveData.handler
+def save_data(job: SaveData) -> None:
+    with replacing(job.path) as file:
+        torch.save({name: load(job.store, *name.split(".")) for name in job.names}, file)
+
+
+@ScaleData.handler
+def scale_data(job: ScaleData) -> list[Recorded]:
+    return [record(load(job.store, data.key, dtype) * job.factor, job.store) for data, dtype in job.entries]
+
+
+@FindDifferingConfig.handler
+def find_differing_config(job: FindDifferingConfig) -> set[str]:
+    return {
+        key
+        for key, value in job.wanted.items()
+        if compat.config.has_config(key) and compat.config.config_value(key) != value
+    }

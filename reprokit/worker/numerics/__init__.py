@@ -1,0 +1,1 @@
+"""Decide whether two results differ by more than rounding."""

@@ -1,0 +1,140 @@
+"""What differs between two observations of a call, in the contract's order of precedence."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from reprokit.core.observation import Observation
+from reprokit.core.outcome import NUMERIC_KINDS, Divergence, Kind, Probe
+from reprokit.worker.numerics.rounding import UNBOUNDED, Mismatch, NoiseEstimate, Tolerance, judge
+
+NoiseEstimates = dict[tuple[Kind, str], NoiseEstimate]  # by kind and path
+_LARGE = 100  # times the floor of rounding: 0.2% in float32
+
+
+@dataclass(frozen=True)
+class Comparison:
+    stage: str
+    tolerance: Tolerance
+    measure_noise: Callable[[NoiseEstimates], Iterator[None]]  # costly, so it yields after each run that it adds
+    on_excused: Callable[[str], None] = lambda path: None  # for an output whose large difference is rounding
+
+    def divergences(self, expected: Observation, actual: Observation, numeric: bool = True) -> list[Divergence]:
+        """At most one of each kind. It takes the tensors that agree out of both observations."""
+        if form := differing_fact(self.stage, Kind.METADATA, expected.form, actual.form):
+            return [form]
+        resized = differing_fact(self.stage, Kind.MUTATION, expected.input_form, actual.input_form)
+        found = self._numeric(expected, actual) if numeric else {}
+        scalar = differing_fact(self.stage, Kind.VALUES, expected.scalars, actual.scalars) if numeric else None
+        ordered = (
+            scalar or found.get(Kind.VALUES),
+            resized or found.get(Kind.MUTATION),
+            self._aliasing(expected, actual),
+            differing_fact(self.stage, Kind.METADATA, expected.layout, actual.layout),
+            self._lost_gradient(expected, actual) or found.get(Kind.GRADIENTS),
+        )
+        return [divergence for divergence in ordered if divergence]
+
+    def _numeric(self, expected: Observation, actual: Observation) -> dict[Kind, Divergence]:
+        suspects: NoiseEstimates = {}
+
+        def unexplained(keys: Iterable[tuple[Kind, str]]) -> dict[tuple[Kind, str], Mismatch]:
+            """The reruns need the memory, so what is settled goes. Most tensors, such as weights, are at once."""
+            left = {}
+            for kind, path in list(keys):
+                pair = expected.tensor(kind, path), actual.tensor(kind, path)
+                if mismatch := judge(*pair, self.tolerance, suspects.get((kind, path))):
+                    left[kind, path] = mismatch
+                else:
+                    del expected.tensors_by_kind()[kind][path], actual.tensors_by_kind()[kind][path]
+                    suspects.pop((kind, path), None)
+            return left
+
+        mismatches = unexplained(_comparable(expected, actual))
+        # Many a gradient is nothing but rounding, as that of a bias before a norm.
+        large = [
+            key[1]
+            for key, first in mismatches.items()
+            if first.severity >= (_LARGE if key[0] == Kind.VALUES else UNBOUNDED)
+        ]
+        suspects.update({key: NoiseEstimate(expected.tensor(*key)) for key in mismatches})
+        # Each run can only explain more, and the first often explains all.
+        for _ in self.measure_noise(suspects) if suspects else ():
+            if not (mismatches := unexplained(suspects)):
+                break
+        if large and not mismatches:
+            self.on_excused(large[0])
+        found: dict[Kind, Divergence] = {}
+        for (kind, path), mismatch in mismatches.items():
+            if kind not in found or mismatch.severity > found[kind].severity:
+                found[kind] = Divergence(
+                    self.stage,
+                    kind,
+                    f"{path}{' after the call' * (kind == 'mutation')}: {mismatch.summary}",
+                    phase="backward" if kind == Kind.GRADIENTS else "forward",
+                    probe=Probe(path, (mismatch.rtol, mismatch.atol)),
+                    severity=mismatch.severity,
+                )
+        return found
+
+    def _aliasing(self, expected: Observation, actual: Observation) -> Divergence | None:
+        for path, fellow in expected.aliases.items():
+            other = actual.aliases.get(path, fellow)
+            if other != fellow:
+                shared_in_eager = fellow != path
+                other = fellow if shared_in_eager else other
+                where = "in eager, but not when compiled" if shared_in_eager else "when compiled, but not in eager"
+                probe = Probe(f"{path}.untyped_storage().data_ptr() == {other}.untyped_storage().data_ptr()")
+                return Divergence(
+                    self.stage, Kind.ALIASING, f"{path} shares memory with {other} {where}", gist=where, probe=probe
+                )
+        return None
+
+    def _lost_gradient(self, expected: Observation, actual: Observation) -> Divergence | None:
+        for path, want in expected.gradients.items():
+            got = actual.gradients.get(path, want)
+            # A gradient that is left out means the same as one that is all zeros.
+            if (want is None) != (got is None) and (got if want is None else want).any():
+                fact = f"{path} is None"
+                divergence = differing_fact(self.stage, Kind.GRADIENTS, {fact: want is None}, {fact: got is None})
+                return divergence and replace(divergence, phase="backward")
+        return None
+
+
+def differing_fact(
+    stage: str,
+    kind: Kind,
+    expected: dict[str, Any],
+    actual: dict[str, Any],
+    sides: tuple[str, str] = ("in eager", "when compiled"),
+) -> Divergence | None:
+    for expression, want in expected.items():
+        got = actual.get(expression, want)
+        if got != want:
+            field = re.search(r"\.(shape|dtype|device|stride|requires_grad)(\(\d+\))?$", expression)
+            gist = field[1] if field else "structure" if kind == Kind.METADATA else ""
+            message = f"{expression} is {want!r} {sides[0]}, {got!r} {sides[1]}".replace("'torch.", "'")
+            return Divergence(stage, kind, message[:400], gist=gist, probe=Probe(expression))
+    return None
+
+
+def _comparable(expected: Observation, actual: Observation) -> Iterator[tuple[Kind, str]]:
+    for kind in NUMERIC_KINDS:
+        for path in list(expected.tensors_by_kind()[kind]):
+            want, got = expected.tensor(kind, path), actual.tensor(kind, path)
+            if want is not None and got is not None and (want.shape, want.dtype) == (got.shape, got.dtype):
+                yield kind, path
+
+
+def add_run(estimates: NoiseEstimates, run: Observation, *, float64: bool = False) -> None:
+    for (kind, path), estimate in estimates.items():
+        tensor = run.tensor(kind, path)
+        if tensor is None or tensor.shape != estimate.shape:
+            continue
+        if float64:
+            estimate.add_float64_run(tensor, run.uses_rng)
+        else:
+            estimate.add_run(tensor)

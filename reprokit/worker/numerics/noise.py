@@ -1,0 +1,182 @@
+"""Run a program with its rounding and its open choices falling otherwise."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from typing import Any
+
+import torch
+
+from reprokit.worker import compat
+from reprokit.worker.numerics.float64 import WIDER
+
+# Honest float32 kernels differ by a few ulps. Half types compute in float32 and round once.
+_ULPS = 8
+_MOST_ULPS_OF_A_SUM = 64  # beyond 4096 terms, kernels add in blocks
+_TF32_EPS = 2.0**-11
+_LARGEST_COUNT = 2**16  # above it, too many rounded values are whole by chance
+
+# These move or choose values and round nothing, so a tie in them is the same tie everywhere.
+_EXACT = frozenset(
+    """abs neg sign sgn clone copy fill zero cat stack index index_select gather scatter embedding where masked_fill
+    masked_select masked_scatter clamp clamp_min clamp_max hardtanh relu threshold maximum minimum fmax fmin max min
+    amax amin aminmax floor ceil round trunc floor_divide remainder fmod copysign nan_to_num constant_pad_nd flip roll
+    repeat tril triu lift_fresh lift_fresh_copy _unsafe_view _unsafe_index full full_like new_full zeros zeros_like
+    new_zeros ones ones_like new_ones scalar_tensor eye hardtanh_backward threshold_backward select_backward
+    slice_backward select_scatter slice_scatter max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
+    histc searchsorted bucketize nextafter _local_scalar_dense equal rand rand_like randn randn_like uniform normal
+    bernoulli set resize""".split()  # noqa: SIM905
+)
+_UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+_BREAKS_TIES = ("argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "nanmedian", "mode")
+_FUSED_SUMS = re.compile(r"(batch|layer|group|rms)_norm|softmax")
+_SUMS = ("sum", "mean", "var", "var_mean")
+_TALLIES = ("sum", "cumsum", "scatter_add", "index_add", "index_put", "bincount")
+# Whatever this kernel does, another honest one takes the products inside these in TF32, where that is allowed.
+_FUSED_PRODUCTS = re.compile(r"attention|cudnn_rnn")
+_PRODUCTS = ("addbmm", "mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward")
+
+
+class RoundingNoiseMode(compat.TorchDispatchMode):
+    """Move results by a rounding error, fill uninitialised memory, and break ties another way.
+
+    Runs 2k and 2k + 1 move every value in opposite directions, so a nearby threshold is crossed in one of them.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, run: int) -> None:
+        super().__init__()
+        self._run, self._sign = run, 1 - 2 * (run % 2)
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if compat.operators.is_higher_order(func):
+            return compat.tree_map_only(torch.Tensor, self._round_otherwise, func(*args, **kwargs))
+        name = func.overloadpacket.__name__.removesuffix("_")
+        if name in _UNINITIALISED:
+            return self._fill(func(*args, **kwargs))
+        if name in _BREAKS_TIES and (result := self._break_ties_otherwise(func, name, args, kwargs)) is not None:
+            return result
+        if name in _EXACT or func.is_view or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        if name == "_to_copy":
+            result = func(*args, **kwargs)
+            return self._round_otherwise(result) if result.element_size() < args[0].element_size() else result
+        if torch.Tag.pointwise not in func.tags:
+            written = compat.operators.written_positions(func)  # the op would change the moved copy
+            args = tuple(
+                self._as_terms(arg, name) if isinstance(arg, torch.Tensor) and position not in written else arg
+                for position, arg in enumerate(args)
+            )
+        inner_errors = self._inner_errors(func, args, kwargs) if _FUSED_SUMS.search(name) else []
+        result = func(*args, **kwargs)
+        for tensor, error in zip(compat.tree_leaves(result), inner_errors, strict=False):
+            if error is not None and torch.is_tensor(tensor) and tensor.shape == error.shape and _takes_noise(tensor):
+                tensor.add_(error)
+        terms = args[0].numel() // max(compat.tree_leaves(result)[0].numel(), 1) if name in _SUMS else 1
+        ulps = min(max(_ULPS, math.sqrt(terms)), _MOST_ULPS_OF_A_SUM)
+        if _FUSED_PRODUCTS.search(name) and _may_use_tf32(name, args[0]):
+            ulps = 2 * _TF32_EPS / torch.finfo(torch.float32).eps
+        return compat.tree_map_only(torch.Tensor, lambda tensor: self._round_otherwise(tensor, ulps), result)
+
+    def _inner_errors(self, func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor | None]:
+        """What the rounding of a fused op's own means and sums does to each result.
+
+        It moves a whole row one way, and later sums add that up. Only the difference of two runs of the op's
+        decomposition is taken, so that a wrong decomposition does not pass for noise.
+        """
+        parts = compat.operators.decomposition_of(func)
+        if parts is None or not (torch.is_tensor(args[0]) and args[0].element_size() > 2):
+            return []
+
+        def run(mode: Any) -> list[Any]:
+            own_args, own_kwargs = compat.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+            with mode:
+                return compat.tree_leaves(parts(*own_args, **own_kwargs))
+
+        try:
+            pairs = zip(run(self), run(contextlib.nullcontext()), strict=True)
+            return [(a - b).nan_to_num(0, 0, 0) if torch.is_tensor(a) and _takes_noise(a) else None for a, b in pairs]
+        except (RuntimeError, AssertionError):  # it need not take all that the kernel takes
+            return []
+
+    def _uniform(self, like: torch.Tensor) -> torch.Tensor:
+        """Values in [-1, 1], from a generator of its own so that the program's random numbers stay."""
+        if like.device not in self._generators:
+            self._generators[like.device] = torch.Generator(like.device).manual_seed(self._run // 2)
+        values = torch.rand(
+            like.shape, generator=self._generators[like.device], device=like.device, dtype=torch.float32
+        )
+        return values.mul_(2 * self._sign).sub_(self._sign)
+
+    def _round_otherwise(self, result: torch.Tensor, ulps: float = _ULPS) -> torch.Tensor:
+        if _takes_noise(result):
+            narrow = result.element_size() == 2
+            step = torch.finfo(result.dtype).eps * (1 if narrow else ulps)
+            moved = (result + result * (self._uniform(result) * step)).to(result.dtype)
+            result.copy_(torch.where(moved.isfinite() & ~_looks_exact(result), moved, result))
+        return result
+
+    def _as_terms(self, operand: torch.Tensor, name: str) -> torch.Tensor:
+        """A sum's error grows with its terms, however small the result, so all of them move the same way."""
+        if not _takes_noise(operand) or operand.element_size() == 2 or "grid_sampler" in name:
+            return operand
+        if name in _TALLIES and _holds_counts(operand):
+            return operand
+        eps = torch.finfo(operand.dtype).eps
+        multiplies = name in _PRODUCTS or _FUSED_PRODUCTS.search(name)
+        spread = _TF32_EPS if multiplies and _may_use_tf32(name, operand) else eps
+        moved = operand + operand.abs() * (self._uniform(operand) * spread + self._sign * eps)
+        # Kernels may rely on the layout that they were handed.
+        same_layout = torch.empty_strided(operand.shape, operand.stride(), dtype=operand.dtype, device=operand.device)
+        return same_layout.copy_(torch.where(moved.isfinite(), moved, operand))
+
+    def _fill(self, result: torch.Tensor) -> torch.Tensor:
+        if result.layout != torch.strided or result.is_quantized:
+            return result
+        if result.is_floating_point() or result.is_complex():
+            return result.fill_(float("nan") if self._sign > 0 else 123.0)
+        return result.fill_(self._run % 2)  # still a valid index
+
+    def _break_ties_otherwise(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run the op on its input in another order, and map the indices back."""
+        named = compat.operators.named_arguments(func, args, kwargs)
+        if "dim" not in named or named.get("stable") or compat.operators.mutates_arguments(func) or not args[0].dim():
+            return None
+        source, dim = (args[0].flatten(), 0) if named["dim"] is None else (args[0], named["dim"])
+        positions = torch.arange(source.shape[dim], device=source.device)
+        order = positions.flip(0) if self._run == 0 else self._uniform(positions).argsort()
+        result = func(source.index_select(dim, order).reshape(args[0].shape), *args[1:], **kwargs)
+        return order.take(result) if name.startswith("arg") else (result[0], order.take(result[1]))
+
+
+def _looks_exact(values: torch.Tensor) -> torch.Tensor:
+    """A count, or a value with a short mantissa such as 0.25, was almost surely not rounded."""
+    if values.is_complex():
+        return torch.zeros_like(values, dtype=torch.bool)
+    if values.element_size() == 2:
+        return values == values.round()
+    return (values == values.to(torch.bfloat16)) | ((values == values.round()) & (values.abs() < _LARGEST_COUNT))
+
+
+def _holds_counts(operand: torch.Tensor) -> bool:
+    """Their sums are exact. Moved, they would become other indices, and noise that excuses any result."""
+    if operand.is_complex() or not torch.equal(operand, operand.round()):
+        return False
+    return bool(operand.abs().sum() < 2**24)
+
+
+def _may_use_tf32(name: str, operand: Any) -> bool:
+    on_tensor_cores = torch.is_tensor(operand) and operand.is_cuda and operand.dtype == torch.float32
+    return on_tensor_cores and compat.modes.tf32_allowed(cudnn="conv" in name or "rnn" in name)
+
+
+def _takes_noise(tensor: torch.Tensor) -> bool:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    overlapping = any(step == 0 and size > 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (tensor.dtype in WIDER or tensor.dtype in WIDER.values()) and not overlapping

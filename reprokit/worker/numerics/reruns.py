@@ -1,0 +1,74 @@
+"""Run a call again in other honest ways, to learn how far apart they land."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from reprokit.core.errors import OutOfMemory, Unsupported
+from reprokit.core.outcome import Kind
+from reprokit.worker import compat
+from reprokit.worker.numerics.compare import NoiseEstimates, add_run
+from reprokit.worker.numerics.float64 import float64_ops, widen_in_place
+from reprokit.worker.numerics.noise import RoundingNoiseMode
+from reprokit.worker.program import Program, RunFailed
+from reprokit.worker.snapshot import LARGE_TENSOR
+
+_NOISY_RUNS = 6
+
+
+def measure_noise(
+    program: Program, call: int, estimates: NoiseEstimates, reseed: bool = False, alone: bool = False
+) -> Iterator[None]:
+    """Yields after each run. With `alone`, a float64 run that does not fit now never will, and is left out."""
+    model, unchanged = program.model(), set[int]()
+
+    def with_noise(mode: RoundingNoiseMode, seed: int, *args: Any) -> Any:
+        if reseed:
+            torch.manual_seed(seed)
+        versions = {index: compat.tensors.version_of(arg) for index, arg in enumerate(args) if _is_large(arg)}
+        with mode:
+            outputs = model(*args)
+        unchanged.update(
+            index for index, version in versions.items() if compat.tensors.version_of(args[index]) == version
+        )
+        return outputs
+
+    # An op may refuse a mode or float64. Each run that works narrows the doubt.
+    for run in range(_NOISY_RUNS * (3 if reseed else 1)):
+        mode = RoundingNoiseMode(run)
+        with torch.autograd.set_multithreading_enabled(False), contextlib.suppress(RunFailed):
+            noisy = partial(with_noise, mode, run + 1)
+            add_run(estimates, program.observe(noisy, call, backward_mode=mode, forward_only=_only_values(estimates)))
+        yield
+    needs_gradients = any(kind == Kind.GRADIENTS for kind, _ in estimates)
+    with contextlib.suppress(RunFailed, Unsupported, *[OutOfMemory] * alone):
+        _add_float64_run(program, call, estimates, set() if needs_gradients else unchanged)
+    yield
+
+
+def _add_float64_run(program: Program, call: int, estimates: NoiseEstimates, on_use: set[int]) -> None:
+    """The arguments at the positions `on_use` are widened op by op, which spares a double-sized copy of a model."""
+
+    def widened(args: Any) -> Any:
+        widen_in_place([arg for index, arg in enumerate(args) if index not in on_use])
+        return args
+
+    def in_float64(*args: Any) -> Any:
+        with float64_ops([args[index] for index in on_use]), torch.no_grad() if on_use else contextlib.nullcontext():
+            return program.model()(*args)
+
+    exact = program.observe(in_float64, call, convert=widened, forward_only=_only_values(estimates))
+    add_run(estimates, exact, float64=True)
+
+
+def _only_values(estimates: NoiseEstimates) -> bool:
+    return all(kind == Kind.VALUES for kind, _ in estimates)
+
+
+def _is_large(value: Any) -> bool:
+    return isinstance(value, torch.nn.Parameter) and value.nbytes >= LARGE_TENSOR

@@ -1,0 +1,117 @@
+"""Look at the arguments and results of a live call."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from reprokit.core.observation import Observation
+from reprokit.core.render.expressions import quote
+from reprokit.worker import compat
+from reprokit.worker.snapshot import record, unsupported_kind
+
+_MAX_DEPTH = 8
+_OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, torch.Tensor)
+
+
+def walk(path: str, value: Any, parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """A value and all that it holds, parents first, each with the expression that reaches it."""
+    yield path, value
+    if len(parents) < _MAX_DEPTH and id(value) not in parents:
+        for step, child in _children(value):
+            yield from walk(path + step, child, (*parents, id(value)))
+
+
+def _children(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, torch.nn.Module):
+        yield from ((f".get_parameter({quote(name)})", tensor) for name, tensor in value.named_parameters())
+        yield from ((f".get_buffer({quote(name)})", tensor) for name, tensor in value.named_buffers())
+    elif isinstance(value, (tuple, list)):
+        yield from ((f"[{index}]", item) for index, item in enumerate(value))
+    elif isinstance(value, dict):
+        yield from ((f"[{key!r}]", item) for key, item in value.items() if type(key) in (str, int))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield from ((f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value))
+    elif not isinstance(value, _OPAQUE):
+        # Other objects, such as caches, count for their tensors only.
+        attributes = getattr(value, "__dict__", {}).items()
+        yield from ((f".{name}", item) for name, item in attributes if isinstance(item, (torch.Tensor, list, tuple)))
+
+
+def tensors_in(path: str, value: Any) -> dict[str, torch.Tensor]:
+    return {path: item for path, item in walk(path, value) if isinstance(item, torch.Tensor)}
+
+
+def rng_state() -> str:
+    with compat.modes.unobserved():
+        states = [torch.get_rng_state()]
+        if torch.cuda.is_initialized():
+            states.append(torch.cuda.get_rng_state())
+        return " ".join(record(state, None).key for state in states)
+
+
+def observe(args: Any, outputs: Any, rng_before: str) -> Observation:
+    seen = Observation(rng_before=rng_before, rng_after=rng_state())
+    owners: dict[tuple[Any, int], str] = {}
+
+    def note_storage(path: str, tensor: torch.Tensor) -> None:
+        if tensor.numel():
+            seen.aliases[path] = owners.setdefault((tensor.device, tensor.untyped_storage().data_ptr()), path)
+
+    with compat.modes.unobserved():
+        for path, value in walk("args", args):
+            if isinstance(value, torch.Tensor) and not unsupported_kind(value):
+                seen.input_form[f"{path}.shape"] = tuple(value.shape)
+                seen.inputs[path] = value.detach()
+                note_storage(path, value)
+            elif isinstance(value, (list, dict)):
+                seen.input_form[f"len({path})"] = len(value)
+        for path, value in walk("outputs", outputs):
+            describe_output(seen, path, value)
+            if isinstance(value, torch.Tensor) and not unsupported_kind(value):
+                seen.outputs[path] = value.detach().clone()  # CUDA graphs write over their outputs
+                note_storage(path, value)
+            elif isinstance(value, torch.Tensor) and value.layout != torch.strided and not value.is_nested:
+                seen.outputs[f"{path}.to_dense()"] = value.detach().to_dense()
+    return seen
+
+
+def describe_output(seen: Observation, path: str, value: Any) -> None:
+    seen.form[f"torch.is_tensor({path})"] = isinstance(value, torch.Tensor)
+    if not isinstance(value, torch.Tensor):
+        seen.form[f"type({path}).__name__"] = type(value).__name__
+        if isinstance(value, (tuple, list, dict)):
+            seen.form[f"len({path})"] = len(value)
+        if isinstance(value, dict):
+            seen.form[f"sorted(map(str, {path}))"] = sorted(map(str, value))
+        if type(value) in (float, complex):
+            seen.outputs[f"torch.tensor({path})"] = torch.tensor(value, device="cpu")
+        elif type(value) in (bool, int, str):
+            seen.scalars[path] = value
+    elif not value.is_nested:
+        seen.form.update({f"{path}.shape": tuple(value.shape), f"{path}.dtype": str(value.dtype)})
+        seen.form[f"{path}.device"] = str(value.device)
+        seen.layout.update({f"{path}.stride({dim})": step for dim, step in significant_strides(value).items()})
+        seen.layout[f"{path}.requires_grad"] = value.requires_grad
+
+
+def significant_strides(tensor: torch.Tensor) -> dict[int, int]:
+    if tensor.layout != torch.strided or not tensor.numel():
+        return {}
+    return {dim: tensor.stride(dim) for dim, size in enumerate(tensor.shape) if size > 1}
+
+
+def observe_gradients(seen: Observation, args: Any) -> None:
+    for path, tensor in tensors_in("args", args).items():
+        if tensor.requires_grad and tensor.is_leaf:
+            gradient = tensor.grad
+            if gradient is None:
+                seen.gradients[f"{path}.grad"] = None
+            else:
+                sparse = gradient.layout != torch.strided
+                seen.gradients[f"{path}.grad" + ".to_dense()" * sparse] = gradient.to_dense().detach()

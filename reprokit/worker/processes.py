@@ -1,0 +1,38 @@
+"""Jobs that run a whole program. They need no torch."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import subprocess
+import sys
+
+from reprokit.core.jobs import RunAsMain, Running, RunProcess
+from reprokit.worker import channel
+
+
+@RunProcess.handler
+def run_process(job: RunProcess) -> int:
+    environment = job.environment
+    if environment is not None and "CUDA_VISIBLE_DEVICES" in os.environ:  # the GPU that this worker was given
+        environment = {**environment, "CUDA_VISIBLE_DEVICES": os.environ["CUDA_VISIBLE_DEVICES"]}
+    channel.emit(Running(0, "forward"))
+    try:
+        return subprocess.call(job.command, cwd=job.cwd, env=environment, shell=isinstance(job.command, str))
+    except OSError as error:
+        print(error)
+        return 127
+
+
+@RunAsMain.handler
+def run_as_main(job: RunAsMain) -> int:
+    channel.emit(Running(0, "forward"))
+    os.chdir(job.script.parent)
+    os.environ.update(job.environment)
+    sys.argv = [job.script.name, "--once"]
+    try:
+        runpy.run_path(str(job.script), run_name="__main__")
+    except (Exception, SystemExit) as error:
+        print(f"{type(error).__name__}: {error}")
+        return int(getattr(error, "code", 1) not in (0, None))
+    return 0

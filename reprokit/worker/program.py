@@ -1,0 +1,131 @@
+"""Load a case's rendered source into this worker, and run it the way the repro does."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import linecache
+import sys
+import types
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import torch
+
+from reprokit.core.errors import Unsupported
+from reprokit.core.observation import Observation
+from reprokit.core.outcome import Divergence
+from reprokit.core.render.runnable import Runnable
+from reprokit.core.store import Store
+from reprokit.worker import exceptions
+from reprokit.worker.observe import observe, observe_gradients, rng_state
+from reprokit.worker.snapshot import StoredData
+
+_serials = itertools.count()
+
+
+def _execute(source: str, namespace: dict[str, Any]) -> str:
+    filename = f"repro_{next(_serials)}.py"
+    # Tracebacks, Dynamo and Triton all want to read the source back.
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    exec(compile(source, filename, "exec", dont_inherit=True), namespace)
+    return filename
+
+
+@cache
+def _module_with(setup: str) -> types.ModuleType:
+    """Set-up code runs once: a worker only ever gets cases with the same set-up."""
+    module = sys.modules["repro"] = types.ModuleType("repro")
+    try:
+        _execute(setup, vars(module))
+    except Exception as error:
+        raise Unsupported(f"the code that it needs does not run alone ({type(error).__name__}: {error})") from None
+    return module
+
+
+@dataclass
+class RunFailed(Exception):
+    error: BaseException
+    phase: str
+
+
+class _Observed(Exception):
+    pass
+
+
+class Program:
+    def __init__(self, runnable: Runnable, store: Store) -> None:
+        self.runnable = runnable
+        self.namespace = vars(_module_with(runnable.setup))
+        self.namespace["DATA"] = StoredData(store)
+        try:
+            self.filename = _execute(runnable.body, self.namespace)
+        except SyntaxError as error:
+            raise Unsupported(f"its code cannot be written out ({error})") from None
+        self.forward_code = self.namespace["Repro"].forward.__code__
+
+    def model(self) -> Any:
+        return self.namespace["Repro"]()
+
+    def run(self, fn: Callable[..., Any], call: int) -> None:
+        self.namespace["run"](fn, *[call] * self.runnable.varies)
+
+    def observe(
+        self,
+        fn: Callable[..., Any],
+        call: int,
+        on_phase: Callable[[str], None] = lambda phase: None,
+        convert: Callable[[Any], Any] = lambda args: args,
+        backward_mode: AbstractContextManager[Any] | None = None,
+        forward_only: bool = False,
+    ) -> Observation:
+        """Run one call through the repro's own `run`. Raises RunFailed if the call does."""
+        seen: list[tuple[Observation, Any]] = []
+        phase = None
+
+        def spy(*made: Any) -> Any:
+            nonlocal phase
+            args = convert(made)
+            rng_before, phase = rng_state(), "forward"
+            on_phase(phase)
+            outputs = fn(*args)
+            if self.runnable.cuda:
+                torch.cuda.synchronize()
+            phase = None
+            seen.append((observe(list(args), outputs, rng_before), args))
+            if forward_only:
+                raise _Observed
+            phase = "backward"
+            on_phase(phase)
+            stack.enter_context(backward_mode or nullcontext())
+            return outputs
+
+        try:
+            with ExitStack() as stack, suppress(_Observed):
+                self.run(spy, call)
+        except (Exception, SystemExit) as error:
+            exceptions.refuse_setup_problem(error)
+            if phase is None:
+                raise Unsupported(
+                    f"its inputs or results cannot be handled ({type(error).__name__}: {error})"
+                ) from None
+            raise RunFailed(error, phase) from None
+        ((observation, args),) = seen
+        observe_gradients(observation, list(args))
+        return observation
+
+    def statement_at(self, line: int | None) -> int | None:
+        return None if line is None else line - self.forward_code.co_firstlineno - 1
+
+    def running_statement(self) -> int | None:
+        frame = inspect.currentframe()
+        while frame and frame.f_code is not self.forward_code:
+            frame = frame.f_back
+        return self.statement_at(frame.f_lineno) if frame else None
+
+    def describe(self, failure: RunFailed, stage: str, call: int) -> Divergence:
+        divergence = exceptions.describe(failure.error, stage, call, failure.phase)
+        return replace(divergence, line=self.statement_at(exceptions.line_in(failure.error, self.filename)))

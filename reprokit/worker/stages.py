@@ -1,0 +1,257 @@
+"""How eager and the compiling stages run a case. These functions run in workers."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from reprokit.core.environment import available_cores
+from reprokit.core.errors import Unsupported
+from reprokit.core.jobs import RunCompiled, RunEager, Running, StageRun, WarmUp
+from reprokit.core.observation import Observation
+from reprokit.core.outcome import DYNAMO, EAGER, EXPORT, NUMERIC_KINDS, ON_PURPOSE, Divergence, Kind, Outcome, Probe
+from reprokit.worker import channel, compat
+from reprokit.worker.numerics.compare import Comparison
+from reprokit.worker.numerics.reruns import measure_noise
+from reprokit.worker.numerics.rounding import Tolerance, count_non_finite
+from reprokit.worker.program import Program, RunFailed
+
+_DRAW_AS_EAGER = (DYNAMO, "aot_eager", EXPORT)
+
+
+class _PastTheFailure(BaseException):
+    """Not an Exception, so that the compiler does not wrap or swallow it."""
+
+
+@RunEager.handler
+def run_eager(request: RunEager) -> Outcome:
+    job = request.run
+    program, start, modes = Program(job.runnable, job.store), time.monotonic(), compat.modes.mode_state()
+    uses_rng, non_finite = False, 0
+    for call in range(job.runnable.calls):
+        try:
+            seen = program.observe(program.model(), call, partial(_announce, call))
+            uses_rng |= seen.uses_rng
+            non_finite += sum(map(count_non_finite, (*seen.outputs.values(), *seen.gradients.values())))
+            del seen
+        except RunFailed as failure:
+            retire_if_tainted(job, modes)
+            return Outcome.diverged(program.describe(failure, EAGER, call), seconds=time.monotonic() - start)
+    if retire_if_tainted(job, modes):
+        raise Unsupported("it switches a global mode and does not switch it back")
+    return Outcome(EAGER, "ok", seconds=time.monotonic() - start, uses_rng=uses_rng, non_finite=non_finite)
+
+
+@RunCompiled.handler
+def run_compiled(request: RunCompiled) -> Outcome:
+    job = request.run
+    if job.warm_first:
+        warm_up("cuda")
+    with job.change.perform() if job.change else contextlib.nullcontext():
+        return _run_compiled(job)
+
+
+def _run_compiled(job: StageRun) -> Outcome:
+    program, start, modes = Program(job.runnable, job.store), time.monotonic(), compat.modes.mode_state()
+    # Worker processes for Triton take longer to start than a kernel takes to build; C++ builds only need threads.
+    compat.config.set_compile_threads(1 if job.runnable.cuda else min(available_cores(), 8))
+    # Lining up the random numbers changes what is compiled, so it serves for comparing numbers only.
+    needs_aligning = job.eager.uses_rng and job.stage not in _DRAW_AS_EAGER and not job.eager.divergence
+    outcome = Outcome(job.stage, "ok")
+    if not needs_aligning or job.only_kind not in NUMERIC_KINDS:
+        outcome = _Run(job, program, numeric=not needs_aligning).outcome()
+    if needs_aligning and not outcome.divergences and job.only_kind in (None, *NUMERIC_KINDS):
+        with compat.config.eager_random_numbers():
+            outcome = _Run(job, program, numeric=True).outcome()
+        outcome = replace(outcome, divergences=tuple(replace(d, aligned_rng=True) for d in outcome.divergences))
+        if (
+            outcome.divergence and outcome.divergence.kind == Kind.ERROR
+        ):  # of that setting, which the user did not choose
+            outcome = _Run(job, program, numeric=True).outcome()
+    if job.only_kind == Kind.CRASH:
+        gc.collect()  # a damaged heap shows when its blocks are freed
+    retire_if_tainted(job, modes)
+    return replace(outcome, seconds=time.monotonic() - start)
+
+
+class _Run:
+    """One compilation, and every call of the case through it."""
+
+    def __init__(self, job: StageRun, program: Program, numeric: bool) -> None:
+        self.job, self.program, self.numeric = job, program, numeric
+        self.builds = 0
+        self.has_checkpoint = self.sensitive = False
+        self.note: str | None = None
+
+    def outcome(self) -> Outcome:
+        compat.config.reset_compiler()
+        compiled = eval(self.job.compile_call, self.program.namespace)
+        try:
+            with (
+                compat.inductor.before_each_kernel_build(self._count_build),
+                compat.graphs.checkpoints_noted(self._note_checkpoint),
+            ):
+                for call in range(self.job.runnable.calls):
+                    if divergences := self._call(compiled, call):
+                        return Outcome.diverged(*(replace(divergence, call=call) for divergence in divergences))
+                    if self.job.eager.divergence and self.job.eager.divergence.call == call:
+                        break
+        except _PastTheFailure:
+            pass
+        return Outcome(self.job.stage, "ok", message=self.note, sensitive=self.sensitive)
+
+    def _note_checkpoint(self) -> None:
+        self.has_checkpoint = True
+
+    def _count_build(self) -> None:
+        if self.builds == self.job.stop_at_build:
+            raise _PastTheFailure
+        self.builds += 1
+
+    def _call(self, compiled: Callable[..., Any], call: int) -> list[Divergence]:
+        stage, in_eager = self.job.stage, self.job.eager.divergence
+        eager_raises = in_eager is not None and in_eager.call == call
+        try:
+            # Compiled first: where eager trips a device-side assert, nothing can run after it.
+            actual = self.program.observe(compiled, call, partial(_announce, call))
+        except RunFailed as failure:
+            if eager_raises:
+                self.note = "raises, as eager does"
+                return []
+            divergence = self.program.describe(failure, stage, call)
+            return [replace(divergence, builds=self.builds) if _raised_in_codegen(failure.error) else divergence]
+        finally:
+            channel.emit(Running(call, None))
+        if in_eager and eager_raises:
+            message = f"eager raises {in_eager.message}; compiled, it returns"
+            return [replace(in_eager, stage=stage, kind=Kind.MISSING_ERROR, message=message)]
+        try:
+            expected = self.program.observe(self.program.model(), call)
+        except RunFailed as failure:
+            raise Unsupported(f"eager runs it only sometimes ({type(failure.error).__name__})") from None
+        other_numbers = expected.uses_rng and expected.rng_after != actual.rng_after
+        # Numbers that were drawn while compiling, and are the same in every call, are no other random numbers.
+        other_numbers = other_numbers and (actual.uses_rng or not self._repeats(compiled, call, actual))
+        if self.numeric and other_numbers:
+            self.note = "draws other random numbers than eager; what depends on them was not compared"
+        # Only AOTAutograd gives a recomputation the same random numbers, so that is no fault where it will follow.
+        if self.job.precedes_aot_autograd and self.has_checkpoint and expected.uses_rng and expected.gradients:
+            self.note = "Dynamo alone recomputes a checkpoint with other random numbers, so gradients were not compared"
+            expected.gradients = {}
+        if self.job.only_kind == Kind.VALUES:  # which has precedence, and a model has as many gradients as weights
+            expected.gradients = {}
+        tolerance = Tolerance(self.job.rtol, self.job.atol)
+        measure = partial(measure_noise, self.program, call, reseed=other_numbers, alone=self.job.alone)
+        found = Comparison(stage, tolerance, measure, self._note_excused).divergences(expected, actual, self.numeric)
+        if found and self.job.runnable.is_source and self._differs_on_purpose(call):
+            return [_on_purpose(divergence) for divergence in found]
+        # CUDA may have started during the call, and then its generator has no state before it.
+        same_generators = len(actual.rng_before.split()) == len(actual.rng_after.split())
+        if not found and same_generators and actual.uses_rng and not expected.uses_rng:
+            return [_disturbed_generator(stage, expected, actual)]
+        return found
+
+    def _note_excused(self, path: str) -> None:
+        self.sensitive = True
+        self.note = (
+            self.note or f"{path} differs, but no more than between honest runs; a fault of that size is not seen"
+        )
+
+    def _differs_on_purpose(self, call: int) -> bool:
+        """Whether eager itself gives another result once the code is told that it is being compiled."""
+        measure = partial(measure_noise, self.program, call, alone=self.job.alone)
+        with contextlib.suppress(RunFailed):
+            plain = self.program.observe(self.program.model(), call)
+            with compat.dynamo.seeming_to_compile():
+                told = self.program.observe(self.program.model(), call)
+            return bool(Comparison(EAGER, Tolerance(self.job.rtol, self.job.atol), measure).divergences(plain, told))
+        return False
+
+    def _repeats(self, compiled: Callable[..., Any], call: int, first: Observation) -> bool:
+        with contextlib.suppress(RunFailed):
+            again = self.program.observe(compiled, call).outputs
+            return all(torch.equal(tensor, again[path]) for path, tensor in first.outputs.items())
+        return False
+
+
+def _on_purpose(divergence: Divergence) -> Divergence:
+    """Another signature, or any failure in code that asks would shrink to `return is_compiling()`."""
+    message = f"{divergence.message}; the code takes another path when torch.compiler.is_compiling()"
+    return replace(divergence, message=message, gist=ON_PURPOSE)
+
+
+def _disturbed_generator(stage: str, expected: Observation, actual: Observation) -> Divergence:
+    owner = "torch" if expected.rng_after.split()[0] != actual.rng_after.split()[0] else "torch.cuda"
+    message = "the compiled call changes the state of the random number generator; eager draws no numbers"
+    return Divergence(
+        stage, Kind.MUTATION, message, gist="rng", probe=Probe(f"hash(tuple({owner}.get_rng_state().tolist()))")
+    )
+
+
+def _announce(call: int, phase: str) -> None:
+    channel.emit(Running(call, phase))
+
+
+def _raised_in_codegen(error: BaseException) -> bool:
+    """Whether Inductor failed before it came to build that graph's kernels."""
+    names: set[str] = set()
+    link: BaseException | None = error
+    while link is not None:
+        names.update(frame.name for frame in traceback.extract_tb(link.__traceback__))
+        link = link.__context__
+    return "compile_fx" in names and "announce_then_build" not in names
+
+
+def retire_if_tainted(job: StageRun, modes: tuple[Any, ...]) -> bool:
+    """End this worker after the job if a mode was left on or the CUDA context is lost."""
+    tainted = compat.modes.mode_state() != modes
+    if job.runnable.cuda and not tainted:
+        try:
+            tainted = torch.cuda.is_current_stream_capturing()
+            torch.zeros(1, device="cuda").item()
+        except RuntimeError:
+            tainted = True
+    if tainted:
+        channel.retire()
+    return tainted
+
+
+@WarmUp.handler
+def warm_up_now(job: WarmUp) -> None:
+    warm_up(job.device)
+
+
+@cache
+def warm_up(device: str) -> None:
+    """Pay Inductor's one-time costs. If that fails, the first real query says why."""
+    compat.config.reset_compiler()
+    compat.config.set_compile_threads(1)
+    with_gradient = device != "cpu" or _autograd_survives_forks(2)  # the CPU's warm worker is forked again
+    with contextlib.suppress(Exception):
+        torch.compile(lambda x: x.sin().sum())(torch.ones(8, device=device, requires_grad=with_gradient))
+    compat.config.reset_compiler()
+    compat.inductor.forget_decompositions()
+    gc.freeze()
+
+
+def _autograd_survives_forks(depth: int) -> bool:
+    """Some builds refuse a backward pass in a fork of a process that has traced one. Throwaway forks find out."""
+    if depth == 0:
+        return True
+    if (child := os.fork()) == 0:
+        try:
+            with compat.fakes.fake_mode():  # as tracing does: it can make torch think that there is a GPU
+                torch.ones(1, requires_grad=True).sum().backward()
+            os._exit(int(not _autograd_survives_forks(depth - 1)))
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1] == 0

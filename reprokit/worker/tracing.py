@@ -1,0 +1,105 @@
+"""Watch an eager run of a case line by line, to learn or record its intermediate values."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from reprokit.core.errors import Unsupported
+from reprokit.core.jobs import DescribeValues, RecordValues, Running, StageRun, ValueDescribed
+from reprokit.core.observation import ValueInfo
+from reprokit.core.render.forward import END_OF_BLOCK
+from reprokit.worker import channel, compat
+from reprokit.worker.constants import to_data
+from reprokit.worker.program import Program
+from reprokit.worker.snapshot import Snapshots, device_name, dtype_name, unsupported_kind
+from reprokit.worker.stages import retire_if_tainted
+
+BeforeLine = Callable[[int, dict[str, Any]], None]
+
+
+class _Enough(BaseException):
+    pass
+
+
+def _watch(job: StageRun, call: int, before_line: BeforeLine) -> None:
+    program, modes = Program(job.runnable, job.store), compat.modes.mode_state()
+
+    def forward_only(*args: Any) -> None:
+        # Not by sys.settrace, which copies every variable at every line.
+        code = program.forward_code
+        variables = dict(zip(code.co_varnames[1 : code.co_argcount], args, strict=True))
+        with contextlib.ExitStack() as all_blocks:
+            blocks: list[contextlib.ExitStack] = []
+            for number, line in enumerate(map(str.lstrip, job.runnable.body.splitlines()[code.co_firstlineno :])):
+                before_line(number, variables)
+                if line.startswith("return "):
+                    raise _Enough
+                if line.startswith("with "):
+                    blocks.append(all_blocks.enter_context(contextlib.ExitStack()))
+                    blocks[-1].enter_context(eval(line[len("with ") : -1], program.namespace))
+                elif line.removeprefix("pass  ") == END_OF_BLOCK:
+                    blocks.pop().close()
+                else:
+                    exec(line, program.namespace, variables)
+
+    channel.emit(Running(call, "forward"))
+    # A case that fails in eager still has the values up to its failure.
+    with contextlib.suppress(Exception, _Enough):
+        program.run(forward_only, call)
+    retire_if_tainted(job, modes)
+
+
+@DescribeValues.handler
+def describe_values(job: DescribeValues) -> None:
+    operands: list[tuple[torch.Tensor, int]] = []  # of the line that ran last, with their versions before it
+
+    def before_line(line: int, variables: dict[str, Any]) -> None:
+        for name in [job.nodes[line - 1][0]] if line else job.inputs:
+            channel.emit(ValueDescribed(name, _info(variables.get(job.variables.get(name, "")), operands)))
+        values = [variables.get(job.variables[name]) for name in job.nodes[line][1]] if line < len(job.nodes) else []
+        operands[:] = [(value, compat.tensors.version_of(value)) for value in values if isinstance(value, torch.Tensor)]
+
+    _watch(job.run, job.run.runnable.calls - 1, before_line)
+
+
+def _info(value: Any, operands: list[tuple[torch.Tensor, int]]) -> ValueInfo:
+    mutates = any(compat.tensors.version_of(operand) != version for operand, version in operands)
+    if not isinstance(value, torch.Tensor):
+        plain = isinstance(value, (bool, int, float, complex, torch.Size, torch.dtype, torch.device))
+        return ValueInfo(plain, mutates, holds_tensors=any(map(torch.is_tensor, compat.tree_leaves(value))))
+    if unsupported_kind(value) or compat.modes.inside_transform():
+        return ValueInfo(False, mutates, None if value.is_nested else tuple(value.shape), dtype_name(value.dtype))
+    storages = {compat.tensors.storage_id(operand) for operand, _ in operands if not unsupported_kind(operand)}
+    is_view = compat.tensors.storage_id(value) in storages
+    return ValueInfo(
+        True,
+        mutates,
+        tuple(value.shape),
+        dtype_name(value.dtype),
+        True,
+        is_view,
+        device_name(value.device),
+        value.requires_grad,
+    )
+
+
+@RecordValues.handler
+def record_values(job: RecordValues) -> dict[str, Any]:
+    snapshots = Snapshots(job.run.store, job.prefix)
+    recorded: dict[str, Any] = {}
+
+    def before_line(line: int, variables: dict[str, Any]) -> None:
+        names = [name for name in job.wanted.get(line, ()) if name in variables and name not in recorded]
+        snapshots.expect(variables[name] for name in names)
+        for name in names:
+            with contextlib.suppress(Unsupported):
+                recorded[name] = to_data(variables[name], snapshots.take)
+        if line == max(job.wanted, default=0):
+            raise _Enough
+
+    _watch(job.run, job.call, before_line)
+    return recorded

@@ -1,0 +1,157 @@
+"""A fault that needs one fact about the real run shows only if the case keeps that fact."""
+
+import pytest
+from conftest import ROOT
+
+FACTS = {
+    "value": ("x[1] == 0.25", "x = torch.tensor([1.0, 0.25])"),
+    "strides": ("x.stride() == (1, 6)", "x = torch.ones(3, 6)[:, :2].t()"),
+    "offset": ("x.storage_offset() == 3", "x = torch.ones(9)[3:]"),
+    "slice of a data set": ("x[0] == 700_001", "x = torch.arange(1e6)[700_001:700_005]"),
+    "parameter": ("isinstance(x, nn.Parameter)", "x = nn.Parameter(torch.ones(2))"),
+    "no_grad": ("not torch.is_grad_enabled()", "torch.set_grad_enabled(False)"),
+    "inference": ("torch.is_inference_mode_enabled()", "mode = torch.inference_mode(); mode.__enter__()"),
+    "autocast": ("torch.get_autocast_dtype('cpu') == torch.half", "torch.autocast('cpu', torch.half).__enter__()"),
+    "precision": ("torch.get_float32_matmul_precision() == 'high'", "torch.set_float32_matmul_precision('high')"),
+    "default dtype": ("torch.get_default_dtype() == torch.double", "torch.set_default_dtype(torch.double)"),
+    "dynamo config": ("torch._dynamo.config.specialize_int", "torch._dynamo.config.specialize_int = True"),
+    "inductor config": ("torch._inductor.config.cpp.simdlen == 1", "torch._inductor.config.cpp.simdlen = 1"),
+    "functorch config": ("not torch._functorch.config.cse", "torch._functorch.config.cse = False"),
+    "environment": ("torch._inductor.config.freezing", "import os; os.environ['TORCHINDUCTOR_FREEZING'] = '1'"),
+}
+
+
+@pytest.mark.parametrize(("condition", "arrangement"), FACTS.values(), ids=FACTS)
+def test_the_case_keeps(user, condition, arrangement):
+    report = user.check(
+        f"""
+        x = torch.ones(2)
+        {arrangement}
+        backend = faults.on_op("erf", faults.off_by_one, when=lambda x: {condition})
+        torch.compile(lambda x: x.erf(), backend=backend)(x)
+        """,
+        stages=("faulty",),
+    )
+    assert report.verdict.label == "faulty/values"
+    assert [node.op for node in report.table.case.graph.nodes] == ["erf"]
+
+
+def test_shared_storage(user):
+    report = user.minify("""
+        shared = lambda a, b: a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+        base = torch.randn(40)
+        torch.compile(lambda a, b: (a * b).sin(), backend=faults.on_op("mul", faults.off_by_one, shared))(base[:9], base[9:18])
+    """)
+    assert report.reduction.after["inputs"] == 1
+    assert "shared storage" in " ".join(report.reduction.needs)
+
+
+@pytest.mark.parametrize(
+    "calls",
+    ["x = torch.ones(3, 5); torch._dynamo.mark_dynamic(x, 1); f(x)", "f(torch.ones(3, 5)); f(torch.ones(3, 7))"],
+    ids=["marked", "automatic"],
+)
+def test_dynamic_dimensions(user, calls):
+    report = user.check(f"""
+        def static_only(gm, example_inputs):
+            assert not any(isinstance(value, torch.SymInt) for value in example_inputs)
+            return gm.forward
+
+        f = torch.compile(lambda x: x.sin() * x.size(1), backend=static_only)
+        {calls}
+    """)
+    assert [tensor.dynamic_dims for tensor in report.table.case.tensors().values()] == [(1,)]
+
+
+def test_mode_and_options_reach_the_backend(user):
+    report = user.minify("""
+        def picky(gm, example_inputs, options=None):
+            if (options or {}).get("unroll") == 3:
+                raise ValueError("cannot unroll")
+            return gm.forward
+
+        torch.compile(lambda x: x.sin(), backend=picky, options={"unroll": 3, "fuse": True})(torch.ones(2))
+    """)
+    assert report.table.case.settings.options == {"unroll": 3}
+
+
+def test_earlier_calls(user):
+    report = user.minify("""
+        def wears_out(gm, example_inputs):
+            calls = []
+
+            def run(*args):
+                calls.append(args)
+                return [out + (len(calls) > 2) for out in gm(*args)]
+
+            return run
+
+        f = torch.compile(lambda x: x.sin().cos(), backend=wears_out)
+        for _ in range(6):
+            f(torch.randn(4))
+    """)
+    assert len(report.table.case.calls) == 3
+    assert "3 calls" in report.reduction.needs
+
+
+BACKENDS = {
+    "registered": "@torch._dynamo.register_backend\ndef mine(gm, inputs):\n    return fault(gm, inputs)\nbackend = 'mine'",
+    "partial": "import functools\nbackend = functools.partial(lambda gm, inputs, inner: inner(gm, inputs), inner=fault)",
+    "object": "class Mine:\n    def __call__(self, gm, inputs):\n        return fault(gm, inputs)\nbackend = Mine()",
+    "aot": "from torch._dynamo.backends.common import aot_autograd\n"
+    "backend = aot_autograd(fw_compiler=faults.on_op('erf.default', faults.off_by_one))",
+    "a name that repros use": "def run(gm, inputs):\n    return fault(gm, inputs)\nbackend = run",
+}
+
+
+@pytest.mark.parametrize("definition", BACKENDS.values(), ids=BACKENDS)
+def test_backends_travel(user, definition):
+    source = f"fault = faults.on_op('erf', faults.off_by_one)\n{definition}\n"
+    report = user.check(source + "torch.compile(lambda x: x.erf(), backend=backend)(torch.ones(2))")
+    assert report.verdict.kind == "values"
+    assert report.table.case.graph.ops == 1
+
+
+def test_an_op_defined_in_main_travels_and_a_packages_op_is_imported(user, monkeypatch):
+    package = """
+        import torch
+        @torch.library.custom_op("theirs::op", mutates_args=())
+        def op(x: torch.Tensor) -> torch.Tensor:
+            return x + 1
+        op.register_fake(lambda x: x.double())
+    """
+    user.write(package, "site/theirs.py")
+    user.script("""
+        import theirs
+
+        def main(scale):
+            @torch.library.custom_op("mine::op", mutates_args=())
+            def op(x: torch.Tensor) -> torch.Tensor:
+                return x * scale
+
+            op.register_fake(lambda x: x.clone())
+            torch.compile(lambda x: theirs.op(op(x)), backend="eager")(torch.ones(2))
+
+        if __name__ == "__main__":
+            main(3)
+    """)
+    done = user.cli("render", "model.py", "--fake", "-o", "out", env={"PYTHONPATH": f"{user.folder / 'site'}:{ROOT}"})
+    text = (user.folder / "out/repro.py").read_text()
+    assert done.returncode == 0, done.stderr
+    assert "import theirs" in text
+    assert "scale = 3" in text
+    assert "x + 1" not in text
+    assert user.python("out/repro.py").returncode == 125  # the package is absent
+
+
+def test_a_patched_lowering_travels(user):
+    report = user.minify(
+        """
+        from torch._inductor import lowering
+        lowering.lowerings[torch.ops.aten.erf.default] = lowering.lowerings[torch.ops.aten.tanh.default]
+        torch.compile(lambda x: x.erf() * 2)(torch.randn(8))
+    """,
+    )
+    assert (report.verdict.label, report.reduction.after["ops"]) == ("inductor/values", 1)
+    # The patched compilation must not stay in the user's cache, nor a healthy one hide it.
+    assert "TORCHINDUCTOR_FX_GRAPH_CACHE" in report.reduction.text

@@ -1,0 +1,81 @@
+"""What earlier releases wrote still opens. The files in tests/stored are never edited or written again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, ops_of
+
+from reprokit.commands.sweep.run import SweepRequest, sweep
+from reprokit.core.options import Options
+from reprokit.core.progress import Progress
+from reprokit.core.store import key_of
+from reprokit.minify import state
+from reprokit.pool.client import Client
+
+WRITTEN_WITH = "2.13.0+cpu"
+# Format 1 names a sweep's journal after the hash of this, and of the torch version.
+SWEEP_OPTIONS = {
+    **dict.fromkeys(["backend", "device", "dynamic", "backward", "rtol", "atol", "jobs", "timeout", "memory_limit"]),
+    **dict.fromkeys(["match", "repeat", "max_calls", "predicate", "graph", "default_symbol"]),
+    **{name: [] for name in ("stages", "imports", "symbols", "inputs")},
+    **{"fake": True, "seed": 0, "fallback_kernels": True, "nan": False, "trust": False},
+}
+
+
+@pytest.fixture(autouse=True)
+def stored(user):
+    shutil.copytree(ROOT / "tests/stored/format_1", user.folder, dirs_exist_ok=True)
+    yield
+    user.pool.dismiss_idle()  # they have imported the stored ops
+
+
+@pytest.fixture
+def torch_version(user):
+    return Client.set_up(user.pool, user.folder, Options()).machine.torch
+
+
+@pytest.mark.smoke
+def test_a_repro_and_its_report(user):
+    report = user.check_file("done/repro.py", expect=Path("done/report.json"), stages=("off_by_one",))
+    assert (report.verdict.label, report.error) == ("off_by_one/values", None)
+    assert json.loads(Path("done/report.json").read_text())["verdict"].keys() <= report.as_json()["verdict"].keys()
+
+
+def test_a_repro_keeps_its_predicate(user):
+    assert user.check_file("done/predicate_repro.py").verdict.stage == "predicate"
+
+
+def test_resume_state(user, torch_version):
+    folder = Path("unfinished/.reprokit")
+    (folder / "start.json").write_text((folder / "start.json").read_text().replace(WRITTEN_WITH, torch_version))
+    answered = [json.loads(line)[0] for line in (folder / "answers.jsonl").read_text().splitlines() if line]
+    asked = []
+    with pytest.MonkeyPatch.context() as patch:
+        get = state.Journal.get
+        patch.setattr(state.Journal, "get", lambda journal, key: asked.append(key) or get(journal, key))
+        report = user.minify_file("model.py", folder="unfinished", resume=True, stages=("off_by_one",), jobs=1)
+    assert (ops_of(report), report.reduction.verified, report.reduction.before["ops"]) == (["erf"], True, 3)
+    assert answered and set(answered) <= set(asked)
+    assert not Path("unfinished/inputs.pt").exists()
+
+
+@pytest.mark.smoke
+def test_a_sweep_baseline(user):
+    request = SweepRequest(ops="ops:OPS", baseline=Path("baseline.json"))
+    report = sweep(user.pool, Options(fake=True), request, Progress())
+    assert ([group.operators for group in report.groups], report.new) == ([["stored.twice"]], [])
+
+
+@pytest.mark.smoke
+def test_a_sweep_journal(user, torch_version):
+    def folder(version):
+        identity = {**SWEEP_OPTIONS, "what": [[], "ops:OPS", [], [1, 1], None, version]}
+        return Path("sweep", f".sweep-{key_of(json.dumps(identity, sort_keys=True).encode())}")
+
+    folder(WRITTEN_WITH).rename(folder(torch_version))
+    request = SweepRequest(ops="ops:OPS", output=Path("sweep"), resume=True)
+    report = sweep(user.pool, Options(fake=True), request, Progress())
+    assert "1 operator(s) are taken from the interrupted sweep" in report.notes
+    assert [group.example.divergence.label for group in report.groups] == ["fake/metadata"]

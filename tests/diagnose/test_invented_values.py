@@ -1,0 +1,68 @@
+"""Values that a file lacks are valid, varied, and keep eager finite."""
+
+import pytest
+import torch
+from conftest import ROOT
+
+from reprokit.commands.check import client_for
+from reprokit.core.options import Options
+from reprokit.core.render.repro import runnable
+from reprokit.diagnose.assemble import assemble
+from reprokit.read.target import read_target
+from reprokit.worker.snapshot import StoredData
+
+
+@pytest.fixture
+def invent(user):
+    def invent(inputs, *lines):
+        if lines:
+            body = "".join(f"    {line.replace('aten.', 'torch.ops.aten.')}\n" for line in lines)
+            user.write(f"def forward(self, {inputs}):\n{body}    return (y,)\n")
+        target = read_target("model.py" if lines else inputs)
+        client = client_for(user.pool, target, Options(), user.folder / "store")
+        case = assemble(client, target, target.graphs[0].read()).case
+        names = {"DATA": StoredData(client.store)}
+        exec(runnable(case).body, names)
+        return names["make_args"](), names["run"](names["Repro"]())[0]
+
+    return invent
+
+
+def test_bag_indices_and_offsets(invent):
+    (indices, _, offsets, tokens), _ = invent(str(ROOT / "tests/graphs/readable_embedding_bag.py"))
+    assert offsets.tolist() == [0, 2, 4]
+    assert all(0 <= values.min() < values.max() < 10 for values in (indices, tokens))
+
+
+def test_indices_are_bounded_by_shapes_inside_the_graph(invent):
+    (_, ids), _ = invent(
+        'x: "f32[12, 50]", ids: "i64[40, 9]"', "w = x.view(300, 2)", "i = ids.t() + 2", "y = aten.embedding(w, i)"
+    )
+    assert ids.min() >= 0 and 250 < ids.max() < 298
+
+
+def test_writes_go_to_distinct_places(invent):
+    (_, index, _), _ = invent('x: "f32[5, 30]", i: "i64[5, 20]", v: "f32[5, 20]"', "y = aten.scatter.src(x, 1, i, v)")
+    assert all(len(set(row)) == 20 for row in index.tolist())
+
+
+@pytest.mark.parametrize("size", [2, 100])
+def test_masks_are_mixed(invent, size):
+    masks, _ = invent(f'm: "b8[{size}]", attention_mask: "i64[{size}]"', "y = m * attention_mask")
+    assert all(set(mask.int().tolist()) == {0, 1} for mask in masks)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "lines"),
+    [
+        ('v: "f32[64]"', ["a = v + 1e-05", "y = aten.rsqrt(a)"]),
+        ('x: "f32[64]", d: "i64[64]"', ["y = x.acos() + 5 // d"]),
+        ('x: "f32[2, 9, 9]"', ["y = torch.linalg.cholesky(x)"]),
+        ('x: "f16[64, 64]", w: "f16[64, 64]"', ["y = x", *["y = y @ w"] * 12]),
+        ('x: "f32[4, 7]", t: "i64[4]"', ["y = torch.nn.functional.cross_entropy(x, t)"]),
+    ],
+)
+def test_eager_stays_finite(invent, inputs, lines):
+    args, output = invent(inputs, *lines)
+    assert output.isfinite().all() and output.any()
+    assert len(torch.unique(args[0])) > 8

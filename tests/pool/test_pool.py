@@ -1,0 +1,41 @@
+"""Which worker gets which job."""
+
+import pytest
+
+from reprokit.core import jobs
+from reprokit.core.case import Case
+from reprokit.core.graph import Graph
+from reprokit.core.machine import Machine
+from reprokit.core.options import Options
+from reprokit.core.tensors import Random, Tensor
+from reprokit.pool.client import Client
+from reprokit.pool.pool import Fit, Pool
+
+
+def test_workers_take_the_gpus_in_turn_and_no_choice_sticks(monkeypatch):
+    shown = []
+    with Pool() as pool:
+        monkeypatch.setattr(pool, "fork", lambda env, output, warm, environment: (shown.append(environment), False))
+        for gpus in (("2", "5"), None, ("2", "5"), ("2", "5"), (), ("1",)):
+            pool._new(Fit((), "", gpus), inductor=False)
+    assert [environment.get("CUDA_VISIBLE_DEVICES") for environment in shown] == ["2", "", "5", "2", None, "1"]
+
+
+@pytest.mark.parametrize(
+    ("device", "chosen", "gpus"), [("cuda", None, ("0", "1")), ("cuda:1", None, ()), ("cuda", "3", ("3",))]
+)
+def test_each_case_gets_its_own_choice_of_gpus(monkeypatch, device, chosen, gpus):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    client = Client(None, None, Options(), chosen_gpus=chosen, spreads=True)
+    client.machine = Machine("", "", "", "", "", ("H100", "H100"), 0)
+    case = Case(Graph(("x",), (), ()), ((Tensor((1,), (1,), "float32", device, Random()),),))
+    assert client.gpus_for(case) == gpus
+
+
+def test_every_job_has_a_handler():
+    from reprokit.capture import handlers, worker_main  # noqa: F401
+
+    def concrete(job):
+        return [leaf for child in job.__subclasses__() for leaf in concrete(child)] or [job]
+
+    assert set(concrete(jobs.Job)) - set(jobs.Job.handlers) == {jobs.Fork}  # which the worker's loop answers itself
