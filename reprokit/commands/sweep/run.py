@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,13 @@ from reprokit.pool.client import MAX_JOBS, Client
 from reprokit.pool.pool import Pool
 from reprokit.pool.process import Died
 
+# The options whose hash names a journal's folder. Any change to this list orphans the journals of earlier releases.
+_JOURNAL_OPTIONS = (
+    *("fake", "stages", "backend", "device", "dynamic", "backward", "rtol", "atol", "seed", "jobs", "timeout"),
+    *("memory_limit", "match", "repeat", "max_calls", "fallback_kernels", "nan", "predicate", "imports", "trust"),
+    *("graph", "symbols", "default_symbol", "inputs"),
+)
+
 
 @dataclass(frozen=True)
 class SweepRequest:
@@ -54,7 +61,8 @@ def sweep(pool: Pool, options: Options, request: SweepRequest, progress: Progres
     client = Client.set_up(pool, pool.scratch, options)
     check_device(client, options.device)
     what = [request.patterns, request.ops, request.dtypes, request.shard, request.max_samples, client.machine.torch]
-    with open_journal(request.output, {**asdict(options), "jobs": None, "what": what}, request.resume) as journal:
+    identity = {name: getattr(options, name) for name in _JOURNAL_OPTIONS} | {"jobs": None, "what": what}
+    with open_journal(request.output, identity, request.resume) as journal:
         client.store = Store(journal.folder / "data")
         setup = SweepSetup(
             CaptureSetup(options, client.store, Path.cwd()), request.ops, request.dtypes, request.max_samples
