@@ -11,6 +11,7 @@ from reprokit.core.case import Case
 from reprokit.core.cut import Recorder
 from reprokit.core.outcome import Divergence
 from reprokit.core.store import Store
+from reprokit.minify.chunks import Chunk
 
 
 class Answer(Enum):
@@ -38,6 +39,7 @@ class Edit:
     keeps: frozenset[str] | None = None  # the nodes that stay: if they pass, so will any part of them
     bridged: bool = False  # what stays is still connected, which can fail where the cut version passes
     reseed: bool = False  # it must fail under another seed too, or luck would pass for irrelevance
+    chunk: Chunk | None = None  # where its search goes on, if the edit is accepted
 
 
 class Probes(Recorder, Protocol):
@@ -58,6 +60,7 @@ class Context:
     device_pinned: bool = False
     sweep: int = 0
     rejected: dict[Hashable, Answer] = field(default_factory=dict)
+    accepted: dict[str, Chunk] = field(default_factory=dict)  # each search's latest success in this sweep
 
 
 Pass = Callable[[Case, Context], Iterator[Edit]]

@@ -56,7 +56,8 @@ class Reducer:
         """Sweep through the phases until a whole sweep changes nothing."""
         with ThreadPoolExecutor(self.jobs) as threads:
             while True:
-                self.context.rejected, self._passing, steps = {}, [], len(self.history)
+                self.context.rejected, self.context.accepted = {}, {}
+                self._passing, steps = [], len(self.history)
                 for passes in phases:
                     while self._improve(threads, passes):
                         pass
@@ -135,6 +136,8 @@ class Reducer:
         if improved:
             self.history.append(Step(attempt.case, trial.divergence, self.queries, edit.topic))
             self.context.failure, self.needs = trial.divergence, []
+            if edit.chunk:
+                self.context.accepted[edit.chunk.search] = edit.chunk
         else:
             self.context.rejected[edit.key] = trial.answer
         if trial.answer is Answer.PASSES:

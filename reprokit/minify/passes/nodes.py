@@ -12,6 +12,7 @@ from typing import Any
 from reprokit.core.case import Case
 from reprokit.core.cut import bridges_over, closure, keep, mode_pairs, prune
 from reprokit.core.graph import Build, Graph, Node, Ref, substitute
+from reprokit.minify.chunks import chunks
 from reprokit.minify.edit import Context, Edit, ready
 
 _NEARBY = 6  # ops around a suspect that are tried with it
@@ -79,7 +80,7 @@ def _place(node: Node) -> str | None:
 
 
 def cut_ranges(case: Case, context: Context) -> Iterator[Edit]:
-    """Keep a half; failing that, take out ever shorter runs of nodes."""
+    """Keep half of the nodes; failing that, remove runs of consecutive nodes."""
     if not isinstance(case.program, Graph):
         return
     order = [node.name for node in case.graph.nodes]
@@ -89,12 +90,9 @@ def cut_ranges(case: Case, context: Context) -> Iterator[Edit]:
     half = (count + 1) // 2
     for start in (0, count - half, (count - half) // 2):
         yield from _keeping(case, context, order[start : start + half])
-    length = count // 4
-    while length > 1:
-        starts = list(range(0, count, length))
-        for start in (starts[-1], *starts[:-1]):  # the ends first
-            yield from _keeping(case, context, order[:start] + order[start + length :], bridged=True)
-        length //= 2
+    for chunk in chunks("nodes", count, context.accepted, longest=count // 4, shortest=2):
+        for edit in _keeping(case, context, chunk.removed_from(order), bridged=True):
+            yield replace(edit, chunk=chunk)
 
 
 def cut_single_nodes(case: Case, context: Context) -> Iterator[Edit]:

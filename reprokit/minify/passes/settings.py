@@ -8,9 +8,8 @@ from dataclasses import replace
 
 from reprokit.core.case import Case, Statement
 from reprokit.core.render import repro as render
+from reprokit.minify.chunks import chunks
 from reprokit.minify.edit import Context, Edit, ready
-
-_ONE_BY_ONE = 8
 
 
 def drop_calls(case: Case, context: Context) -> Iterator[Edit]:
@@ -19,13 +18,11 @@ def drop_calls(case: Case, context: Context) -> Iterator[Edit]:
         return
     yield Edit("last call", ready(replace(case, calls=calls[-1:])), "earlier calls")
     yield Edit("same calls", ready(replace(case, calls=calls[-1:] * count)))
-    length = count // 2
-    while length:
-        for start in range(0, count - 1, length) if len(case.distinct_calls) > 1 else [0]:
-            fewer = calls[:start] + calls[min(start + length, count - 1) :]
-            needs = f"{count} calls" if length == 1 else None
-            yield Edit(("calls", count, start, length), ready(replace(case, calls=fewer)), needs=needs)
-        length //= 2
+    alike = len(case.distinct_calls) == 1
+    for chunk in chunks("calls", count - 1, context.accepted, longest=count // 2):  # the last call stays
+        key = ("calls", count, 0 if alike else chunk.start, chunk.length)
+        needs = f"{count} calls" if chunk.length == 1 else None
+        yield Edit(key, ready(replace(case, calls=chunk.removed_from(calls))), needs=needs, chunk=chunk)
 
 
 def drop_settings(case: Case, context: Context) -> Iterator[Edit]:
@@ -77,17 +74,12 @@ def drop_setup(case: Case, context: Context) -> Iterator[Edit]:
         return replace(case, setup=tuple(statement for statement in setup if statement not in dropped))
 
     needed = [*used_by_program(case), *used_by_compiler(case)]
-    optional = [statement for statement in setup if statement not in needed]
-    length = len(optional)
-    while length > 1 and (length == len(optional) or len(optional) > _ONE_BY_ONE):
-        for start in range(0, len(optional), length):
-            chunk = tuple(optional[start : start + length])
-            yield Edit(chunk, ready(without(chunk)), ", ".join(filter(None, map(_config_name, chunk))) or None)
-        length //= 2
-    for statement in reversed(optional):
-        yield Edit(
-            statement, ready(without((statement,))), _config_name(statement), _config_name(statement) and statement.text
-        )
+    optional = [statement for statement in reversed(setup) if statement not in needed]  # uses before definitions
+    for chunk in chunks("setup", len(optional), context.accepted, longest=len(optional)):
+        dropped = chunk.of(optional)[::-1]
+        topic = ", ".join(filter(None, map(_config_name, dropped))) or None
+        needs = dropped[0].text if topic and chunk.length == 1 else None
+        yield Edit(dropped, ready(without(dropped)), topic, needs, chunk=chunk)
 
 
 def _config_name(statement: Statement) -> str | None:

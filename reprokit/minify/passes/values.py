@@ -11,6 +11,7 @@ from reprokit.core.case import SHORT_LITERAL, Case
 from reprokit.core.elements import elements, indices, offsets, shortest, stored_values
 from reprokit.core.store import Store
 from reprokit.core.tensors import MAX_LITERAL, Data, Filled, Literal, Random, Recorded, Scalar, Tensor, itemsize
+from reprokit.minify.chunks import chunks
 from reprokit.minify.edit import Context, Edit
 
 _MAX_PLANTED = 8
@@ -70,20 +71,11 @@ def randomise(case: Case, context: Context) -> Iterator[Edit]:
 
     explicit = _explicit(case)
     labels = list(explicit)
-    length = len(labels)
-    while length > 1:
-        for start in range(0, len(labels), length) if length == len(labels) or len(labels) > 4 else ():
-            chunk = labels[start : start + length]
-            yield Edit(("random", *chunk), partial(changing, case, set(chunk), random), _TOPIC, reseed=True)
-        length //= 2
-    for label, tensor in explicit.items():
-        yield Edit(
-            ("random", label),
-            partial(changing, case, {label}, random),
-            _TOPIC,
-            _needs(label, tensor, context.probes.store),
-            reseed=True,
-        )
+    for chunk in chunks("values", len(labels), context.accepted, longest=len(labels)):
+        chosen = chunk.of(labels)
+        needs = _needs(chosen[0], explicit[chosen[0]], context.probes.store) if chunk.length == 1 else None
+        build = partial(changing, case, set(chosen), random)
+        yield Edit(("random", *chosen), build, _TOPIC, needs, reseed=True, chunk=chunk)
     for label, tensor in case.all_tensors():
         if (
             tensor.floating
