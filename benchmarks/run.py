@@ -75,7 +75,7 @@ def against_the_minifier(bench: Bench, names: list[str], isolated: list[str], pa
             megabytes(ours),
             ours.outcome,
         )
-        for mode in ("--no-isolate", *["default"] * (name in isolated)):
+        for mode in ("--no-isolate", "default") if name in isolated else ("--no-isolate",):
             tool = partial(
                 run_pytorch_minifier,
                 wrong_values=BUGS[name].wrong_values,
@@ -84,8 +84,9 @@ def against_the_minifier(bench: Bench, names: list[str], isolated: list[str], pa
             )
             theirs = bench.measure(tool)
             ratio = theirs.seconds / ours.seconds
-            ratios[mode] += [ratio] * (theirs.outcome in ("verified", "stopped"))
-            shown = f"{'over ' * (theirs.outcome == 'stopped')}{ratio:.1f}"
+            if theirs.outcome in ("verified", "stopped"):
+                ratios[mode].append(ratio)
+            shown = f"over {ratio:.1f}" if theirs.outcome == "stopped" else f"{ratio:.1f}"
             row(
                 "",
                 mode,

@@ -86,7 +86,8 @@ def run_pytorch_minifier(folder: Path, wrong_values: bool, isolate: bool, limit:
             result.outcome = "wrote no launcher"
             return result
         (folder / "repro.py").unlink(missing_ok=True)
-        _, output = python(folder, result, [str(launcher), "minify", *["--no-isolate"] * (not isolate)], limit)
+        flags = [] if isolate else ["--no-isolate"]
+        _, output = python(folder, result, [str(launcher), "minify", *flags], limit)
         if not (folder / "repro.py").exists():
             result.outcome = "wrote no repro"
             return result

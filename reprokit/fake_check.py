@@ -72,8 +72,12 @@ class Mismatch:
 
 def layout_of(tensor: torch.Tensor) -> str:
     text = f"{dtype_name(tensor.dtype)}{list(tensor.shape)} stride {list(tensor.stride())}"
-    extras = [f"offset {tensor.storage_offset()}"] * bool(tensor.storage_offset())
-    return " ".join([text, *extras, *["conj"] * tensor.is_conj(), *["neg"] * tensor.is_neg(), str(tensor.device)])
+    extras = [f"offset {tensor.storage_offset()}"] if tensor.storage_offset() else []
+    if tensor.is_conj():
+        extras.append("conj")
+    if tensor.is_neg():
+        extras.append("neg")
+    return " ".join([text, *extras, str(tensor.device)])
 
 
 def mismatches(real: Side, fake: Side, op: str = "", in_backward: bool = False) -> Iterator[Mismatch]:
@@ -276,7 +280,7 @@ class OperatorCheck:
         self.is_custom = compat.operators.is_custom_operator(func)
         self.tensors = list(tensors_in("", [*args, *kwargs.values()]).values())
         self.checked = Checked()
-        self.how: tuple[FakeRun, ...] = (FakeRun.SYMBOLIC,) * rules.dynamic
+        self.how: tuple[FakeRun, ...] = (FakeRun.SYMBOLIC,) if rules.dynamic else ()
 
     def run(self) -> Checked:
         checked, layouts = self.checked, tuple(map(layout_of, self.tensors))
@@ -458,7 +462,7 @@ class Checker:
 
     def outcome(self) -> Outcome:
         notes = [*self.unsupported, *self.remarks]
-        more = f"; and {len(notes) - _MOST_REMARKS} more" * (len(notes) > _MOST_REMARKS)
+        more = f"; and {len(notes) - _MOST_REMARKS} more" if len(notes) > _MOST_REMARKS else ""
         return Outcome(
             FAKE, "unsupported" if self.unsupported else "ok", message="; ".join(notes[:_MOST_REMARKS]) + more or None
         )

@@ -83,7 +83,7 @@ class _Attempt:
 
     def _check_room(self) -> None:
         gpus = len(self.client.machine.gpus) if self.case.uses_cuda and self.client.has_gpu else 0
-        here = {"cpu", *["cuda"] * bool(gpus), *(f"cuda:{index}" for index in range(gpus))}
+        here = {"cpu", "cuda", *(f"cuda:{index}" for index in range(gpus))} if gpus else {"cpu"}
         if absent := sorted(self.case.devices - here):
             other = "cuda" if gpus or self.client.has_gpu else "cpu"
             raise CannotTest(
@@ -152,9 +152,12 @@ class _Attempt:
     def _what_was_invented(self) -> list[str]:
         names = [name for name in self.case.graph.inputs if name in self.invented]
         few = ", ".join(names) if len(names) <= 5 else f"{names[0]} and {len(names) - 1} more inputs"
-        parts = [f"values for {few}"] * bool(names)
-        parts += ["contiguous strides"] * self.lacks_strides + [_assignments(self.guessed)] * bool(self.guessed)
-        return [f"invented, since the file lacks them: {'; '.join(parts)}"] * bool(parts)
+        parts = [f"values for {few}"] if names else []
+        if self.lacks_strides:
+            parts.append("contiguous strides")
+        if self.guessed:
+            parts.append(_assignments(self.guessed))
+        return [f"invented, since the file lacks them: {'; '.join(parts)}"] if parts else []
 
 
 def _assignments(values: symbols.Values) -> str:

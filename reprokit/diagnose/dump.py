@@ -33,7 +33,8 @@ def dump_graphs(client: Client, cases: list[Case], folder: Path) -> None:
     for number, case in enumerate(cases, 1):
         eager = client.run(case, EAGER)
         for stage in (EAGER, *filter(is_compiling, client.options.selected(case.settings.backend))):
-            made.append(f"graph_{number}_" * (len(cases) > 1) + re.sub(r"\W", "_", stage))
+            prefix = f"graph_{number}_" if len(cases) > 1 else ""
+            made.append(prefix + re.sub(r"\W", "_", stage))
             (folder / _MARK).write_text("\n".join(made))
             (place := folder / made[-1]).mkdir(exist_ok=True)
             if stage == EAGER:

@@ -36,8 +36,10 @@ def explain(reducer: Reducer, ask_more: bool) -> Explanation:
     topics = [topic for step in reducer.history for topic in (step.topic or "").split(", ") if topic]
     probes = [probe for probe in _probes(reducer) if probe[0] not in topics] if ask_more else []
     for (topic, needed, _), answer in zip(probes, reducer.ask([probe[2] for probe in probes]), strict=True):
-        topics += [topic] * (answer is Answer.FAILS)
-        needs += [needed] * (answer is Answer.PASSES)
+        if answer is Answer.FAILS:
+            topics.append(topic)
+        elif answer is Answer.PASSES:
+            needs.append(needed)
     if isinstance(case.program, Graph) and case.program.ops > 1 and _every_op_was_tried(reducer):
         needs.insert(0, "together: " + " + ".join(node.op for node in case.graph.nodes))
     kept = [t for t in topics if not any(re.search(_CONTRADICTED_BY.get(t, re.escape(t)), need) for need in needs)]

@@ -141,8 +141,10 @@ class Reducer:
         else:
             self.context.rejected[edit.key] = trial.answer
         if trial.answer is Answer.PASSES:
-            self._passing += [edit] * (edit.keeps is not None)
-            self.needs += [edit.needs] if edit.needs and edit.needs not in self.needs else []
+            if edit.keeps is not None:
+                self._passing.append(edit)
+            if edit.needs and edit.needs not in self.needs:
+                self.needs.append(edit.needs)
         self.on_answer(attempt.pass_name, improved)
         return improved
 

@@ -123,5 +123,6 @@ def _main_device(listing: Listing) -> str:
     named = [value.device for value in listing.inputs.values() if isinstance(value, Spec)]
     for node in listing.graph.all_nodes():
         named += [leaf.name for leaf in leaves((node.args, node.kwargs)) if isinstance(leaf, Device)]
-        named += ["cuda"] * any(word in node.op for word in ("cudnn", "efficient_attention"))
+        if any(word in node.op for word in ("cudnn", "efficient_attention")):
+            named.append("cuda")
     return next((name for name in named if name and name != "cpu"), "cpu")

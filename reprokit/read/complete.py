@@ -51,7 +51,9 @@ def completed(found: Found, inputs: tuple[str, ...], is_only_graph: bool) -> Lis
 def refuse_missing_shapes(listing: Listing) -> None:
     if missing := _missing(listing, "shape"):
         names = [listing.paths.get(name, name) for name in missing]
-        options = " ".join(f"--input '{name}=f32[4,8]'" for name in names[:4]) + " ..." * (len(names) > 4)
+        options = " ".join(f"--input '{name}=f32[4,8]'" for name in names[:4])
+        if len(names) > 4:
+            options += " ..."
         raise CannotTest(
             f"{listing.at(next(iter(missing.values())).line)}: the text gives no shape for {', '.join(names[:20])}. "
             f"Give each its dtype and shape, as in {options}."

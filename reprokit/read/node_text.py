@@ -90,11 +90,13 @@ class _Values:
             return _as_python(self._atom())
         items = self.items()
         is_complex = len(items) == 1 and items[0].endswith("j") and self.text[self.position - 2] == "j"
-        return f"{opener}{', '.join(items)}{',' * (len(items) == 1 and not is_complex)}{_CLOSERS[opener]}"
+        comma = "," if len(items) == 1 and not is_complex else ""
+        return f"{opener}{', '.join(items)}{comma}{_CLOSERS[opener]}"
 
     def _take(self, token: str) -> bool:
         found = self.text.startswith(token, self.position)
-        self.position += len(token) * found
+        if found:
+            self.position += len(token)
         return found
 
     def _atom(self) -> str:

@@ -165,7 +165,8 @@ def code_blocks(text: str) -> list[str]:
     for _, line in plain_lines(text):
         if re.match(r"\s*(```|~~~)", line):
             inside = not inside
-            blocks += [[]] * inside
+            if inside:
+                blocks.append([])
         elif inside:
             blocks[-1].append(line)
     return ["\n".join(block) + "\n" for block in blocks]

@@ -25,7 +25,7 @@ def ask_predicate(request: AskPredicate) -> Outcome:
     for call in range(job.runnable.calls):
         channel.emit(Running(call, "forward"))
         try:
-            args = names["make_args"](*[call] * job.runnable.varies)
+            args = names["make_args"](call) if job.runnable.varies else names["make_args"]()
             holds = bool(eval(job.compile_call, names)(names["as_graph"](program.model()), args))
         except Exception as error:
             raise Unsupported(f"the predicate raised {type(error).__name__}: {error}") from None
@@ -51,7 +51,8 @@ def find_non_finite(request: FindNonFinite) -> Outcome:
         origins = {path: origin for path, tensor in results.items() if (origin := tracker.origin_of(tensor))}
         if origins:
             path, origin = min(origins.items(), key=lambda entry: entry[1].order)
-            text = f"{origin.op} makes {origin.made}{' in the backward pass' * (origin.phase == 'backward')}"
+            where = " in the backward pass" if origin.phase == "backward" else ""
+            text = f"{origin.op} makes {origin.made}{where}"
             found = Divergence(NAN, Kind.VALUES, f"{text}, which reaches {path}", call, origin.phase, gist=text)
             return Outcome.diverged(replace(found, op=origin.op, line=origin.line, probe=Probe(path)))
         if results:

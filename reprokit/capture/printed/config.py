@@ -41,7 +41,7 @@ def usable(config: dict[str, Any], notes: list[str]) -> dict[str, Any]:
                 refused.append(key)
     for keys, text in ((gone, "this torch no longer has"), (refused, "could name code or files, or are not known")):
         if keys:
-            more = f" and {len(keys) - 6} more" * (len(keys) > 6)
+            more = f" and {len(keys) - 6} more" if len(keys) > 6 else ""
             notes.append(f"settings that {text} were left out: {', '.join(key[:80] for key in keys[:6])}{more}")
     return kept
 

@@ -61,7 +61,8 @@ def bisect_commits(target: Target, options: Options, request: GitRequest, progre
                             f"the ends' common ancestor {base} is like the new end, so the change is on the way from "
                             f"there to {old}. Bisect between those two, in the other direction."
                         )
-                    report.notes += [f"the common ancestor {base} cannot be tested"] * (history.mark(base) is Mark.SKIP)
+                    if history.mark(base) is Mark.SKIP:
+                        report.notes.append(f"the common ancestor {base} cannot be tested")
                 history.find(parents, request.find_fix)
     return report
 
@@ -125,7 +126,7 @@ class _Tester:
             return replace(target, path=self.spare if self.checkout.in_place else target.path, name=str(path), cwd=cwd)
         if target.module:
             return replace(target, path=path, cwd=cwd)
-        spec = str(path) + f":{target.factory}" * bool(target.factory)
+        spec = f"{path}:{target.factory}" if target.factory else str(path)
         return replace(read_target(spec, target.arguments, self.options.trust), cwd=cwd)
 
 

@@ -87,7 +87,12 @@ class Environments:
         """Oldest first, for this Python and platform."""
         try:
             listed = self._run(
-                *self._pip, "index", "versions", "torch", *["--pre"] * prereleases, environment=self._settings
+                *self._pip,
+                "index",
+                "versions",
+                "torch",
+                *(["--pre"] if prereleases else []),
+                environment=self._settings,
             )
         except CannotTest as error:
             raise CannotTest(f"the index lists no torch ({error}). Check --index-url, or use --python.") from None
@@ -126,7 +131,9 @@ class Environments:
         python = str(place / "bin" / "python")
         if self.uv:
             self._run(self.uv, "venv", "--quiet", "--python", sys.executable, str(place))
-            install = [self.uv, "pip", "install", "--python", python, *["--prerelease=allow"] * is_prerelease(version)]
+            install = [self.uv, "pip", "install", "--python", python]
+            if is_prerelease(version):
+                install.append("--prerelease=allow")
         else:
             self._run(sys.executable, "-m", "venv", "--without-pip", str(place))
             install = [*self._pip, "--python", python, "install", "--no-compile", "--only-binary=torch"]

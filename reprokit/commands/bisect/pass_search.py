@@ -147,7 +147,8 @@ class PassSearch:
         return self._marks[frozenset(items)]
 
     def _note_step(self, event: Any) -> None:
-        self.steps += [event] * (isinstance(event, CompilerStep) and event not in self.steps)
+        if isinstance(event, CompilerStep) and event not in self.steps:
+            self.steps.append(event)
 
     def _test(self, case: Case, name: str, steps: frozenset[CompilerStep], on_event: Callable[[Any], None]) -> Tested:
         found, problem = None, ""
@@ -197,4 +198,5 @@ def _as_culprit(item: CompilerStep | Switch) -> str:
 
 
 def _span(items: Sequence[CompilerStep | Switch]) -> str:
-    return _as_culprit(items[0]) + f" and the {len(items) - 1} after it" * (len(items) > 1)
+    first = _as_culprit(items[0])
+    return f"{first} and the {len(items) - 1} after it" if len(items) > 1 else first

@@ -59,7 +59,7 @@ class Standalone:
         message = " ".join(text.split())[:200] or run.last_line
         if seen := re.search(r"REPRODUCED: (\S+)/(\w+)", run.output):
             return Divergence(
-                seen[1], Kind(seen[2]), message, exception=exception * ("error" in seen[2]), detail=run.output
+                seen[1], Kind(seen[2]), message, exception=exception if "error" in seen[2] else "", detail=run.output
             )
         if "Timeout (" in run.output:
             return Divergence(self.stage, Kind.TIMEOUT, "its watchdog ended it", detail=run.output)

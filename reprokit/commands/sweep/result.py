@@ -110,7 +110,7 @@ class SweepReport:
         for entry in self.now_passing:
             say("Now passes:", f"{entry.operator} {entry.dtype} {entry.stage}/{entry.kind} {entry.what}", "green")
         if self.swept:
-            known = f", and {len(self.groups) - len(self.new)} known" * (len(self.groups) > len(self.new))
+            known = f", and {len(self.groups) - len(self.new)} known" if len(self.groups) > len(self.new) else ""
             tested = " of ".join(terminal.counted(counts[f"{noun}s"], noun) for noun in ("sample", "operator"))
             stages = ", ".join(stage for stage in self.selected if stage != EAGER)
             say(

@@ -123,8 +123,10 @@ def _sweep_all(
 ) -> None:
     done = journal.read()
     report.swept = [done[unit] for unit in units if unit in done]
-    report.notes += [f"{len(report.swept)} operator(s) are taken from the interrupted sweep"] * bool(report.swept)
-    report.notes += ["this shard has no operators"] * (not units)
+    if report.swept:
+        report.notes.append(f"{len(report.swept)} operator(s) are taken from the interrupted sweep")
+    if not units:
+        report.notes.append("this shard has no operators")
 
     def one(unit: Unit) -> Swept:
         swept = OperatorRun(client, setup, unit, backend).run()
@@ -162,7 +164,7 @@ def _compare(report: SweepReport, known: set[Entry], options: Options, request: 
             divergence = found.divergence
             seen.add(entry := _entry(swept.unit, divergence, options))
             # Wrong numbers have no message to tell one bug from another by.
-            key = divergence.signature, swept.unit.operator * (not divergence.op and divergence.kind != Kind.ERROR)
+            key = divergence.signature, ("" if divergence.op or divergence.kind == Kind.ERROR else swept.unit.operator)
             named = replace(found, divergence=replace(divergence, op=divergence.op or swept.unit.operator))
             group = groups.setdefault(key, Group(named))
             group.units.append(swept.unit)

@@ -43,7 +43,7 @@ class Expressions:
         if isinstance(value, str):
             return quote(value)
         if isinstance(value, tuple):
-            return f"({self.arguments(value)}{',' * (len(value) == 1)})"
+            return f"({self.arguments(value)}{',' if len(value) == 1 else ''})"
         if isinstance(value, list):
             return f"[{self.arguments(value)}]"
         if isinstance(value, dict):
@@ -102,7 +102,7 @@ class Expressions:
     def _subscript(self, index: Any) -> str:
         if isinstance(index, tuple) and index:
             items = (self.value(item) if isinstance(item, tuple) else self._subscript(item) for item in index)
-            return ", ".join(items) + "," * (len(index) == 1)
+            return ", ".join(items) + ("," if len(index) == 1 else "")
         if isinstance(index, slice):
             start, stop, step = ("" if x is None else self.value(x) for x in (index.start, index.stop, index.step))
             return f"{start}:{stop}" + (f":{step}" if step else "")

@@ -57,7 +57,8 @@ def shorten_lists(case: Case, context: Context) -> Iterator[Edit]:
         for position, items in enumerate(node.args):
             if isinstance(items, (list, tuple)) and len(items) > 1 and all(isinstance(item, Ref) for item in items):
                 half = len(items) // 2
-                gaps = [(half, len(items)), (0, half)] * (half > 1) + [(i, i + 1) for i in reversed(range(len(items)))]
+                gaps = [(half, len(items)), (0, half)] if half > 1 else []
+                gaps += [(i, i + 1) for i in reversed(range(len(items)))]
                 for start, end in gaps:
                     args = (
                         *node.args[:position],

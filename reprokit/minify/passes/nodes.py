@@ -113,7 +113,7 @@ def cut_single_nodes(case: Case, context: Context) -> Iterator[Edit]:
         tensors = [name for name in node.operands if name in infos and infos[name].shape is not None]
         same_form = bridges_over(graph, {node.name}, infos).get(node.name)
         # With a graph input in its place, the users would get nothing that a recorded value does not give them.
-        for operand in sorted(tensors, key=lambda name: name != same_form)[: 2 * is_interior]:
+        for operand in sorted(tensors, key=lambda name: name != same_form)[: 2 if is_interior else 0]:
             if operand in graph.by_name or context.sweep or not (node.name in infos and infos[node.name].recordable):
                 yield Edit(("bypass", node.name, operand), partial(_bypass, case, node.name, operand, context))
 

@@ -137,7 +137,8 @@ def _without_statements(text: str, nested_only: bool = False) -> Iterator[Varian
                     def splice(node: Any, field: str = field, index: int = index, kept: str = kept) -> None:
                         statements = getattr(node, field)
                         statements[index : index + 1] = getattr(statements[index], kept, [])
-                        statements += [ast.Pass()] * (not statements and field == "body")
+                        if not statements and field == "body":
+                            statements.append(ast.Pass())
 
                     yield f"drop {kept} {ast.unparse(statement)}", _edited(tree, position, splice)
 
