@@ -1,4 +1,4 @@
-"""`reprokit bisect passes` on a minified repro, beside three ways to use PyTorch's CompilerBisector.
+"""Time `reprokit bisect passes` on a minified repro, and three ways to use PyTorch's CompilerBisector.
 
 Usage: bisect_passes.py MINIFIED_REPRO.py WHOLE_REPRO.py, from `reprokit minify` and `reprokit render` of one script.
 Each starts in a new process with an empty kernel cache.

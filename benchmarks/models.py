@@ -31,7 +31,7 @@ def script_arguments(run):
 
 
 def memory_of(process):
-    """Of all its processes, mapped files included. A page that several share counts once."""
+    """Return the memory of a process tree, mapped files included. A page that several processes share counts once."""
     total = 0
     with contextlib.suppress(psutil.Error):
         for member in (process, *process.children(recursive=True)):
@@ -41,7 +41,7 @@ def memory_of(process):
 
 
 def measure(run, cores=None):
-    """The report, with the `peak_bytes` of the run and, for a fault, the `planted_line`."""
+    """Run reprokit and return its report, with the run's `peak_bytes` and, for a fault, the `planted_line`."""
     script, pinned = script_arguments(run), ["taskset", "-c", cores] if cores else []
     planted, peak = "--fault" in script, 0
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:

@@ -1,4 +1,7 @@
-"""Time and memory of reading a log and a graph, at full size over a tenth of it. Linear work gives at most 10."""
+"""Measure how the time and memory of reading a log or a graph grow at ten times the size.
+
+Linear work gives at most 10.
+"""
 
 import os
 import subprocess
@@ -17,7 +20,7 @@ def graph(nodes: int) -> str:
 
 
 def log(megabytes: int) -> str:
-    """A tenth of its lines are graphs."""
+    """Return a log of this size in which a tenth of the lines belong to graphs."""
     piece = "".join(f"{PREFIX}{line}\n" for line in [*graph(97).splitlines(), *["TRACE LOAD_FAST x [(]"] * 900])
     return piece * (megabytes * 10**6 // len(piece))
 

@@ -18,7 +18,7 @@ PARTS = ("minifier", "layers", "memory", "jobs")
 
 
 class Bench:
-    """Every tool starts from the same cache: that of a user who has just run the script and seen it go wrong."""
+    """Runs each tool from the same cache: that of a user who has just run the script and seen it fail."""
 
     def __init__(self, root: Path) -> None:
         self.work, self.cache, self.saved = root / "work", root / "cache", root / "saved"

@@ -33,7 +33,7 @@ class OutOfTime(Exception):
 
 
 def python(folder: Path, result: Result, arguments: list[str], limit: float, **env: str) -> tuple[int, str]:
-    """Add one command's time and memory to the result. `limit` is for all of the result's commands together."""
+    """Run Python, and add its time and memory to the result. `limit` is for all of the result's commands together."""
     log, start, family = folder / "log.txt", time.monotonic(), set()
     with log.open("w") as output:
         process = psutil.Popen(
@@ -77,7 +77,7 @@ def run_reprokit(folder: Path, *options: str) -> Result:
 
 
 def run_pytorch_minifier(folder: Path, wrong_values: bool, isolate: bool, limit: float) -> Result:
-    """The three documented steps: the script with TORCHDYNAMO_REPRO_AFTER, its launcher, and the repro."""
+    """Run the three documented steps: the script with TORCHDYNAMO_REPRO_AFTER, its launcher, and the repro."""
     result, level = Result(), "4" if wrong_values else "2"
     try:
         python(folder, result, ["model.py"], limit, TORCHDYNAMO_REPRO_AFTER="aot", TORCHDYNAMO_REPRO_LEVEL=level)

@@ -21,7 +21,10 @@ def text():
 
 
 def load(weights, kind, checkpoint, full, tiny):
-    """`full` has what the checkpoint's config sets, and `tiny` what makes two narrow layers of it."""
+    """Load or build a model.
+
+    `full` has what the checkpoint's config sets, and `tiny` what makes it two narrow layers.
+    """
     if weights == "pretrained":
         return kind.from_pretrained(checkpoint)
     return kind(kind.config_class(**(full | tiny if weights == "tiny" else full)))
@@ -64,7 +67,7 @@ def resnet(weights):
 
 
 class Recurrent(nn.Module):
-    """Dynamo gives up on the whole of a function that touches an LSTM, so it gets one of its own."""
+    """An LSTM model. The LSTM is called in a function of its own, since Dynamo skips any function that touches one."""
 
     def __init__(self, width):
         super().__init__()

@@ -152,7 +152,10 @@ _LARGEST_SIZE, _MOST_ELEMENTS = 4096, 2**24
 
 
 def needless_guard(func: Any, real: Side, fake: Side, guards: list[Any]) -> tuple[str, str, str] | None:
-    """Specialises or guards, a message, and the guard. The real op must take a size that the guard excludes."""
+    """Find a guard that excludes a size which the real op accepts.
+
+    Return its kind (specialises or guards), a message, and the guard.
+    """
     pairs = [
         (a, b) for a, b in zip(*map(compat.tree_leaves, (real.args, fake.args)), strict=True) if torch.is_tensor(a)
     ]
@@ -259,7 +262,7 @@ class _DispatchLog(compat.TorchDispatchMode):
             raise
 
     def name_for(self, func: Any) -> str:
-        """The operator's name as a maintainer knows it, such as aten.floor_divide for `//`."""
+        """Return the operator's name as a maintainer knows it, such as aten.floor_divide for `//`."""
         if path := compat.operators.operator_path(func):
             return ".".join(path.split(".")[2:4])
         name = name_of(func)
@@ -273,7 +276,10 @@ def name_of(func: Any) -> str:
 
 
 class OperatorCheck:
-    """The fakes are made anew from the real arguments, so an op is never blamed for an earlier one's result."""
+    """The check of one op call on real and fake tensors.
+
+    The fakes are made anew from the real arguments, so an op is never blamed for an earlier one's result.
+    """
 
     def __init__(self, func: Any, args: Any, kwargs: dict[str, Any], rules: Rules, in_backward: bool) -> None:
         self.func, self.args, self.kwargs, self.rules, self.in_backward = func, args, kwargs, rules, in_backward
@@ -314,7 +320,7 @@ class OperatorCheck:
         self.checked.divergences.append(replace(found, op=op, fake_run=how))
 
     def _on_fakes(self) -> tuple[Side | None, Divergence | None]:
-        """Each thing that fake tensors fall back on is allowed only once it has turned out to be needed."""
+        """Run the op on fake tensors, enabling each fallback only once it has turned out to be needed."""
         checked, fallback = self.checked, False
         while True:
             log, self.mode = _DispatchLog(), compat.fakes.fake_mode(fallback=fallback, shape_env=bool(self.how))
@@ -401,7 +407,10 @@ class OperatorCheck:
                 self._add(replace(found, fake_run=(FakeRun.SCHEMA,)))
 
     def _raises_whatever_the_values(self, error: Exception) -> bool:
-        """A fake tensor has no values, so it cannot be expected to raise about them."""
+        """Return whether the real op raises this error for any values.
+
+        A fake tensor has no values, so it cannot be expected to raise about them.
+        """
         if type(error).__name__ in _ABOUT_VALUES or "CUDA error" in str(error) or "assert" in self.checked.op:
             return False
         for fill in (torch.zeros_like, torch.ones_like, _uneven):
@@ -422,7 +431,7 @@ def _uneven(tensor: torch.Tensor) -> torch.Tensor:
 
 @contextlib.contextmanager
 def _no_saved_tensor_hooks() -> Iterator[None]:
-    """Checkpointing counts saved tensors, and must not count the fake ones."""
+    """Override the saved-tensor hooks in force, so that checkpointing does not count fake tensors among its own."""
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor):
         yield
 
@@ -440,7 +449,7 @@ OnMismatch = Callable[[Divergence, Any, Any, Any], None]
 
 
 class Checker:
-    """`statement` tells which line of the program is running."""
+    """Checks the ops of a run and collects their mismatches. `statement` returns the program's current line."""
 
     def __init__(
         self, rules: Rules, statement: Callable[[], int | None] = lambda: None, on_mismatch: OnMismatch | None = None
@@ -498,7 +507,7 @@ class Checker:
         return checked.result
 
     def _blames_an_inner_op(self, checked: Checked, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-        """A Python function or a custom op may be made of other ops, of which only one is wrong."""
+        """Check the ops inside a Python function or a composite custom op, and return whether one is at fault."""
         is_composite = "." not in checked.op or compat.operators.is_composite_custom_operator(func)
         if not is_composite or checked.error or kwargs.get("inplace") or checked.op.endswith("_"):
             return False
@@ -511,7 +520,10 @@ class Checker:
         return bool(inner.found)
 
     def _seen_before(self, func: Any, operands: list[Any]) -> bool:
-        """Layers repeat, and fake tensors cannot tell one layer's values from another's."""
+        """Return whether the op was already checked on operands with this metadata, and remember them.
+
+        Layers repeat, and to fake tensors they differ in nothing.
+        """
         storages: dict[int, int] = {}
 
         def described(x: Any) -> Any:
@@ -536,7 +548,10 @@ class Checker:
 
 
 class _ForwardOps(TorchFunctionMode):
-    """Above the dispatcher, since composite ops take other paths under a dispatch mode than they really do."""
+    """A mode that checks each forward op.
+
+    It sits above the dispatcher, since composite ops take other paths under a dispatch mode than they really do.
+    """
 
     def __init__(self, checker: Checker) -> None:
         super().__init__()
@@ -558,7 +573,7 @@ class _ForwardOps(TorchFunctionMode):
 
 
 def _is_no_operator(func: Any) -> bool:
-    """Mode switches, questions such as size(), and autograd's entry points must run once only."""
+    """Return whether this is a mode switch, a query such as size() or an autograd entry point, which must run once."""
     name = getattr(func, "__name__", "")
     if name == "__get__":
         return func.__self__.__name__ not in ("T", "mT", "H", "mH", "real", "imag")
@@ -631,8 +646,8 @@ def check_every_op(program: Program, job: StageRun, on_mismatch: OnMismatch | No
     return checker
 
 
-def _whole(program: Program, call: int, how: tuple[FakeRun, ...] | None) -> Side:
-    """The program as a repro runs it: on fake tensors, or with `how` None on real ones."""
+def _run_whole_program(program: Program, call: int, how: tuple[FakeRun, ...] | None) -> Side:
+    """Run the whole program as a repro does: on fake tensors or, if `how` is None, on real ones."""
     seen: list[Side] = []
 
     def run(*args: Any) -> Any:
@@ -653,7 +668,7 @@ def _whole(program: Program, call: int, how: tuple[FakeRun, ...] | None) -> Side
 
 def _error_on_fakes(program: Program, how: tuple[FakeRun, ...]) -> Exception | None:
     try:
-        _whole(program, 0, how)
+        _run_whole_program(program, 0, how)
     except (*compat.fakes.DATA_DEPENDENT, compat.fakes.NO_FAKE_KERNEL):
         return None
     except Exception as error:
@@ -671,7 +686,10 @@ def _outside_the_mode(program: Program, known: tuple[Divergence, ...]) -> tuple[
 
 
 def _as_the_repro_sees_it(program: Program, divergence: Divergence) -> Divergence:
-    """A repro runs the whole program on fake tensors. Give it a way to see this mismatch, if there is one."""
+    """Return the divergence with a way for a repro to see it, if there is one.
+
+    A repro runs the whole program on fake tensors, and not op by op.
+    """
     unseen, how = replace(divergence, marker=""), divergence.fake_run
     if divergence.phase != "forward":
         return unseen
@@ -680,7 +698,7 @@ def _as_the_repro_sees_it(program: Program, divergence: Divergence) -> Divergenc
     if FakeRun.SCHEMA in how:
         divergence = replace(divergence, marker=_UNDECLARED)
     try:
-        fake = _whole(program, divergence.call, how)
+        fake = _run_whole_program(program, divergence.call, how)
     except Exception as error:
         text = f"{type(error).__name__}: {error}"
         if divergence.kind == Kind.ERROR and divergence.exception == type(exceptions.root_cause(error)).__name__:
@@ -689,7 +707,7 @@ def _as_the_repro_sees_it(program: Program, divergence: Divergence) -> Divergenc
     if divergence.kind not in (Kind.METADATA, Kind.ALIASING):
         return divergence if divergence.kind == Kind.MISSING_ERROR else unseen
     with contextlib.suppress(Exception):
-        for seen in mismatches(_whole(program, divergence.call, None), fake):
+        for seen in mismatches(_run_whole_program(program, divergence.call, None), fake):
             if divergence.gist == f"{divergence.op} {seen.field}":
                 return replace(unseen, probe=Probe(seen.expression))
     return unseen

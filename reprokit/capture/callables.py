@@ -1,4 +1,4 @@
-"""The name by which a repro calls a function that a graph or a trace holds."""
+"""Find the name by which a repro calls a function from a graph or a trace."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _public_names() -> dict[int, str]:
 
 
 def torch_path(func: Any) -> str | None:
-    """The dotted path of something in torch, `operator`, `math` or the builtins."""
+    """Return the dotted path of something in torch, `operator`, `math` or the builtins."""
     if path := compat.operators.operator_path(func) or _public_names().get(id(func)):
         return path
     name = getattr(func, "__name__", "")
@@ -62,7 +62,7 @@ def target_of(func: Any, reference: Callable[[Any], str] | None = None) -> str:
 
 
 def normalised(node: Node) -> Node:
-    """Operators as a person writes them, and devices as Device so that a case can be moved."""
+    """Return the node with operators as a person writes them, and devices as Device so that a case can be moved."""
     if node.target.startswith(".__"):
         if node.op in _REFLECTED:
             node = replace(node, target=f"operator.{_REFLECTED[node.op]}", args=node.args[::-1])

@@ -1,4 +1,4 @@
-"""The launch of a user's Triton kernel, from Dynamo's node back to the line that a person writes."""
+"""Turn Dynamo's node for a user's Triton kernel back into the launch that a person writes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _GRID_BY_CONFIG = "(lambda names, grids: lambda meta: grids[tuple(meta[name] for
 
 
 def launch(given: dict[str, Any], name_of: Callable[[Any], str]) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
-    """The target, arguments and keywords of the node that stands for Dynamo's, whose keywords are `given`."""
+    """Return the target, args and kwargs of the launch that replaces Dynamo's node, whose kwargs are `given`."""
     if given.get("tma_descriptor_metadata"):
         raise Unsupported("a Triton kernel that takes a TMA descriptor is not supported")
     kernel, constants = compat.graphs.triton_launch(given)
@@ -33,7 +33,7 @@ def launch(given: dict[str, Any], name_of: Callable[[Any], str]) -> tuple[str, t
 
 
 def _layers(kernel: Any) -> list[Any]:
-    """Autotuners and heuristics around the JIT function, down to the Python function in it."""
+    """Return the autotuners and heuristics around a JIT function, then that function and its Python function."""
     return [kernel, *_layers(kernel.fn)] if hasattr(kernel, "fn") else [kernel]
 
 

@@ -1,4 +1,4 @@
-"""A graph taken from a plain eager run, for calls of which Dynamo gives none."""
+"""Record a graph from a plain eager run, for calls of which Dynamo gives none."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Tape:
         self._nodes: list[Node] = []
 
     def add(self, func: Any, args: Any, kwargs: Any) -> Node:
-        """Note a call that is about to be made."""
+        """Record a call that is about to be made, and return its node."""
         if getattr(func, "__name__", "") == "__get__":
             target, args = "getattr", (*args, func.__self__.__name__)
         else:
@@ -74,7 +74,7 @@ class Tape:
         return self._known[tensor]
 
     def case(self, result: Any = None, finished: bool = False) -> Case:
-        """Of a finished call, or up to and including a last op that has not returned."""
+        """Return the case of a finished call, or of the ops up to and including one that has not returned."""
         returned = [self._known[leaf] for leaf in compat.tree_leaves(result) if self._knows(leaf)]
         outputs = returned if finished else [Ref(node.name) for node in self._nodes[-1:] if node.op != "setitem"]
         with compat.modes.unobserved():
@@ -86,7 +86,10 @@ class Tape:
 
 
 class Taping(TorchFunctionMode):
-    """`before_op` is told the number of each op before it runs, since it may never return."""
+    """A mode that records each op on a tape.
+
+    `before_op` gets the op's number before it runs, since it may never return.
+    """
 
     def __init__(self, tape: Tape, before_op: Callable[[int], None]) -> None:
         super().__init__()

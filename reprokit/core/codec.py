@@ -1,4 +1,4 @@
-"""Cases and outcomes to and from JSON. Unlike pickle, reading builds only the classes listed here."""
+"""Convert cases and outcomes to and from JSON. Unlike pickle, reading builds only the classes listed here."""
 
 from __future__ import annotations
 

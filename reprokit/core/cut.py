@@ -31,11 +31,11 @@ class Recorder(Protocol):
     def values(self, case: Case) -> Mapping[str, ValueInfo]: ...
 
     def record(self, case: Case, wanted: dict[str, int]) -> list[dict[str, Any]] | None:
-        """For each call, each wanted value as it is before the line given."""
+        """Return, for each call, each wanted value as it is before the given line."""
 
 
 def mode_pairs(graph: Graph) -> list[tuple[int, int]]:
-    """The positions of nodes that switch a mode on and off again."""
+    """Return the positions of nodes that switch a mode on and off again."""
     pairs = []
     waiting: dict[str, list[int]] = {}
     for position, node in enumerate(graph.nodes):
@@ -63,7 +63,7 @@ def prune(graph: Graph, infos: Infos, before: Graph) -> Graph:
 
 
 def closure(graph: Graph, names: Collection[str], infos: Infos) -> frozenset[str]:
-    """The nodes, with the modes around them and the makers of values that cannot be recorded."""
+    """Return these nodes, the mode switches around them, and the producers of operands that cannot be recorded."""
     kept, pairs = set(names) & graph.by_name.keys(), mode_pairs(graph)
     while True:
         size = len(kept)
@@ -78,7 +78,10 @@ def closure(graph: Graph, names: Collection[str], infos: Infos) -> frozenset[str
 
 
 def keep(case: Case, kept: Collection[str], probes: Recorder, bridges: Mapping[str, str] | None = None) -> Case | None:
-    """Values from dropped nodes become recorded inputs, unless `bridges` names a stand-in for them."""
+    """Return the case with only the kept nodes.
+
+    Values from dropped nodes become recorded inputs, unless `bridges` names a stand-in for them.
+    """
     graph, infos = case.graph, probes.values(case)
     rewiring = {name: Ref(stand_in) for name, stand_in in (bridges or {}).items()}
     wanted: dict[str, int] = {}
@@ -113,7 +116,7 @@ def keep(case: Case, kept: Collection[str], probes: Recorder, bridges: Mapping[s
 
 
 def _outputs(graph: Graph, nodes: list[Node], rewiring: dict[str, Ref], infos: Infos) -> tuple[Any, ...]:
-    """The old outputs that remain, duplicates included, and the kept values that dropped nodes used."""
+    """Return the old outputs that remain, duplicates included, and the kept values that dropped nodes used."""
     kept = {node.name for node in nodes}
     outputs = [out for out in substitute(graph.outputs, rewiring) if isinstance(out, Ref) and out.name in kept]
     used_inside = {name for node in nodes for name in node.operands}
@@ -131,7 +134,7 @@ def _outputs(graph: Graph, nodes: list[Node], rewiring: dict[str, Ref], infos: I
 
 
 def mutated_values(nodes: list[Node], infos: Infos) -> set[str]:
-    """The values that these nodes change, directly or through a view."""
+    """Return the values that these nodes mutate, directly or through a view."""
     changed: set[str] = set()
     for node in reversed(nodes):
         if mutates(node, infos) or (node.name in changed and infos.get(node.name, _UNKNOWN).is_view):
@@ -141,7 +144,7 @@ def mutated_values(nodes: list[Node], infos: Infos) -> set[str]:
 
 
 def bridges_over(graph: Graph, dropped: Collection[str], infos: Infos) -> dict[str, str]:
-    """For each dropped value, the nearest one before the gap that has its shape and dtype."""
+    """Map each dropped value to its nearest surviving ancestor of the same shape and dtype."""
 
     def form(name: str) -> tuple[Any, Any]:
         info = infos.get(name, _UNKNOWN)

@@ -18,7 +18,7 @@ MAX_READ = 2**20  # elements; beyond this, plain Python is too slow
 
 
 def offsets(shape: Shape, stride: Shape, start: int = 0) -> list[int]:
-    """The storage position of each element, in row-major order."""
+    """Return the storage position of each element, in row-major order."""
     found = [start]
     for size, step in zip(shape, stride, strict=True):
         found = [base + index * step for base in found for index in range(size)]
@@ -44,13 +44,13 @@ def stored_values(tensor: Tensor, store: Store) -> list[Scalar] | None:
 
 
 def elements(tensor: Tensor, store: Store) -> list[Scalar] | None:
-    """The values that the view shows, in row-major order."""
+    """Return the values that the view shows, in row-major order."""
     values = stored_values(tensor, store) if tensor.numel <= MAX_READ else None
     return None if values is None else [values[at] for at in offsets(tensor.shape, tensor.stride, tensor.offset)]
 
 
 def shortest(value: Scalar, dtype: str) -> Scalar:
-    """The fewest digits that give the same number in this dtype: 89.2 for 89.19999694824219."""
+    """Return the value in the fewest digits that give the same number in this dtype: 89.2 for 89.19999694824219."""
     if isinstance(value, complex):
         part = _COMPLEX_PARTS[dtype]
         return complex(shortest(value.real, part), shortest(value.imag, part))
@@ -69,7 +69,7 @@ def _bits(value: float, dtype: str) -> int | None:
 
 
 def similar_strides(tensor: Tensor, shape: Shape) -> Shape:
-    """Strides for a new shape that keep the order of the dimensions, their broadcasts and their gaps."""
+    """Return strides for a new shape that keep the order of the dimensions, their broadcasts and their gaps."""
     if tensor.contiguous:
         return contiguous_strides(shape)
     strides, old_step, new_step = [0] * len(shape), 1, 1
@@ -91,7 +91,7 @@ def similar_strides(tensor: Tensor, shape: Shape) -> Shape:
 def rearranged(
     tensor: Tensor, store: Store, shape: Shape, stride: Shape, offset: int, start: Sequence[int] = ()
 ) -> Tensor:
-    """A tensor with a storage of its own that shows the block of the old one beginning at `start`."""
+    """Return a tensor with its own storage that holds the block of the old one beginning at `start`."""
     start = start or [0] * len(shape)
     # A planted value is what the failure needs, so it moves inside rather than being cut off.
     planted = {tuple(min(i, size - 1) for i, size in zip(index, shape, strict=True)): v for index, v in tensor.planted}

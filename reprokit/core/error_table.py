@@ -9,7 +9,7 @@ from reprokit.core.graph import Location
 
 @dataclass(frozen=True)
 class Row:
-    """Errors are the largest, relative to the largest exact value. For integers they are the share that differs."""
+    """One op's errors: the largest, relative to the largest exact value. For integers, the share that differs."""
 
     name: str
     op: str

@@ -49,7 +49,10 @@ class Location:
 
     @staticmethod
     def all_in(stack_trace: str) -> list[Location]:
-        """Outermost first. A frame whose source Python could not find has no code."""
+        """Parse the frames of a stack trace, outermost first.
+
+        A frame whose source Python could not find has no code.
+        """
         frames = re.findall(r'File "([^"]+)", line (\d{1,9}), in .*(?:\n(?!\s*File ")(.*))?', stack_trace)
         return [Location(file.replace("\0", ""), int(line), code.strip()) for file, line, code in frames]
 
@@ -68,7 +71,7 @@ class Node:
 
     @cached_property
     def op(self) -> str:
-        """The bare name: `add` for `torch.add`, `.add` and `torch.ops.aten.add.Tensor`."""
+        """Return the bare name: `add` for `torch.add`, `.add` and `torch.ops.aten.add.Tensor`."""
         parts = self.target.split(".")
         return parts[3] if parts[:2] == ["torch", "ops"] else parts[-1]
 
@@ -91,7 +94,10 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
-    """`outputs` is a flat tuple at the top level, and any nesting in a subgraph."""
+    """A list of nodes with its inputs and outputs.
+
+    `outputs` is a flat tuple at the top level, and any nesting in a subgraph.
+    """
 
     inputs: tuple[str, ...]
     nodes: tuple[Node, ...]
@@ -132,7 +138,7 @@ class Graph:
         return replace(self, nodes=tuple(changed if node.name == changed.name else node for node in self.nodes))
 
     def ancestors(self, names: set[str]) -> set[str]:
-        """These values and all that they are computed from."""
+        """Return these values and all that they are computed from."""
         found = set(names)
         for node in reversed(self.nodes):
             if node.name in found:
@@ -190,7 +196,7 @@ class Namer:
 
 
 def inlined(body: Graph, args: Any, namer: Namer) -> tuple[list[Node], Any]:
-    """The nodes of a subgraph under new names, and what stands for its result."""
+    """Return the nodes of a subgraph under new names, and the values that replace its result."""
     inner = dict(zip(body.inputs, args, strict=True))
     inner.update({node.name: Ref(namer.fresh(node.name)) for node in body.nodes})
     nodes = [replace(node.rewired(inner), name=inner[node.name].name) for node in body.nodes]
@@ -205,7 +211,7 @@ def renamed_inputs(graph: Graph, wanted: dict[str, str]) -> Graph:
 
 
 def plain_name(name: str) -> str:
-    """`weight` for Dynamo's l_self_modules_fc_parameters_weight_."""
+    """Return a short name for one of Dynamo's: `weight` for l_self_modules_fc_parameters_weight_."""
     name = re.split(r"_(?:parameters|buffers|modules)_", name)[-1]
     name = re.sub(r"^[lg]_(self_)?|_+\d*$", "", name).strip("_")
     return name if name.isidentifier() else "x"

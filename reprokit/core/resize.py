@@ -25,7 +25,7 @@ class Slot:
 
 
 def resized(case: Case, sizes: Mapping[Slot, int], store: Store, from_end: bool = False) -> Case:
-    """With `from_end`, data keeps its last elements instead of its first."""
+    """Return the case with new sizes. With `from_end`, data keeps its last elements instead of its first."""
 
     def resize_tensor(label: str, tensor: Tensor) -> Tensor:
         shape = tuple(sizes.get(Slot(size, label, dim), size) for dim, size in enumerate(tensor.shape))

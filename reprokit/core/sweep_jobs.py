@@ -1,4 +1,4 @@
-"""What the parts of a sweep tell each other. Nothing here needs torch."""
+"""The jobs and events that a sweep's supervisor and workers exchange. Nothing here needs torch."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class SweepOperator(Job[None]):
 
 @dataclass(frozen=True)
 class ListUnits(Job[tuple[list[Unit], str]]):
-    """Give the operators and dtypes to sweep, and the name of the last stage."""
+    """Return the operators and dtypes to sweep, and the name of the last stage."""
 
     setup: SweepSetup
 
@@ -59,7 +59,7 @@ class Sampled:
 
 
 class ContextLost(CannotTest):
-    """After a device-side assert, the remaining samples need another worker."""
+    """Raised when a device-side assert has broken the CUDA context. The remaining samples need another worker."""
 
 
 @dataclass(frozen=True)

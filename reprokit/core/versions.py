@@ -10,7 +10,10 @@ OLDEST_TORCH = (2, 11)
 
 
 def require_torch() -> None:
-    """Before anything imports a private part of it, which an older release may not have."""
+    """Raise CannotTest if torch is missing or too old.
+
+    Call it before importing private APIs, which an older release may not have.
+    """
     try:
         import torch
     except Exception as error:

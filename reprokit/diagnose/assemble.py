@@ -1,4 +1,4 @@
-"""From a listing to a case that eager runs: try sizes and values until they are valid."""
+"""Turn a listing into a case that runs in eager, by trying sizes and values until they are valid."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def assemble(client: Client, target: Target, listing: Listing) -> Assembled:
 
 
 class _Attempt:
-    """With one choice of sizes."""
+    """An attempt to make a case that runs in eager, with one choice of sizes."""
 
     def __init__(self, client: Client, listing: Listing, bound: Bound, guessed: symbols.Values) -> None:
         self.client, self.listing, self.invented, self.guessed = client, listing, bound.invented, guessed
@@ -98,7 +98,7 @@ class _Attempt:
             )
 
     def _with_best_values(self) -> tuple[Case, Outcome]:
-        """The first values with which eager runs and stays finite, else those with which it comes closest."""
+        """Return the case with the first values for which eager runs and stays finite, else with the closest ones."""
         case, client = self.case, self.client
         shapes = {name: tensor.shape for name, tensor in case.tensors().items()}
         needs = needs_of(case.graph, shapes, set())
@@ -125,7 +125,7 @@ class _Attempt:
         return min(tried.values(), key=lambda entry: (bool(entry[1].divergence), entry[1].non_finite))
 
     def _refuse_unless_the_file_fails(self, case: Case, failure: Divergence) -> None:
-        """A failure in eager is the file's own only if nothing that was made up can have caused it."""
+        """Raise CannotTest unless the failure in eager is the file's own: nothing invented can have caused it."""
         nodes = case.graph.nodes
         node = nodes[failure.line] if failure.line is not None and failure.line < len(nodes) else None
         if _OTHER_DEVICE.search(failure.detail):
@@ -175,7 +175,7 @@ def _view_as_reshape(node: Node) -> Node:
 
 
 def _with_plain_names(case: Case) -> Case:
-    """Dynamo names an input after the whole path to it."""
+    """Shorten the names of inputs, which Dynamo makes from the whole path to each."""
     long = [name for name in case.graph.inputs if re.match("[LG]_|self_", name)]
     names = {name: "_".join(plain_name(name.lower()).rstrip("_0123456789").split("_")[-2:]) for name in long}
     names = {old: new if new.isidentifier() else "x" for old, new in names.items()}

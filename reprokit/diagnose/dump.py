@@ -1,4 +1,4 @@
-"""`--dump-graphs`: each stage's graphs, generated kernels and logs."""
+"""`--dump-graphs`: write each stage's graphs, generated kernels and logs."""
 
 from __future__ import annotations
 

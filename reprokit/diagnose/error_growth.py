@@ -1,4 +1,4 @@
-"""`--explain`: eager's and a stage's error against float64, op by op."""
+"""`--explain`: measure eager's and a stage's error against float64, op by op."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Measured = dict[str, tuple[float, float, bool]]  # by path: eager's error, the s
 
 
 def errors_along_graph(client: Client, table: Classification) -> ErrorTable | str:
-    """Or why there is no table."""
+    """Return the table of errors op by op, or the reason why there is none."""
     case, verdict = table.case, table.verdict
     if not (verdict and verdict.kind in (Kind.VALUES, Kind.GRADIENTS) and is_compiling(verdict.stage)):
         return "--explain is for a verdict of wrong values or gradients"
@@ -81,7 +81,10 @@ class _ErrorTracer:
         return [node for node in self.nodes if node.name in names]
 
     def at_gradients(self) -> ErrorTable:
-        """A zero is added to each operand. Its gradient is the one that the op passes back."""
+        """Measure the error of the gradient that each op passes back.
+
+        A zero is added to each operand, and that zero's gradient is the one to measure.
+        """
         graph, namer = self.case.graph, Namer([*self.case.graph.inputs, *self.case.graph.by_name])
         zeros: dict[str, tuple[Node, Tensor]] = {}
         steps: list[Node] = []
@@ -112,10 +115,13 @@ class _ErrorTracer:
                 rows[row.name] = max(rows.get(row.name, row), row, key=lambda r: (r.exceeds_rounding, r.stage_error))
         if any(row.exceeds_rounding for row in rows.values()):
             return ErrorTable(self.verdict.stage, "gradients", list(rows.values()))
-        return self._from_each_op_on()
+        return self._bisect_gradients()
 
-    def _from_each_op_on(self) -> ErrorTable:
-        """The zeros have changed what is fused or saved. So start the graph at one op at a time."""
+    def _bisect_gradients(self) -> ErrorTable:
+        """Bisect for the op at fault by starting the graph at one op at a time.
+
+        This is for when the added zeros hide the error, by changing what is fused or saved.
+        """
         rows: dict[int, Row] = {}
         order, low, high = list(self.case.graph.by_name), 0, len(self.nodes)
         while low < high:

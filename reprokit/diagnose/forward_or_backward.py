@@ -1,4 +1,4 @@
-"""Whether the forward or the backward graph is at fault, and whether the partitioner matters."""
+"""Find out whether the forward or the backward graph is at fault, and whether the partitioner matters."""
 
 from __future__ import annotations
 
@@ -19,11 +19,14 @@ def find_graph_at_fault(client: Client, table: Classification) -> GraphAtFault |
         return GraphAtFault(verdict.phase)
 
     def still_fails(change: AotChange) -> bool | None:
-        """None if the backend does without AOTAutograd, or now fails in another way."""
+        """Return whether it still fails after the change.
+
+        Return None if the backend does not use AOTAutograd, or now fails in another way.
+        """
         events: list[Any] = []
-        ask = Query(change=ChangeAotAutograd(change), on_event=events.append)
+        query = Query(change=ChangeAotAutograd(change), on_event=events.append)
         try:
-            found = client.run(case, verdict.stage, table.outcome(EAGER), ask).divergence
+            found = client.run(case, verdict.stage, table.outcome(EAGER), query).divergence
         except Unsupported:
             return None
         is_other = found and not same_failure(found, verdict, Across.COMPILERS)

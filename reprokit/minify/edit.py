@@ -1,4 +1,4 @@
-"""What passes, the reducer and the oracle say to each other."""
+"""The types that the passes, the reducer and the oracle share."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Edit:
-    """A proposal. It is built only when its turn comes, since building may need a worker."""
+    """A proposed change to a case. It is built only when its turn comes, since building may need a worker."""
 
     key: Hashable  # an edit whose key was rejected waits for the next sweep
     build: Callable[[], Case | None]
@@ -43,12 +43,12 @@ class Edit:
 
 
 class Probes(Recorder, Protocol):
-    """What passes may learn of a case from eager runs."""
+    """The eager runs by which passes may inspect a case."""
 
     store: Store
 
     def failing_line(self, case: Case) -> int | None:
-        """Where eager fails, or None if it does not."""
+        """Return the line at which eager fails, or None if it does not."""
 
     def behaves_as_before(self, case: Case) -> bool: ...
 

@@ -1,4 +1,4 @@
-"""What the failure needs and what does not matter. Every claim rests on a query."""
+"""Work out what the failure needs and what does not matter. Every claim rests on a query."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ class Explanation:
 
 
 def explain(reducer: Reducer, ask_more: bool) -> Explanation:
-    """The last sweep tried every simplification on the final case, so those that made it pass are what it needs."""
+    """Return what the failure needs and what does not matter.
+
+    The last sweep tried every simplification on the final case, so those that made it pass are what it needs.
+    """
     case, needs = reducer.best, list(reducer.needs)
     topics = [topic for step in reducer.history for topic in (step.topic or "").split(", ") if topic]
     probes = [probe for probe in _probes(reducer) if probe[0] not in topics] if ask_more else []
@@ -51,7 +54,7 @@ def explain(reducer: Reducer, ask_more: bool) -> Explanation:
 
 
 def _without_repeats(needs: list[str]) -> tuple[str, ...]:
-    """`requires_grad on x` says more than `requires_grad`."""
+    """Drop each need that another one extends: `requires_grad on x` says more than `requires_grad`."""
     return tuple(need for need in needs if not any(other.startswith(f"{need} ") for other in needs))
 
 
@@ -61,7 +64,7 @@ def _every_op_was_tried(reducer: Reducer) -> bool:
 
 
 def _probes(reducer: Reducer) -> Iterator[tuple[str, str, Case]]:
-    """Changes away from the simplest form: the topic, what is needed if the change passes, and the changed case."""
+    """Yield changes away from the simplest form: the topic, what is needed if the change passes, and the new case."""
     case, failure, store = reducer.best, reducer.context.failure, reducer.context.probes.store
     tensors = [tensor for _, tensor in case.all_tensors()]
     compiles = failure is not None and is_compiling(failure.stage)

@@ -1,4 +1,4 @@
-"""One reduction: pin the failure, shrink it, explain it, and verify the result."""
+"""Run one reduction: pin the failure, shrink it, explain it, and verify the result."""
 
 from __future__ import annotations
 
@@ -68,7 +68,10 @@ class Minification:
         self._pin(self._made_renderable(report.table))
 
     def _made_renderable(self, table: Classification) -> Classification:
-        """A fake mismatch deep inside a graph, or in its backward pass, becomes a case of that one op."""
+        """Return a classification that a repro can show.
+
+        A fake mismatch deep inside a graph, or in its backward pass, becomes a case of that one op.
+        """
         assert table.case and table.verdict
         if table.verdict.renderable:
             return table
@@ -106,7 +109,7 @@ class Minification:
     def run(self, before: dict[str, int]) -> None:
         self.before = before
         try:
-            self._keep_on_disk()
+            self._checkpoint()
             if self.request.reduce:
                 start = time.monotonic()
                 self._reduce_in_time()
@@ -114,7 +117,7 @@ class Minification:
             self._finish()
         except KeyboardInterrupt:
             self.report.interrupted = True
-            self._keep_on_disk()
+            self._checkpoint()
             self._describe(self.reducer.history[-1], verified=False)
 
     def _reduce_in_time(self) -> None:
@@ -124,7 +127,7 @@ class Minification:
             timer.start()
         try:
             self._reduce()
-            if self._turn_to_values():
+            if self._pin_wrong_values():
                 self._reduce()
             if self.request.level == "aten" and self._lower():
                 self._reduce()
@@ -157,8 +160,11 @@ class Minification:
         self.progress.step("measuring how often it fails")
         self.rate = (self.oracle.rate(self.reducer.best, _RATE_RUNS, self.reducer.jobs), _RATE_RUNS)
 
-    def _turn_to_values(self) -> bool:
-        """Where the smallest case for wrong gradients or updates has wrong values too, those are the failure."""
+    def _pin_wrong_values(self) -> bool:
+        """Pin wrong values instead, if the smallest case for wrong gradients or mutations has them.
+
+        Return whether it has.
+        """
         pinned, case = self.oracle.pinned, self.reducer.best
         if pinned.kind not in (Kind.GRADIENTS, Kind.MUTATION):
             return False
@@ -168,15 +174,18 @@ class Minification:
         if not (table.verdict and (table.verdict.stage, table.verdict.kind) == (pinned.stage, Kind.VALUES)):
             return False
         self.report.notes.append(f"the target shows {pinned.label}, which comes from these wrong values")
-        self._pin_anew(table)
+        self._repin(table)
         return True
 
-    def _pin_anew(self, table: Classification) -> None:
+    def _repin(self, table: Classification) -> None:
         self.earlier_queries, self._written = self.earlier_queries + self.reducer.queries, None
         self._pin(table)
 
     def _lower(self) -> bool:
-        """Go on in the ATen graph that shows a failure at the same stage. A wrong gradient is a wrong value there."""
+        """Pin the ATen graph that fails at the same stage, and return whether there is one.
+
+        A wrong gradient is a wrong value there.
+        """
         pinned = self.oracle.pinned
         wanted = [pinned, replace(pinned, kind=Kind.VALUES)] if pinned.kind in NUMERIC_KINDS else [pinned]
         self.progress.step("lowering to ATen")
@@ -188,19 +197,19 @@ class Minification:
                     continue
                 found = table.verdict
                 if found and found.renderable and any(same_failure(found, one, Across.COMPILERS) for one in wanted):
-                    self._pin_anew(table)
+                    self._repin(table)
                     return True
         self.report.notes.append("the failure does not show in the ATen graphs, so the repro stays at the torch level")
         return False
 
     def _on_answer(self, pass_name: str, improved: bool) -> None:
         if improved:
-            self._keep_on_disk()
+            self._checkpoint()
         self.progress.reducing(self.reducer.best.measure(), self.earlier_queries + self.reducer.queries, pass_name)
         if self.client.stop.is_set():
             raise Cancelled
 
-    def _keep_on_disk(self) -> None:
+    def _checkpoint(self) -> None:
         step = self.reducer.history[-1]
         assert step.failure
         # A resumed run retraces its steps, and must not put a larger repro in place of the one on disk.

@@ -1,4 +1,4 @@
-"""Does a candidate show the pinned failure? Each answer is remembered, on disk too."""
+"""Test whether a candidate shows the pinned failure. Each answer is cached, on disk too."""
 
 from __future__ import annotations
 
@@ -45,7 +45,10 @@ class Oracle:
         return round(min(self._first_seconds, max(self._first_seconds * share, _SHORTEST_TIMEOUT / 2)))
 
     def _stage_before(self, table: Classification) -> str | None:
-        """A failure with no exception to know it by could turn into an earlier stage's unnoticed."""
+        """Return the last healthy stage before the pinned one, if candidates must pass it too.
+
+        A failure with no exception to identify it could turn into an earlier stage's unnoticed.
+        """
         stages = ladder(table.case.settings.backend if table.case else "")
         stages = stages[2 : stages.index(self.pinned.stage)] if self.pinned.stage in stages else ()
         healthy = [stage for stage in stages if table.outcome(stage).status == "ok"]
@@ -69,7 +72,7 @@ class Oracle:
         return trial
 
     def rate(self, case: Case, runs: int, jobs: int) -> int:
-        """How many of these runs fail, each in a new worker."""
+        """Run the case `runs` times, each in a new worker, and return how many runs fail."""
 
         def fails(run: int) -> bool:
             key = f"{self.pinned.label} {case.digest} run {run}"
@@ -109,7 +112,10 @@ class Oracle:
         return Trial(Answer.OTHER if found else Answer.PASSES, None, 1)
 
     def may_follow_from(self, outcome: Outcome) -> bool:
-        """Wrong values, too small to show in a loss, give wrong gradients and updates. Cutting brings them out."""
+        """Return whether the outcome has wrong values that may cause the pinned wrong gradients or mutations.
+
+        Such values can be too small to show in a loss, and show once the graph is cut.
+        """
         first = outcome.divergence
         return first is not None and first.kind == Kind.VALUES and self.pinned.kind in (Kind.GRADIENTS, Kind.MUTATION)
 

@@ -1,4 +1,4 @@
-"""The one owner of the best case, the order of attempts and their count."""
+"""The reducer, which alone owns the best case, the order of attempts and their count."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ class Attempt:
 
 
 class Reducer:
-    """Queries run ahead side by side, but their answers count in order, so `jobs` never changes the result."""
+    """Applies the edits that keep the failure.
+
+    Queries run speculatively in parallel, but their answers count in order, so `jobs` never changes the result.
+    """
 
     def __init__(
         self,
@@ -66,7 +69,7 @@ class Reducer:
                     return
 
     def ask(self, cases: Sequence[Case]) -> list[Answer]:
-        """Answers about cases that are not meant to be kept."""
+        """Test cases without making any of them the best, and return the answers."""
         with ThreadPoolExecutor(self.jobs) as threads:
             trials = list(threads.map(lambda case: self.test(case, lambda: False), cases))
         for case, trial in zip(cases, trials, strict=True):
@@ -87,7 +90,7 @@ class Reducer:
                     wait([future for _, future in pending if not future.done()], return_when=FIRST_COMPLETED)
                     continue
                 attempt, future = pending.popleft()
-                if not self._known_to_fail(attempt.edit) and self._take(attempt, future.result()):
+                if not self._already_rejected(attempt.edit) and self._take(attempt, future.result()):
                     return True
         finally:
             obsolete.set()
@@ -104,15 +107,15 @@ class Reducer:
         proposed = set()
         for propose in passes:
             for edit in propose(case, self.context):
-                if edit.key in proposed or self._known_to_fail(edit):
+                if edit.key in proposed or self._already_rejected(edit):
                     continue
                 proposed.add(edit.key)
                 candidate = edit.build()
                 if candidate is not None and candidate.size < case.size:
                     yield Attempt(propose.__name__.replace("_", " "), edit, candidate)
 
-    def _known_to_fail(self, edit: Edit) -> bool:
-        """Whether this sweep has already shown that the edit loses the failure."""
+    def _already_rejected(self, edit: Edit) -> bool:
+        """Return whether this sweep has already shown that the edit loses the failure."""
         if edit.key in self.context.rejected:
             return True
         # Failures are not monotonic, so the later sweeps, which prove the fixed point, infer nothing.

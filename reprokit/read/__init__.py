@@ -1,1 +1,1 @@
-"""Printed graphs and generated repros to cases. They come from strangers, so they are parsed and never run."""
+"""Parse printed graphs and generated repros into cases. They are untrusted, so they are never run."""

@@ -1,4 +1,4 @@
-"""The inputs that a generated repro lists: `load_args(reader)`, and the `args` tuples before it."""
+"""Parse the inputs that a generated repro lists: `load_args(reader)`, and the older `args` tuples."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class _Storage:
 
 
 class Arguments:
-    """`folders` are where `storages/` may lie."""
+    """The inputs that a repro's lines describe. `folders` are where to look for `storages/`."""
 
     def __init__(self, lines: list[Line], folders: list[Path]) -> None:
         self.values: list[Any] = []
@@ -100,7 +100,7 @@ class Arguments:
 
 
 def is_file(path: Path) -> bool:
-    """Also for a path from a stranger's machine, which may be too long or forbidden here."""
+    """Return whether the path is a file, without raising for an untrusted path that is too long or forbidden here."""
     try:
         return path.is_file()
     except (OSError, ValueError):
@@ -130,7 +130,7 @@ def _appended(node: ast.expr) -> Any:
 
 
 def _described(parts: list[ast.expr]) -> Spec:
-    """(shape, [stride,] dtype, [device, [requires_grad]]): the layout changed from month to month."""
+    """Parse (shape, [stride,] dtype, [device, [requires_grad]]), whose layout varies between torch versions."""
     lists = [part for part in parts if isinstance(part, ast.Tuple | ast.List) or "Size" in _callee(part)]
     others = [syntax.literal(part) for part in parts if part not in lists]
     dtypes = [value for value in others if isinstance(value, Code)]

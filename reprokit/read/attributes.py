@@ -1,4 +1,4 @@
-"""What a printed module holds: layers, buffers and parameters, from its `__init__` or its repr."""
+"""Parse a printed module's layers, buffers and parameters from its `__init__` or its repr."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ _PLACEHOLDERS = ("torch.randn", "torch.rand", "torch.randint", "torch.empty", "t
 
 
 def attributes_of(block: Block) -> dict[str, Spec | Layer | Missing]:
-    """By dotted path. What cannot be read is left out, since it matters only if the graph uses it."""
+    """Return the module's attributes by dotted path.
+
+    What cannot be read is left out, since it matters only if the graph uses it.
+    """
     found: dict[str, Spec | Layer | Missing] = dict(layers_in(block.module_repr))
     for number, text in block.attributes:
         if not (statement := _STATEMENT.match(text)):
@@ -46,7 +49,7 @@ def attributes_of(block: Block) -> dict[str, Spec | Layer | Missing]:
 
 
 def layers_in(text: str) -> dict[str, Layer]:
-    """The leaves of a module's repr, whether or not it still has its line breaks."""
+    """Return the leaf modules in a module's repr, whether or not it still has its line breaks."""
     layers: dict[str, Layer] = {}
     opened: list[tuple[list[str], int] | None] = []  # the paths of each open entry, and where its constructor starts
     parents = [[""]]

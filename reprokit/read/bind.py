@@ -1,4 +1,4 @@
-"""A listing and values for its symbols, as a case. Tensors whose values nobody knows hold a placeholder."""
+"""Make a case from a listing and values for its symbols. Tensors with unknown values hold a placeholder."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Bound:
 
 
 def bind(listing: Listing, template: Case, values: Values) -> Bound:
-    """Raises BadLine where the values give no valid sizes."""
+    """Return the listing's case for these values of its symbols. Raise BadLine if they give no valid sizes."""
     stated = stated_values(listing)
     changed = {name for name, value in values.items() if stated.get(name) != value}
     sizes = _sizes_for_symbols(listing, stated)
@@ -82,7 +82,10 @@ def _holding(name: str, tensor: Tensor, data: Recorded | Literal) -> Tensor:
 
 
 def _symbol_behind(value: Symbolic, stated: Values) -> str | None:
-    """An old repro gives only the value. That names a symbol if no other has the same one."""
+    """Return the symbol that an input stands for.
+
+    An old repro gives only the value, which identifies a symbol if no other has the same one.
+    """
     same = [name for name, hint in stated.items() if hint == value.hint]
     return value.expression or (same[0] if len(same) == 1 else None)
 
@@ -92,7 +95,7 @@ def _hinted(value: Symbolic, stated: Values, values: Values) -> Any:
 
 
 def _sizes_for_symbols(listing: Listing, stated: Values) -> dict[str, Build]:
-    """A symbol that is a tensor's size is read from that tensor, which keeps the two tied."""
+    """Map each symbol that is a tensor's size to a `.size()` call on that tensor, which keeps the two tied."""
     readers: dict[Size | None, Build] = {}
     for name in sorted(listing.inputs, key=lambda name: name not in listing.graph.used):
         if isinstance(spec := listing.inputs[name], Spec):
@@ -119,7 +122,7 @@ def _with_dynamic_sizes(case: Case, listing: Listing) -> Case:
 
 
 def _main_device(listing: Listing) -> str:
-    """Annotations often leave the device out. Then other inputs and the ops' arguments tell."""
+    """Infer the device from all inputs and the ops' arguments, since annotations often leave it out."""
     named = [value.device for value in listing.inputs.values() if isinstance(value, Spec)]
     for node in listing.graph.all_nodes():
         named += [leaf.name for leaf in leaves((node.args, node.kwargs)) if isinstance(leaf, Device)]

@@ -1,4 +1,4 @@
-"""The statements of a printed `forward` as a Graph. Which of its targets may be called is decided elsewhere."""
+"""Parse the statements of a printed `forward` into a Graph. Which targets may be called is decided elsewhere."""
 
 from __future__ import annotations
 
@@ -153,7 +153,7 @@ class _Reader:
             self.variables[name] = self._node("operator.getitem", (whole, index), name=name)
 
     def _forget_parameters(self, keep_annotated: bool) -> None:
-        """The signature named containers, and the real inputs follow."""
+        """Drop the inputs taken from the signature, when it named only containers and the real inputs follow."""
         assert self.block.signature
         if self.nodes or (keep_annotated and len(self.inputs) > 1):
             return
@@ -227,7 +227,7 @@ class _Reader:
         return bool(root) and root not in self.variables
 
     def _path(self, node: ast.expr) -> str | None:
-        """`a.0.b` for getattr(self.a, "0").b."""
+        """Return the dotted path of an attribute of self: `a.0.b` for getattr(self.a, "0").b."""
         match node:
             case ast.Name("self"):
                 return ""
@@ -254,7 +254,7 @@ class _Reader:
         return self.held[path]
 
     def _inner_constant(self, path: str, known: Any) -> Build:
-        """A subgraph has no way to take one more input, so it makes the tensor itself."""
+        """Return a call that makes a constant tensor inside a subgraph, which cannot take one more input."""
         if not isinstance(known, Spec) or not all(isinstance(size, int) for size in known.shape):
             raise BadLine(f"the subgraph {self.block.name} uses self.{path}, which the text does not hold")
         kwargs = {"dtype": Code(f"torch.{known.dtype}"), "device": syntax.device_of(known.device or "cpu")}
@@ -279,7 +279,10 @@ class _Reader:
         return Ref(node.name)
 
     def _grow(self, nodes: int) -> None:
-        """A subgraph counts for each use, or a few lines could stand for billions of nodes."""
+        """Count nodes against the limit.
+
+        A subgraph counts for each use, or a few lines could stand for billions of nodes.
+        """
         self.size += nodes
         if self.size > MAX_NODES:
             raise BadLine(f"with its subgraphs, the graph has more nodes than the limit of {MAX_NODES:,}")

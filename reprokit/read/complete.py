@@ -19,7 +19,7 @@ _MAX_SIBLINGS, _LARGEST_SIBLING = 500, 2**25
 
 
 def given_input(option: str) -> tuple[str, Any]:
-    """NAME=f32[4,8], NAME=3 or NAME=Linear(4, 3). Raises ValueError."""
+    """Parse an --input option: NAME=f32[4,8], NAME=3 or NAME=Linear(4, 3). Raise ValueError for anything else."""
     name, _, value = option.partition("=")
     try:
         if not (spec := described(value)):

@@ -1,4 +1,4 @@
-"""A file or a folder as the graphs in it, and whether it is one to read or a script to run."""
+"""Find the graphs in a file or a folder, and decide whether it is to be parsed or is a script to run."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class Document:
 
     @cached_property
     def script(self) -> str | None:
-        """What could be run of it: all of it, one of its fences, or what is left without quoting and indentation."""
+        """Return the runnable Python: the whole text, a fenced block, or the text without quoting and indentation."""
         if self.is_python:
             return self.source
         if len(self.source) > _LARGEST_SCRIPT:
@@ -82,7 +82,10 @@ class Document:
 
     @property
     def is_generated(self) -> bool:
-        """Graph code without a mark may have been pasted into a script that brings its own inputs."""
+        """Return whether PyTorch generated this text.
+
+        Graph code without a mark may have been pasted into a script that brings its own inputs.
+        """
         if self.mark is not None or not self.graphs:
             return self.mark is not None
         if not (self.script and "def forward" in self.script):
@@ -92,7 +95,7 @@ class Document:
 
     @cached_property
     def code(self) -> str:
-        """The script without its comments, in which a printed graph quotes the user's source."""
+        """Return the script without its comments, in which a printed graph quotes the user's source."""
         return "\n".join(map(without_comments, (self.script or "").splitlines()))
 
 
@@ -146,7 +149,10 @@ def read_folder(folder: Path, name: str) -> Document:
 
 
 def read_piped_archive(data: bytes, name: str) -> Document:
-    """Workers read its weights, so it needs a file for as long as this process lives."""
+    """Read a .pt2 archive from bytes.
+
+    Workers read its weights, so it stays in a file for as long as this process lives.
+    """
     folder = tempfile.mkdtemp(prefix="reprokit-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     Path(folder, "piped.pt2").write_bytes(data)
@@ -176,7 +182,10 @@ def _parse(section: Section, name: str, path: Path | None) -> Listing:
 
 
 def _marks(stream: text.Stream, sections: list[Section], own: set[str]) -> Iterator[int]:
-    """Lines by which a file counts as generated. A function of the same name that it defines itself is none."""
+    """Yield the numbers of the lines that mark a file as generated.
+
+    A function that the file defines itself does not count, whatever its name.
+    """
     if stream.logged and stream.lines:
         yield stream.lines[0][0]
         return

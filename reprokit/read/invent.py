@@ -1,4 +1,4 @@
-"""Valid values for the inputs that a file has none for."""
+"""Invent valid values for the inputs that a file has none for."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ def _patterned(tensor: Tensor, need: Need, chance: random.Random, store: Store) 
 
 
 def _pattern(tensor: Tensor, need: Need, chance: random.Random) -> Iterator[float]:
-    """The elements in row-major order."""
+    """Yield elements that follow the needed pattern, in row-major order."""
     shape, count = tensor.shape or (1,), tensor.numel
     if need.pattern == "offsets":
         closed = need.detail[0] and count > 1

@@ -1,4 +1,4 @@
-"""What stands around a graph: its inputs, config lines and launcher footer. All of it is read, none of it is run."""
+"""Parse what surrounds a graph: its inputs, config lines and launcher footer. None of it is run."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def apply_launcher(listing: Listing, section: Section, folder: Path | None) -> N
 
 
 def take_settings(stated: Stated, lines: list[Line]) -> list[str]:
-    """Returns notes on what was passed over."""
+    """Read the settings in these lines into `stated`, and return notes on what was ignored."""
     notes, not_run = [], []
     lines = [(number, without_comments(text.lstrip())) for number, text in lines]
     for number, text in lines:
@@ -75,7 +75,7 @@ def take_settings(stated: Stated, lines: list[Line]) -> list[str]:
 
 
 def exported_program_of(section: Section, folder: Path | None) -> Path:
-    """The .pt2 file that an AOTInductor launcher loads."""
+    """Return the .pt2 file that an AOTInductor launcher loads."""
     number, text = next(line for line in section.around if "torch.export.load(" in line[1])
     named = re.search(r"""torch\.export\.load\(r?['"]([^'"]+)['"]""", text)
     name = PureWindowsPath(named[1]).name if named else "exported_program.pt2"
@@ -169,7 +169,10 @@ def _take_footer(stated: Stated, footer: str) -> None:
 
 
 def _without_kernels(lines: list[Line]) -> tuple[Kernels, list[Line]]:
-    """The kernels stand between the side table's reset and the last one's registration."""
+    """Split the Triton kernels from the other lines.
+
+    They lie between the side table's reset and the last kernel's registration.
+    """
     table = [index for index, (_, text) in enumerate(lines) if text.lstrip().startswith(_SIDE_TABLE)]
     kernels = Kernels()
     if len(table) < 2:

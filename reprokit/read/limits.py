@@ -1,4 +1,4 @@
-"""How much the readers take. Past these they refuse; below them their work is linear."""
+"""Limits on the size of what is parsed. Past them the readers refuse; below them their work is linear."""
 
 MAX_FILE_BYTES = 2**30
 MAX_STATEMENT_CHARS = 2**24

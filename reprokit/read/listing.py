@@ -18,7 +18,7 @@ CALL_LAYER = "self"  # the target of a node that calls a submodule; its first ar
 
 
 class BadLine(Exception):
-    """Whoever knows the file turns this into a message."""
+    """An error in one line of the input. The caller that knows the file turns it into a message."""
 
     def __init__(self, cause: str, line: int | None = None) -> None:
         super().__init__(cause, line)
@@ -125,7 +125,7 @@ class Listing:
 
 @dataclass(frozen=True)
 class PrepareListing(Job[tuple[Listing, Case]]):
-    """Give the vetted listing with its layers and saved values, and its case without inputs."""
+    """Return the vetted listing with its layers and saved values, and its case without inputs."""
 
     setup: CaptureSetup
     listing: Listing

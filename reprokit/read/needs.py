@@ -1,4 +1,4 @@
-"""What the ops of a graph demand of the values that they get, followed back to its inputs."""
+"""Infer which values the ops of a graph accept, and propagate those constraints back to its inputs."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from reprokit.read.text import word_set
 
 @dataclass(frozen=True)
 class Need:
-    """Values in [low, high), and perhaps a pattern that chance would not give."""
+    """A constraint: values in [low, high), and perhaps a pattern that random values would not have."""
 
     low: float = -math.inf
     high: float = math.inf
@@ -58,10 +58,10 @@ Shapes = Mapping[str, Shape | None]
 
 
 def needs_of(graph: Graph, shapes: Shapes, floating: set[str]) -> dict[str, Need]:
-    """By the name of a value. Where a shape is not known, only the index 0 is sure to be valid."""
+    """Return the constraint on each value, by name. Where a shape is unknown, only the index 0 is sure to be valid."""
     needs: dict[str, Need] = {}
     for node in reversed(graph.nodes):
-        demands = [*_Demands(node, shapes).all(), *_inside(node, shapes)]
+        demands = [*_Demands(node, shapes).all(), *_subgraph_needs(node, shapes)]
         if node.name in needs:
             demands += _passed_back(node, needs[node.name], node.name in floating)
         for value, need in demands:
@@ -93,8 +93,8 @@ def _passed_back(node: Node, need: Need, floating: bool) -> list[tuple[Any, Need
     return []
 
 
-def _inside(node: Node, shapes: Shapes) -> Iterator[tuple[Any, Need]]:
-    """A subgraph's inputs are the last of its op's arguments."""
+def _subgraph_needs(node: Node, shapes: Shapes) -> Iterator[tuple[Any, Need]]:
+    """Yield the constraints that subgraphs put on their inputs, which are the last of the op's arguments."""
     operands = [leaf for leaf in leaves(node.args) if not isinstance(leaf, Graph | str)] if node.subgraphs else []
     for body in node.subgraphs:
         if 0 < len(body.inputs) <= len(operands) and "flex" not in node.op:
@@ -186,7 +186,7 @@ class _Demands:
                 yield item, Need(0, limit, "distinct" if writes else None)
 
     def _block_mask(self) -> Iterator[tuple[Any, Need]]:
-        """Every block is listed as partly masked, so that the mask function alone decides, as it does in eager."""
+        """Yield needs that list every block as partly masked, so the mask function alone decides, as in eager."""
         mask = next((arg for arg in self.node.args if isinstance(arg, tuple) and len(arg) > 10), ())
         for position in range(2, 10, 2) if mask else ():
             count = 0 if position % 4 == 0 else self.size(mask[position + 1], -1)

@@ -1,4 +1,4 @@
-"""`print(gm.graph)`'s %node lines as the statements of the same graph's code."""
+"""Convert the %node lines of `print(gm.graph)` to the statements of the same graph's code."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def _call(opcode: str, target: str, rest: str) -> str:
 
 
 class _Values:
-    """Arguments were printed with str(), so strings and devices have lost their quotes."""
+    """A parser of a node's arguments. They were printed with str(), so strings and devices have lost their quotes."""
 
     def __init__(self, text: str) -> None:
         self.text, self.position, self.depth = text, 0, 0

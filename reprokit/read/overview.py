@@ -1,4 +1,4 @@
-"""`--list`: the graphs of a file, without running or importing anything."""
+"""`--list`: list the graphs of a file, without running or importing anything."""
 
 from __future__ import annotations
 

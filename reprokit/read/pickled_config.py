@@ -1,4 +1,4 @@
-"""The settings in the pickles that repros of 2023 pass to `load_config`. No global in them is ever looked up."""
+"""Read the settings in the pickles that repros of 2023 pass to `load_config`. No global in them is ever looked up."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 
 class _Inert:
-    """Stands for every class and function that the pickle names, and for all that they would make."""
+    """A stand-in for every class and function that the pickle names, and for all that they would make."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -26,7 +26,7 @@ class _Reader(pickle.Unpickler):
 
 
 def settings_in(data: bytes) -> dict[str, Any] | None:
-    """Those with a number, a flag or a string as their value. None if this is no pickle of a dict."""
+    """Return the settings whose value is a number, a bool or a string, or None if this is not a pickled dict."""
     try:
         # The unpickler allocates whatever an index or a length asks for, so these are looked at first.
         for opcode, argument, _ in pickletools.genops(data):

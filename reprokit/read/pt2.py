@@ -1,4 +1,4 @@
-"""A .pt2 archive, read from its JSON. torch.export.load would unpickle it, and evaluate its expressions."""
+"""Read a .pt2 archive from its JSON. torch.export.load would unpickle it, and evaluate its expressions."""
 
 from __future__ import annotations
 
@@ -208,7 +208,7 @@ class _GraphReader:
 
 
 def _variant(union: Any) -> tuple[str, Any]:
-    """Which field of a union is set. Archives have spelled that in three ways."""
+    """Return the name and value of the field of a union that is set. Archives have spelled that in three ways."""
     if "$type" in union:
         return union["$type"], union["$value"]
     return next((key, value) for key, value in union.items() if value is not None)

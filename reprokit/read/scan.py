@@ -82,7 +82,7 @@ def sections_of(stream: Stream) -> list[Section]:
 
 
 def _is_graph(section: Section) -> bool:
-    """Logs and reports also quote the user's own `forward`."""
+    """Return whether the section is a printed graph. Logs and reports also quote the user's own `forward`."""
     block = section.block
     assert block
     if block.signature is None:
@@ -179,7 +179,7 @@ class _Scanner:
             section.around.append((number, raw[: len(raw) - len(text)] + statement[1]))
 
     def _another_class_follows(self) -> bool:
-        """Within the length of a repro's preamble."""
+        """Return whether another module class starts within the length of a repro's preamble."""
         return any("Module):" in text[:600] for _, text in self.lines[self.position : self.position + 300])
 
     def _next_starts_with(self, prefix: str) -> bool:
@@ -191,7 +191,7 @@ class _Scanner:
         return number, text.lstrip()
 
     def _statement(self) -> Line:
-        """With the lines that its open brackets take in."""
+        """Read the next statement, with its continuation lines."""
         number, first = self._line()
         parts, depth = [first], _depth(first)
         while (depth > 0 or parts[-1].endswith("\\")) and self.position < len(self.lines):

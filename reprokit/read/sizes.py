@@ -1,4 +1,4 @@
-"""Annotations such as "f32[2*s0, 64][64, 1]cuda:0", and the arithmetic in them."""
+"""Parse annotations such as "f32[2*s0, 64][64, 1]cuda:0", and the arithmetic in them."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def described(annotation: str) -> Spec | Symbolic | None:
-    """None for an annotation that gives no shape, such as torch.Tensor."""
+    """Parse an annotation. Return None for one that gives no shape, such as torch.Tensor."""
     annotation = annotation.strip()
     if annotation.startswith("Sym(") and annotation.endswith(")"):
         size = size_of(syntax.expression(annotation[4:-1]))

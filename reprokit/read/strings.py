@@ -42,7 +42,10 @@ def refuse_unsafe_strings(listing: Listing) -> None:
 
 
 def refuse_callable_inputs(listing: Listing) -> None:
-    """An archive can pass an operator or a graph as an input, where no check of the nodes would see it."""
+    """Raise Unreadable for an input that is an operator or a graph.
+
+    An archive can pass one, and no check of the nodes would see it.
+    """
 
     def refuse(leaf: Any) -> None:
         if isinstance(leaf, Graph) or (isinstance(leaf, Code) and leaf.text.startswith("torch.ops.")):

@@ -1,4 +1,4 @@
-"""Values for a graph's symbols: the user's, then the file's, then guesses."""
+"""Choose values for a graph's symbols: the user's, then the file's, then guesses."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def stated_values(listing: Listing) -> Values:
 
 
 def candidates(listing: Listing, options: Options) -> Iterator[tuple[Values, Values]]:
-    """All values, and those of them that are guessed."""
+    """Yield each choice of values for all symbols, paired with those of them that are guessed."""
     known = {**stated_values(listing), **dict(options.symbols)}
     unknown = [name for name in symbols_of(listing) if name not in known]
     guesses = [(options.default_symbol, 0)] if options.default_symbol is not None else _GUESSES

@@ -1,4 +1,4 @@
-"""Statements to syntax trees, and the constants in them to plain data."""
+"""Parse statements into syntax trees, and the constants in them into plain data."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def expression(text: str) -> ast.expr:
 
 
 def dotted(node: ast.AST) -> str:
-    """`a.b.c`, or nothing if it is any other expression."""
+    """Return `a.b.c` for a dotted name, or "" for any other expression."""
     parts = []
     while isinstance(node, ast.Attribute):
         parts.append(node.attr)
@@ -94,7 +94,7 @@ def device_of(kind: Any, index: Any = None) -> Device:
 
 
 def constant(node: ast.expr, inner: Callable[[ast.expr], Any]) -> Any:
-    """The value of a literal or a container, or NOT_CONSTANT. `inner` gives the values of its parts."""
+    """Return the value of a literal or a container, or NOT_CONSTANT. `inner` gives the values of its parts."""
     match node:
         case ast.Constant(int() as number) if number.bit_length() > 128:
             raise BadLine("it holds a number that no tensor can")
@@ -124,7 +124,7 @@ def constant(node: ast.expr, inner: Callable[[ast.expr], Any]) -> Any:
 
 
 def literal(node: ast.expr, words: bool = False, depth: int = 0) -> Any:
-    """A value that needs no variable. With `words`, a bare name is a string, as in a module's repr."""
+    """Evaluate an expression without variables. With `words`, a bare name is a string, as in a module's repr."""
     if depth > MAX_NESTING:
         raise RecursionError
     value = constant(node, lambda part: literal(part, words, depth + 1))

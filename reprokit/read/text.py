@@ -1,4 +1,4 @@
-"""Bytes as people save and paste them, to the lines that PyTorch printed."""
+"""Recover the lines that PyTorch printed from text that people saved or pasted."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def decode(data: bytes) -> str:
 
 
 def plain_lines(text: str) -> Iterator[Line]:
-    """Without colours, typography and quoting."""
+    """Yield the numbered lines without colour codes, typographic characters and quote markers."""
     for number, found in enumerate(_LINE.finditer(text), 1):
         line = found[0].rstrip()
         if not (line.isascii() and line.isprintable()) or "^[" in line:
@@ -79,7 +79,7 @@ def plain_lines(text: str) -> Iterator[Line]:
 
 
 def streams_of(text: str, is_python: bool) -> list[Stream]:
-    """Each process's lines without their log prefixes. What a long string holds is no code, and is left out."""
+    """Return each process's lines without their log prefixes. Long strings hold no code, and are left out."""
     if is_python:
         quoted = _lines_of_long_strings(text)
         return [Stream(lines=[line for line in plain_lines(text) if line[1] and line[0] not in quoted])]
@@ -92,7 +92,7 @@ def streams_of(text: str, is_python: bool) -> list[Stream]:
             owner.lines.append(line)
         held.clear()
 
-    for number, line in plain_lines(_as_before_pasting(text)):
+    for number, line in plain_lines(_strip_paste_artifacts(text)):
         tags, pid, message = _without_prefix(line)
         if pid is not None and '"has_payload"' in message and (payload := _PAYLOAD.match(message)):
             pid, message = None, f"===== {payload[1]} ====="  # the payload follows without a prefix
@@ -127,8 +127,8 @@ def _lines_of_long_strings(source: str) -> set[int]:
     return {n for s in strings if s.end_lineno != s.lineno for n in range(s.lineno, (s.end_lineno or 0) + 1)}
 
 
-def _as_before_pasting(text: str) -> str:
-    """Without the line numbers of `cat -n` or `grep -n`, a diff's plus signs, and HTML's entities."""
+def _strip_paste_artifacts(text: str) -> str:
+    """Strip the line numbers of `cat -n` or `grep -n`, a diff's plus signs, and HTML's entities."""
     head = [line for line in text[:20000].splitlines()[:60] if line.strip()]
     numbers = [found[1] for line in head if (found := _NUMBERED.match(line))]
     if len(set(numbers)) > 0.7 * len(head):  # a launcher's rank numbers repeat
@@ -141,7 +141,7 @@ def _as_before_pasting(text: str) -> str:
 
 
 def _without_prefix(line: str) -> tuple[str, str | None, str]:
-    """The tags that tell processes apart, the process id of a log record (None for other lines), and the message."""
+    """Split a line into the tags that tell processes apart, a log record's process id (else None), and the message."""
     body = line.lstrip()
     tags = _TAGS.match(body)
     record = _RECORD.match(body, tags.end() if tags else 0) or ("] " in body[:400] and _RECORD.search(body, 0, 400))
@@ -159,7 +159,7 @@ def _opened_string(message: str) -> str | None:
 
 
 def code_blocks(text: str) -> list[str]:
-    """What stands between the fences of a Markdown text."""
+    """Return the fenced code blocks of a Markdown text."""
     blocks: list[list[str]] = []
     inside = False
     for _, line in plain_lines(text):

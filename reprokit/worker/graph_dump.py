@@ -23,7 +23,7 @@ _FILES = {
 
 
 class _Files(logging.Handler):
-    """Each record is written at once, so a crash loses none."""
+    """A log handler that writes each record to a file at once, so that a crash loses none."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()

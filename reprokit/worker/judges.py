@@ -36,7 +36,7 @@ def ask_predicate(request: AskPredicate) -> Outcome:
 
 @FindNonFinite.handler
 def find_non_finite(request: FindNonFinite) -> Outcome:
-    """Of the ops that make a NaN or an infinity from finite values, the first whose work reaches a result."""
+    """Find the first op that makes a NaN or an infinity from finite values, and whose output reaches a result."""
     job = request.run
     program, message = Program(job.runnable, job.store), None
     for call in range(job.runnable.calls):
@@ -70,7 +70,7 @@ class _Origin:
 
 
 def _state(value: Any) -> int:
-    """0 if it is finite, 1 with an infinity, 2 with a NaN."""
+    """Return 0 for a finite value, 1 if it holds an infinity, and 2 if it holds a NaN."""
     if isinstance(value, float):
         return 2 if math.isnan(value) else int(math.isinf(value))
     if not isinstance(value, torch.Tensor) or unsupported_kind(value) or value.element_size() == 1:

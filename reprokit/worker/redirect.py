@@ -19,7 +19,10 @@ def install() -> None:
 
 
 class _Redirect:
-    """Untracked files, such as a helper beside the repro or a virtual environment, stay where they are."""
+    """An import hook that redirects tracked files to the checkout.
+
+    Untracked files, such as a helper beside the repro or a virtual environment, stay where they are.
+    """
 
     def __init__(self, root: str, checkout: str, tracked: list[str]) -> None:
         self.root, self.checkout, self.tracked = root + os.sep, checkout + os.sep, set(tracked)

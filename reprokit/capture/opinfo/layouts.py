@@ -1,4 +1,4 @@
-"""The same sample in other memory layouts, where most fake-tensor bugs hide."""
+"""Copy a sample into other memory layouts, where most fake-tensor bugs hide."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ def _sliced(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _expanded(tensor: torch.Tensor) -> torch.Tensor:
-    """Indices stay, since repeating them could make the result undefined."""
+    """Return a floating tensor with stride 0 in its first dimension.
+
+    Indices are only copied, since repeating them could make the result undefined.
+    """
     if not (tensor.dim() and (tensor.is_floating_point() or tensor.is_complex())):
         return copy_with_layout(tensor)
     return tensor[:1].clone().expand(tensor.shape)
@@ -49,7 +52,7 @@ _LAYOUTS: dict[str, tuple[Callable[[torch.Tensor], torch.Tensor], int | None]] =
 
 
 def variants(sample: Sample) -> Iterator[tuple[str, Sample]]:
-    """Each distinct layout once."""
+    """Yield the sample once in each distinct layout, with the layout's name."""
     seen = set()
     for name, (change, count) in _LAYOUTS.items():
         made: dict[int, torch.Tensor] = {}

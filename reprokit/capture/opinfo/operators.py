@@ -26,7 +26,7 @@ class Operator:
 
 @cache
 def operators(spec: str | None, cwd: Path, casts: bool) -> dict[str, Operator]:
-    """With `casts`, the user's fixed samples get the sweep's dtype."""
+    """Return the operators to sweep, by name. With `casts`, the user's fixed samples get the sweep's dtype."""
     if spec is None:
         try:
             entries = compat.operators.operator_database()

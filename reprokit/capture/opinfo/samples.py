@@ -1,4 +1,4 @@
-"""The worker's part of a sweep. It checks fake tensors on the spot, and makes cases for the compiling stages."""
+"""Run a sweep's samples in a worker: check fake tensors at once, and make cases for the compiling stages."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The config lines of a stranger's file that this torch still has, and that can do no more than steer it."""
+"""Filter the config lines of an untrusted file: keep those that this torch has and that cannot name code or files."""
 
 from __future__ import annotations
 

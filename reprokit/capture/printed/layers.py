@@ -1,4 +1,4 @@
-"""Calls of torch.nn layers as the functional ops behind them, so that their weights are inputs like any other."""
+"""Rewrite calls of torch.nn layers as functional ops, so that their weights are inputs like any other."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which targets of a stranger's graph may be called: tensor operators, and nothing else that torch can reach."""
+"""Decide which targets an untrusted graph may call: tensor operators, and nothing else that torch can reach."""
 
 from __future__ import annotations
 
@@ -129,7 +129,10 @@ def _problem_with(target: str, listing: Listing) -> str | None:
 
 
 def _is_operator(name: str, namespace: str = "aten") -> bool:
-    """Those that only TorchScript has, such as aten.save, are not in the dispatcher."""
+    """Return whether this is a safe tensor operator.
+
+    TorchScript-only ops such as aten.save are not in the dispatcher.
+    """
     is_dispatched = compat.operators.is_dispatched(namespace, name) and not _REACHES_OUTSIDE.search(name)
     return is_dispatched or (namespace == "aten" and name in _WITHOUT_AN_OPERATOR)
 

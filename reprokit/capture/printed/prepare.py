@@ -1,4 +1,4 @@
-"""The worker's part of reading a graph: all that needs torch to decide."""
+"""Prepare a parsed graph in a worker: make all the decisions that need torch."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Nodes that only the compiler writes, or an older torch wrote, in forms that today's Dynamo can trace."""
+"""Rewrite nodes that only the compiler or an older torch emits into forms that today's Dynamo can trace."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def with_current_names(listing: Listing) -> Graph:
 
 
 def traceable(listing: Listing, trust: bool) -> tuple[Graph, list[Statement]]:
-    """The vetted graph, and the code that it then needs."""
+    """Return the vetted graph in a traceable form, and the setup code that it needs."""
 
     def convert(node: Node) -> Node:
         if not node.target.startswith("torch.ops.higher_order."):
@@ -78,7 +78,10 @@ def traceable(listing: Listing, trust: bool) -> tuple[Graph, list[Statement]]:
 
 
 def _block_mask(parts: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Releases have added optional tensors between the first ten entries and the last three."""
+    """Pad or trim a block mask's tuple to the length that this torch expects.
+
+    Releases have added optional tensors between the first ten entries and the last three.
+    """
     optional = compat.operators.block_mask_length() - 13
     return (*parts[:10], *(*parts[10:-3], *[None] * optional)[:optional], *parts[-3:])
 

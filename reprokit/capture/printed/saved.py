@@ -1,4 +1,4 @@
-"""Values that lie beside a graph, into the store. Only tensors are ever unpickled, unless the user trusts the file."""
+"""Load the values saved beside a graph into the store. Only tensors are unpickled, unless the user trusts the file."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Find the commit, the torch version or the compiler pass that broke it."""
+"""Find the commit, the torch version or the compiler pass that introduced a failure."""

@@ -1,4 +1,4 @@
-"""`reprokit bisect git`."""
+"""`reprokit bisect git`: find the commit that introduced or fixed a failure."""
 
 from __future__ import annotations
 
@@ -131,7 +131,10 @@ class _Tester:
 
 
 def _narrowed(options: Options, pinned: Divergence | None) -> Options:
-    """The stages up to the pinned one: a failure before it hides it, and one after it does not."""
+    """Return options that run only the stages up to the pinned one.
+
+    An earlier failure hides it; a later one does not.
+    """
     if pinned is None or pinned.stage in JUDGING:
         return options
     if pinned.stage in (EAGER, FAKE):

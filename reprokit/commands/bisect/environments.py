@@ -33,7 +33,7 @@ def is_prerelease(version: str) -> bool:
 
 
 def foreign_environment() -> dict[str, str]:
-    """For another Python than ours."""
+    """Return the environment variables for running a Python other than ours."""
     return {name: value for name, value in os.environ.items() if name not in ("PYTHONHOME", "VIRTUAL_ENV")}
 
 
@@ -62,7 +62,7 @@ class Environments:
 
     @cached_property
     def _pip(self) -> list[str]:
-        """An environment that uv made has none."""
+        """Return a command that runs pip, from a new venv if need be: an environment that uv made has no pip."""
         with contextlib.suppress(CannotTest):
             self._run(sys.executable, "-m", "pip", "--version")
             return [sys.executable, "-m", "pip"]
@@ -71,7 +71,7 @@ class Environments:
 
     @cached_property
     def _settings(self) -> dict[str, str]:
-        """The user's index settings, for both tools, whichever they were made for."""
+        """Return the user's index settings as variables for both pip and uv, whichever they were made for."""
         settings = {}
         for key, value in re.findall(r"(?m)^[\w:]+\.([\w-]+)='(.*)'$", self._run(*self._pip, "config", "list")):
             if key in _PIP_TO_UV and not any(name in os.environ for name in _UV_SETTINGS):
@@ -84,7 +84,7 @@ class Environments:
         return {"UV_INDEX_STRATEGY": os.environ.get("UV_INDEX_STRATEGY", "unsafe-best-match"), **settings}
 
     def releases(self, prereleases: bool) -> list[str]:
-        """Oldest first, for this Python and platform."""
+        """Return the torch releases for this Python and platform, oldest first."""
         try:
             listed = self._run(
                 *self._pip,

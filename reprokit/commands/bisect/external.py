@@ -1,4 +1,4 @@
-"""Outside programs, run under a monitor that ends them and all their children when we do, or die."""
+"""Run external commands under a monitor that ends them and all their children when we exit or are killed."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _KEPT_BYTES = 2**18
 def run_command(
     command: Sequence[str] | str, cwd: Path, environment: dict[str, str], timeout: float | None = None
 ) -> PlainRun:
-    """A string is run by the shell. Of long output, the beginning and the end are kept."""
+    """Run a command, through the shell if it is a string. Of long output, only the beginning and the end are kept."""
     with tempfile.TemporaryDirectory(prefix="reprokit-") as scratch, Path(scratch, "log").open("w+b") as log:
         worker = Worker.spawn(environment, Path(scratch), log.fileno())
         try:

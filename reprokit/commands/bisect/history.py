@@ -1,4 +1,4 @@
-"""What bisecting commits and versions share: both ends verified, the failure pinned, no point tested twice."""
+"""The bisection that commits and versions share: it verifies both ends, pins the failure and tests no point twice."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Observe = Callable[[str, Divergence | None], list[Divergence]]
 
 @contextlib.contextmanager
 def reporting(report: BisectReport) -> Iterator[None]:
-    """What was tested before an error or an interruption stays in the report."""
+    """Record the time taken, and an error or an interruption, in the report. What was tested before stays in it."""
     start = time.monotonic()
     try:
         yield
@@ -62,7 +62,7 @@ class History:
         return Tested(point, Mark.GOOD)
 
     def ends_differ(self, bad: str, good: str, hint: str = "") -> bool:
-        """Raises CannotTest if either cannot be tested."""
+        """Return whether the bad end fails and the good end does not. Raise CannotTest if either cannot be tested."""
         for point, name, wanted in ((bad, "bad", Mark.BAD), (good, "good", Mark.GOOD)):
             if self.mark(point) is Mark.SKIP:
                 raise CannotTest(f"the {name} end, {point}, cannot be tested: {self.results[point].detail}")
@@ -73,7 +73,7 @@ class History:
         return True
 
     def find(self, parents: Mapping[str, Sequence[str]], fix: bool) -> None:
-        """The first point that fails, or with `fix` the first that no longer does."""
+        """Report the first point that fails or, with `fix`, the first that no longer does."""
         reversed_marks = {Mark.GOOD: Mark.BAD, Mark.BAD: Mark.GOOD} if fix else {}
 
         def note(left: int) -> None:

@@ -1,4 +1,4 @@
-"""`reprokit bisect passes`: the compiler's step without which the failure goes away, and a workaround."""
+"""`reprokit bisect passes`: find the compiler step without which the failure goes away, and a workaround."""
 
 from __future__ import annotations
 
@@ -34,7 +34,10 @@ _ONE_BY_ONE, _REPEATS, _TRIALS = 40, 2, 12
 
 
 class PassSearch:
-    """`original` is the case on which a workaround must work, if `table` is of a smaller one."""
+    """A search over the compiler's steps and settings.
+
+    A workaround must work on `original`, even if `table` is of a smaller case.
+    """
 
     def __init__(
         self, client: Client, table: Classification, original: Case, report: BisectReport, progress: Progress
@@ -62,7 +65,7 @@ class PassSearch:
         self.report.workaround = next(filter(None, map(self._as_workaround, candidates)), None)
 
     def _choose_trials(self) -> None:
-        """One lucky run of a failure that shows only sometimes would blame whatever was left out in it."""
+        """Repeat each test if the failure is flaky. One lucky run would blame whatever was disabled in it."""
         if self.client.options.repeat is None and self.failure.kind != Kind.TIMEOUT:
             again = (
                 self.client.run(self.case, self.failure.stage, self.eager, Query(fresh=True)) for _ in range(_REPEATS)
@@ -72,7 +75,7 @@ class PassSearch:
                 self.report.notes.append(f"it fails only sometimes, so each point got up to {_TRIALS} trials")
 
     def _in_inductor(self) -> list[Switch | CompilerStep]:
-        """Returns what may serve as a workaround."""
+        """Search Inductor's steps and settings, and return the candidates for a workaround."""
         passes = [step for step in self.steps if step.subsystem.endswith("_passes")]
         patterns = [step for step in passes if step.inside]
         lowerings, graphs = (self._of(subsystem) for subsystem in ("lowerings", "cudagraphs"))
@@ -117,7 +120,10 @@ class PassSearch:
         ]
 
     def _blame(self, items: Sequence[Item], name: str) -> Item | None:
-        """Point k of the search has the first k items as they are, and the rest turned off."""
+        """Bisect the items, and return the culprit if there is exactly one.
+
+        Point k of the search has the first k items unchanged and the rest turned off.
+        """
         mark = self._mark(items, f"all {name}") if items else Mark.BAD
         found: Sequence[Item] = ()
         if mark is Mark.GOOD:
@@ -154,13 +160,13 @@ class PassSearch:
         found, problem = None, ""
         depends_on_the_process = self.failure.kind == Kind.CRASH or "CUDA error" in self.failure.message
         for trial in range(self.client.options.repeat or 1):
-            ask = Query(
+            query = Query(
                 fresh=trial > 0 or depends_on_the_process,
                 change=SkipSteps(steps),
                 on_event=on_event,
             )
             try:
-                found = self.client.run(case, self.failure.stage, self.eager, ask).divergence
+                found = self.client.run(case, self.failure.stage, self.eager, query).divergence
             except Unsupported as error:
                 problem = str(error)
             if found or problem:
@@ -173,7 +179,10 @@ class PassSearch:
         return self.report.tested[-1]
 
     def _as_workaround(self, candidate: Switch | CompilerStep) -> str | None:
-        """Tested as the user would apply it: a setting, on the whole case, with no hook in the way."""
+        """Return the text of the workaround if it works as the user would apply it: as a setting, on the whole case.
+
+        No hook is installed for that test.
+        """
         if isinstance(candidate, CompilerStep):
             mode = "max-autotune-no-cudagraphs" if self.original.settings.mode == "max-autotune" else None
             off = [Switch("torch._inductor.config.triton.cudagraphs", False)]

@@ -1,4 +1,4 @@
-"""`reprokit bisect passes` on a target."""
+"""Run `reprokit bisect passes` on a target."""
 
 from __future__ import annotations
 

@@ -70,7 +70,7 @@ class Repository:
             raise CannotTest(f"the two ends have no common ancestor. {remedy}") from None
 
     def between(self, old: str, new: str) -> tuple[dict[str, list[str]], dict[str, str]]:
-        """The parents of the commits after `old` up to `new`, oldest first, and their subjects."""
+        """Return the parents of the commits after `old` up to `new`, oldest first, and their subjects."""
         log = self.ask("rev-list", "--topo-order", "--reverse", "--format=%H %P%x00%s (%an, %as)", new, f"^{old}")
         entries = [line.partition("\0") for line in log.split("\n") if "\0" in line]
         parents = {hashes.split()[0]: hashes.split()[1:] for hashes, _, _ in entries}

@@ -1,4 +1,4 @@
-"""What a bisection found, as JSON and as Markdown to paste."""
+"""The result of a bisection, as JSON and as Markdown to paste."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ class Mark(Enum):
 
 @dataclass(frozen=True)
 class Suspects(Generic[Point]):
-    """Oldest first. The last is bad, and all others could not be tested."""
+    """The points that may be the first bad one, oldest first. The last is bad, and all others could not be tested."""
 
     points: tuple[Point, ...]
 
@@ -37,7 +37,10 @@ def search(
     test: Callable[[Point], Mark],
     on_step: Callable[[int], None] = lambda left: None,
 ) -> Suspects[Point]:
-    """`parents` lists parents before their children. Its last point is bad, and whatever it leaves out is good."""
+    """Bisect a history for its first bad point.
+
+    `parents` lists parents before their children. Its last point is bad, and whatever it leaves out is good.
+    """
     points = list(parents)
     position = {point: index for index, point in enumerate(points)}
     reach: list[int] = []  # each point with its ancestors, a bit for each
@@ -52,7 +55,7 @@ def search(
         if not untested:
             return Suspects(tuple(points[index] for index in ranks))
         on_step(len(ranks))
-        index = _most_telling(untested, ranks, skipped)
+        index = _next_to_test(untested, ranks, skipped)
         mark = test(points[index])
         if mark is Mark.BAD:
             left, bad = left & reach[index], index
@@ -62,8 +65,8 @@ def search(
             skipped.add(index)
 
 
-def _most_telling(untested: list[int], ranks: dict[int, int], skipped: set[int]) -> int:
-    """The middle of the widest stretch without skips, since the neighbours of an untestable point often are too."""
+def _next_to_test(untested: list[int], ranks: dict[int, int], skipped: set[int]) -> int:
+    """Return the middle of the widest range without skips, since an untestable point's neighbours often are too."""
     known = sorted({0, len(ranks), *(ranks[index] for index in skipped if index in ranks)})
     low, high = max(pairwise(known), key=lambda stretch: stretch[1] - stretch[0])
     return min(untested, key=lambda index: abs(2 * ranks[index] - low - high))

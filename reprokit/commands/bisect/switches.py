@@ -1,4 +1,4 @@
-"""The compiler's settings that are worth turning, as changes to a case."""
+"""The compiler settings worth toggling, as changes to a case."""
 
 from __future__ import annotations
 
@@ -48,14 +48,17 @@ AOT_AUTOGRAD = _switches(
 
 
 def for_a_pass(subsystem: str, name: str, is_pattern: bool) -> list[Switch]:
-    """From the narrowest to the widest."""
+    """Return the settings that disable a pass, from the narrowest to the widest."""
     values: dict[str, object] = {"disabled_passes": name}
     values |= {"pattern_matcher": False} if is_pattern else {}
     return _switches(_INDUCTOR, values | {f"use_{subsystem}": False})
 
 
 def switched(case: Case, switches: list[Switch]) -> Case:
-    """What torch.compile was given as options would overrule the config."""
+    """Return the case with these settings applied.
+
+    The same keys leave torch.compile's options, which would override the config.
+    """
     keys = {switch.key.removeprefix(_INDUCTOR) for switch in switches}
     case = case.with_settings(options={key: value for key, value in case.settings.options.items() if key not in keys})
     return replace(case, setup=(*case.setup, *(Statement(str(switch), "config") for switch in switches)))

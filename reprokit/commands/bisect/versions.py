@@ -1,4 +1,4 @@
-"""`reprokit bisect versions`."""
+"""`reprokit bisect versions`: find the torch release that introduced or fixed a failure."""
 
 from __future__ import annotations
 
@@ -105,7 +105,10 @@ def _from_the_index(request: VersionsRequest, progress: Progress) -> Pythons:
 
 
 def _repro_of(target: Target, options: Options, bad: Callable[[], Path], folder: Path, progress: Progress) -> Path:
-    """Made with our torch if that shows the failure, else with the bad one. Failing both, it compares all values."""
+    """Return a standalone repro, made with our torch if that shows the failure, else with the bad one.
+
+    If neither shows it, the repro compares all values.
+    """
     as_written = replace(options, match=None, repeat=None, timeout=None, jobs=None, trust=False) == Options()
     if target.repro and target.script is None and as_written:
         return target.path

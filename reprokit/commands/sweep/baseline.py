@@ -15,7 +15,7 @@ BASELINE_FORMAT = 1
 
 @dataclass(frozen=True, order=True)
 class Entry:
-    """Without messages and frames, which move from one torch version to the next."""
+    """A known failure. It has no message or frames, which change from one torch version to the next."""
 
     operator: str
     dtype: str
@@ -46,6 +46,6 @@ def read_baseline(path: Path, may_be_new: bool) -> set[Entry]:
 
 
 def write_baseline(path: Path, known: set[Entry]) -> None:
-    """An entry a line, so that its changes are easy to review."""
+    """Write the baseline with one entry a line, so that its changes are easy to review."""
     lines = ",\n".join(f"  {json.dumps(asdict(entry))}" for entry in sorted(known))
     write_atomically(path, f'{{"format": {BASELINE_FORMAT}, "known": [\n{lines}\n]}}\n'.encode())

@@ -47,7 +47,10 @@ class Journal:
 
 @contextlib.contextmanager
 def open_journal(output: Path, identity: dict[str, Any], resume: bool) -> Iterator[Journal]:
-    """Sweeps that differ, such as shards, can share an output folder."""
+    """Open and yield the journal of the sweep with this identity.
+
+    Different sweeps, such as shards, can share an output folder.
+    """
     folder = output.absolute() / f".sweep-{key_of(json.dumps(identity, sort_keys=True).encode())}"
     if resume and not folder.exists():
         raise CannotTest(f"{output} holds no unfinished sweep with these options and this torch. Leave out --resume.")

@@ -1,4 +1,4 @@
-"""One operator and dtype, sample by sample. A crash or a hang costs that sample."""
+"""Sweep one operator and dtype, sample by sample. A crash or a hang loses only that sample."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class OperatorRun:
         return self.swept
 
     def _sample(self) -> bool:
-        """Whether it got to the end."""
+        """Run the remaining samples in one worker, and return whether the operator is finished."""
         job, self.current = SweepOperator(self.setup, self.swept.unit, self.next), None
         timeout = self.client.options.timeout or _SAMPLE_SECONDS
         try:

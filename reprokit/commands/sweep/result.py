@@ -51,7 +51,7 @@ class SweepReport:
 
     @property
     def untested(self) -> dict[str, str]:
-        """Operators of which no sample ran, with the commonest reason."""
+        """Return the operators of which no sample ran, each with the commonest reason."""
         idle = (swept for swept in self.swept if not (swept.tested or swept.found))
         return {s.unit.operator: max(s.skipped, key=s.skipped.__getitem__, default="it has no samples") for s in idle}
 

@@ -95,7 +95,10 @@ def sweep(pool: Pool, options: Options, request: SweepRequest, progress: Progres
 
 def _chosen(units: list[Unit], request: SweepRequest) -> list[Unit]:
     def matches(unit: Unit, pattern: str) -> bool:
-        """`batch_norm` also takes nn.functional.batch_norm, and `div` all its variants."""
+        """Return whether the pattern selects the unit.
+
+        `batch_norm` also selects nn.functional.batch_norm, and `div` all its variants.
+        """
         parts, pattern = (
             unit.operator.split("."),
             pattern.removeprefix("torch.").removeprefix("aten.").replace("::", "."),
@@ -184,7 +187,7 @@ def _compare(report: SweepReport, known: set[Entry], options: Options, request: 
 
 
 def _update(report: SweepReport, known: set[Entry], options: Options, path: Path) -> None:
-    """Entries of operators, dtypes, devices and stages that this sweep did not test stay."""
+    """Rewrite the baseline. Entries of operators, dtypes, devices and stages that this sweep did not test stay."""
     found = {_entry(swept.unit, found.divergence, options) for swept in report.swept for found in swept.found}
     write_baseline(path, known - set(report.now_passing) | found)
     report.notes.append(f"{path}: {len(found - known)} added, {len(report.now_passing)} removed")

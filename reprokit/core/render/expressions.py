@@ -1,4 +1,4 @@
-"""Values and nodes as Python expressions."""
+"""Render values and nodes as Python expressions."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ def is_name(text: object) -> bool:
 
 
 class Expressions:
-    """`other` spells what depends on the context: references, subgraphs and tensors."""
+    """A renderer of values and nodes.
+
+    `other` renders what depends on the context: references, subgraphs and tensors.
+    """
 
     def __init__(self, other: Callable[[Any], str] = repr) -> None:
         self._other = other
@@ -72,7 +75,7 @@ class Expressions:
         return f"{callee}({self.arguments(args, kwargs)})"
 
     def node(self, node: Node) -> str:
-        """The node's call: an expression, or a statement for item assignment and `+=`."""
+        """Render the node's call: an expression, or a statement for item assignment and `+=`."""
         args, op = node.args, node.op
         if node.target.startswith("."):
             return self.call(self._operand(args[0]) + node.target, args[1:], node.kwargs)

@@ -1,4 +1,4 @@
-"""The program of a case as the lines of `forward`, one op a line."""
+"""Render the program of a case as the body of `forward`, one op a line."""
 
 from __future__ import annotations
 
@@ -105,7 +105,10 @@ class _Speller:
 
 
 def _write_autocast_as_blocks(graph: Graph, lines: list[str], spell: Expressions) -> None:
-    """Not every release of Dynamo can trace its own calls for autocast. Each node keeps its line."""
+    """Rewrite autocast's enter and exit nodes as `with` blocks, keeping one line for each node.
+
+    Not every release of Dynamo can trace its own calls for autocast.
+    """
     opened: list[int] = []
     for end, node in enumerate(graph.nodes):
         if node.op == "_enter_autocast" and not node.operands:

@@ -19,7 +19,7 @@ def _without_secrets(text: str) -> str:
 
 
 def public(text: str) -> str:
-    """The text without secrets and without the folders of this machine."""
+    """Return the text without secrets and without the folders of this machine."""
     text = _without_secrets(text)
     for folder in (str(Path.cwd()), str(Path.home())):  # by name, since they can hold spaces
         if len(folder) > 1:

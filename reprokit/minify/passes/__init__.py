@@ -10,7 +10,10 @@ from reprokit.minify.passes import source as statements
 
 
 def _changing_layouts(*passes: Pass) -> tuple[Pass, ...]:
-    """These rely on eager to refuse an invalid program, which a Triton kernel does not do."""
+    """Wrap passes so that they skip cases with Triton kernels.
+
+    They rely on eager to refuse an invalid program, which a Triton kernel does not do.
+    """
 
     def guarded(propose: Pass) -> Pass:
         return wraps(propose)(lambda case, context: iter(()) if case.launches_kernels else propose(case, context))

@@ -52,7 +52,7 @@ def _short(value: Any) -> str:
 
 
 def shorten_lists(case: Case, context: Context) -> Iterator[Edit]:
-    """Such as the tensors of cat."""
+    """Remove tensors from list arguments, such as that of cat."""
     for node in _nodes(case):
         for position, items in enumerate(node.args):
             if isinstance(items, (list, tuple)) and len(items) > 1 and all(isinstance(item, Ref) for item in items):

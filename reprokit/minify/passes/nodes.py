@@ -31,7 +31,10 @@ def _keeping(case: Case, context: Context, names: Collection[str], bridged: bool
 
 
 def follow_clues(case: Case, context: Context) -> Iterator[Edit]:
-    """Guess before searching: small candidates compile fastest, and a right guess saves many large ones."""
+    """Keep only the nodes that the failure points to, before any search.
+
+    Small candidates compile fastest, and a right guess saves many large ones.
+    """
     if not isinstance(case.program, Graph) or context.sweep or not (failure := context.failure):
         return
     graph = case.graph
@@ -61,10 +64,10 @@ def follow_clues(case: Case, context: Context) -> Iterator[Edit]:
 
 
 def _without_repeats(case: Case, context: Context) -> Iterator[Edit]:
-    """Models repeat their layers. A bug is either in what is not repeated, or in the first repetition too."""
+    """Drop repeated layers. A bug is either in what is not repeated, or in the first repetition too."""
     infos = context.probes.values(case)
     kinds = {
-        node.name: (node.target, _place(node), info.shape if (info := infos.get(node.name)) else None)
+        node.name: (node.target, _source_pattern(node), info.shape if (info := infos.get(node.name)) else None)
         for node in case.graph.nodes
     }
     counts = Counter(kinds.values())
@@ -74,8 +77,11 @@ def _without_repeats(case: Case, context: Context) -> Iterator[Edit]:
         yield from _keeping(case, context, first_of_each)
 
 
-def _place(node: Node) -> str | None:
-    """A generated file has a line for each node, and those of repeated layers differ only in their numbers."""
+def _source_pattern(node: Node) -> str | None:
+    """Return the node's source line without numeric suffixes.
+
+    A generated file has a line for each node, and those of repeated layers differ only in their numbers.
+    """
     return re.sub(r"_\d+\b", "", node.location.code) if node.location else None
 
 
@@ -147,7 +153,7 @@ def drop_outputs(case: Case, context: Context) -> Iterator[Edit]:
 
 
 def inline_scalars(case: Case, context: Context) -> Iterator[Edit]:
-    """An input that is no tensor reads better as a constant."""
+    """Replace scalar inputs with constants, which read better."""
     if not isinstance(case.program, Graph):
         return
     graph = case.graph
@@ -163,7 +169,7 @@ def inline_scalars(case: Case, context: Context) -> Iterator[Edit]:
 
 
 def inline_sizes(case: Case, context: Context) -> Iterator[Edit]:
-    """A printed graph's symbols are read from its inputs, as in `x.size(0)`."""
+    """Replace `x.size(0)` and the like with constants. A printed graph reads its symbols from its inputs that way."""
     if not isinstance(case.program, Graph):
         return
     graph, tensors = case.graph, case.tensors()

@@ -42,7 +42,10 @@ def shrink_networks(case: Case, context: Context) -> Iterator[Edit]:
 
 
 def _network(node: Node, tensors: dict[str, Tensor]) -> _Network | None:
-    """For the form (input, state, weights, biases, layers, dropout, train, bidirectional, batch_first)."""
+    """Return the sizes of a fused recurrent op, or None if it has another form.
+
+    The form is (input, state, weights, biases, layers, dropout, train, bidirectional, batch_first).
+    """
     if not isinstance(node.args[3], bool):
         return None
     source, state, weights, biases, layers, _, _, bidirectional, batch_first = node.args

@@ -65,7 +65,7 @@ def move_to_cpu(case: Case, context: Context) -> Iterator[Edit]:
 
 
 def drop_setup(case: Case, context: Context) -> Iterator[Edit]:
-    """Config changes and carried code, with whatever only they refer to."""
+    """Drop config changes and carried code that neither the program nor the compile call refers to."""
     setup = case.setup
     if not setup:
         return
@@ -95,7 +95,7 @@ def used_by_compiler(case: Case) -> list[Statement]:
 
 
 def _reachable(setup: tuple[Statement, ...], text: str) -> list[Statement]:
-    """The statements that bind a name which this text uses, and so on from them."""
+    """Return the statements that bind a name which this text uses, directly or through other statements."""
     found: list[Statement] = []
     words = set(re.findall(r"(?<![\w.])\w+", text))
     while new := [

@@ -21,7 +21,7 @@ _TAKE_DIMS = """sum mean prod var std amax amin max min argmax argmin cumsum cum
 
 
 def shrink_everything(case: Case, context: Context) -> Iterator[Edit]:
-    """Most bugs need no size at all, and then one query is enough."""
+    """Shrink all sizes at once to 1, then to 2. Most bugs need no particular size, and then one query is enough."""
     slots = slots_of(case)
     for size in (1, 2):
         sizes = {slot: size for slot in slots if slot.value > size}
@@ -58,13 +58,16 @@ def shrink_sizes(case: Case, context: Context) -> Iterator[Edit]:
 
 
 def _one_less(case: Case, group: tuple[Slot, ...], context: Context) -> Case:
-    """If eager refuses this, the size must be a multiple of something, and a search by halves would stall."""
+    """Return the case with the group's size reduced by one.
+
+    If eager refuses that, the size must be a multiple of something, and a binary search would stall.
+    """
     unit = group[0].value
     return resized(case, {slot: slot.value // unit * (unit - 1) for slot in group}, context.probes.store)
 
 
 def _search_path(low: int, high: int, sweep: int) -> Iterator[int]:
-    """The sizes that a binary search between `low` and `high` tries for as long as each one passes."""
+    """Yield the sizes that a binary search between `low` and `high` tries for as long as each one passes."""
     if sweep and low == 0:  # the first sweep has searched; it remains to prove the threshold
         yield from dict.fromkeys((1, high - 1))
         return
@@ -101,7 +104,7 @@ def _has_data(case: Case, group: tuple[Slot, ...] | None = None) -> bool:
 
 
 def _first_valid(case: Case, sizes: dict[Slot, int], context: Context, from_end: bool = False) -> Case | None:
-    """Resized; and if eager refuses that, with its indices brought into the new range as well."""
+    """Return the resized case, with its indices clamped if eager refuses it otherwise. Return None if neither runs."""
     smaller = resized(case, sizes, context.probes.store, from_end)
     if not any(not tensor.floating and tensor.dtype != "bool" for _, tensor in case.all_tensors()):
         return smaller if context.probes.behaves_as_before(smaller) else None

@@ -30,7 +30,7 @@ def reduce_statements(case: Case, context: Context) -> Iterator[Edit]:
 
 
 def reduce_definitions(case: Case, context: Context) -> Iterator[Edit]:
-    """The model's own functions and classes. A backend or a custom op stays as its author wrote it."""
+    """Reduce the model's own functions and classes. A backend or a custom op stays as its author wrote it."""
     if not isinstance(case.program, Source):
         return
     editable = set(used_by_program(case)) - set(used_by_compiler(case))
@@ -82,7 +82,7 @@ def _with_body(case: Case, body: str, added: list[dict[str, Any]] | None = None)
 
 
 def _recorded_prefixes(case: Case, source: Source, context: Context) -> Iterator[Edit]:
-    """Start later, with the variables as they were there."""
+    """Drop the first statements, and pass the variables that they set as recorded inputs."""
     statements = ast.parse(source.body).body
 
     def from_statement(index: int) -> Case | None:

@@ -13,7 +13,7 @@ from reprokit.minify.edit import Context, Edit, ready
 
 
 def _bodies(node: Node) -> list[tuple[Graph, Any, Any]]:
-    """Each way to do without the op: a subgraph, its arguments, and what then stands for the result."""
+    """Return each way to inline the op: a subgraph, its arguments, and the values that replace the result."""
     if node.op == "cond" and len(node.subgraphs) == 2:
         return [(branch, node.args[3], branch.outputs) for branch in node.subgraphs]
     if node.op == "autograd_function_apply":
@@ -74,7 +74,10 @@ def _smaller_inside(graph: Graph) -> Iterator[tuple[tuple[Any, ...], Graph]]:
 
 
 def _bypasses(body: Graph) -> Iterator[tuple[tuple[Any, ...], Graph]]:
-    """A subgraph's inputs are fixed by its op, so a node can only give way to one of its operands."""
+    """Yield the subgraph without each node in turn.
+
+    Its inputs are fixed by its op, so a node can only be replaced with one of its operands.
+    """
     for node in reversed(body.nodes):
         for operand in node.operands[:2] if node.name in body.used else [""]:
             rewiring = {node.name: Ref(operand)}

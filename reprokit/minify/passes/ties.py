@@ -1,4 +1,4 @@
-"""Which sizes of a case must change together. Found by running eager, so it holds for any op."""
+"""Find which sizes of a case must change together. It runs eager to do so, and so works for any op."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _MAX_PROBES = 40
 
 
 def _size_arguments(node: Node) -> list[bool]:
-    """For each leaf of the node's arguments, whether it is a size."""
+    """Return, for each leaf of the node's arguments, whether it is a size."""
     picks_result = node.op == "getitem" and type(node.args[1]) is int
     skipped = _SIZED.get(node.op) if not picks_result else None
     flags = [
@@ -54,7 +54,7 @@ def slots_of(case: Case) -> list[Slot]:
 
 
 class Ties:
-    """Probes scale sizes by two and never to 1, where broadcasting would hide a tie."""
+    """Finds groups of tied sizes. It scales sizes by two and never to 1, where broadcasting would hide a tie."""
 
     def __init__(self, case: Case, probes: Probes) -> None:
         self.probes, self.slots = probes, slots_of(case)
@@ -71,7 +71,7 @@ class Ties:
         self._skeleton = case.map_tensors(blank).with_settings(backward=False, no_gradient=())
 
     def groups(self) -> Iterator[tuple[Slot, ...]]:
-        """Each with its smallest size first; the others are multiples of that one."""
+        """Yield each group of tied sizes, with its smallest size first. The others are multiples of that one."""
         grouped: set[Slot] = set()
         usual_failure = self.probes.failing_line(self._skeleton)
         for seed in self.slots:

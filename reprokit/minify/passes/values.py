@@ -172,7 +172,7 @@ def _rounded(digits: int, tensor: Tensor) -> Tensor | None:
 
 
 def blank_halves(case: Case, context: Context) -> Iterator[Edit]:
-    """Where recorded data can be neither shrunk nor replaced, close in on the elements that matter."""
+    """Zero half of a recorded tensor, to bisect for the elements that matter in data that resists other passes."""
     store = context.probes.store
     for label, tensor in _explicit(case).items():
         if isinstance(tensor.data, Recorded) and tensor.stored > MAX_LITERAL and not tensor.storage:
@@ -185,7 +185,7 @@ def blank_halves(case: Case, context: Context) -> Iterator[Edit]:
 
 
 def _keeping_only(store: Store, kept: tuple[int, int], tensor: Tensor) -> Tensor | None:
-    """Zeros around a stretch of the storage. Once the stretch is short, it is planted among them."""
+    """Zero the storage outside a range. Once the range is short, its values are planted among zeros."""
     if not isinstance(tensor.data, Recorded):
         return None
     (start, end), size = kept, itemsize(tensor.dtype)

@@ -1,4 +1,4 @@
-"""How far eager and a stage are from float64, for every output and gradient of a case."""
+"""Measure how far eager and a stage are from float64, for every output and gradient of a case."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ class _Float64(TorchFunctionMode):
 
 @contextlib.contextmanager
 def float64_ops(narrow: list[torch.Tensor]) -> Iterator[None]:
-    """The `narrow` tensors are widened each time that an op reads them."""
+    """Run ops in float64 inside this context. The `narrow` tensors are widened each time that an op reads them."""
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:

@@ -1,4 +1,4 @@
-"""Run a program with its rounding and its open choices falling otherwise."""
+"""Run a program with other rounding errors, tie-breaks and uninitialised memory, to measure its noise."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ class RoundingNoiseMode(compat.TorchDispatchMode):
         return compat.tree_map_only(torch.Tensor, lambda tensor: self._round_otherwise(tensor, ulps), result)
 
     def _inner_errors(self, func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor | None]:
-        """What the rounding of a fused op's own means and sums does to each result.
+        """Estimate how rounding in a fused op's own means and sums changes each result.
 
         It moves a whole row one way, and later sums add that up. Only the difference of two runs of the op's
         decomposition is taken, so that a wrong decomposition does not pass for noise.
@@ -105,7 +105,7 @@ class RoundingNoiseMode(compat.TorchDispatchMode):
             return []
 
     def _uniform(self, like: torch.Tensor) -> torch.Tensor:
-        """Values in [-1, 1], from a generator of its own so that the program's random numbers stay."""
+        """Return values in [-1, 1], from a private generator so that the program's random numbers are unchanged."""
         if like.device not in self._generators:
             self._generators[like.device] = torch.Generator(like.device).manual_seed(self._run // 2)
         values = torch.rand(
@@ -122,7 +122,7 @@ class RoundingNoiseMode(compat.TorchDispatchMode):
         return result
 
     def _as_terms(self, operand: torch.Tensor, name: str) -> torch.Tensor:
-        """A sum's error grows with its terms, however small the result, so all of them move the same way."""
+        """Perturb all terms of a sum the same way, since its error grows with the terms, however small the result."""
         if not _takes_noise(operand) or operand.element_size() == 2 or "grid_sampler" in name:
             return operand
         if name in _TALLIES and _holds_counts(operand):
@@ -155,7 +155,7 @@ class RoundingNoiseMode(compat.TorchDispatchMode):
 
 
 def _looks_exact(values: torch.Tensor) -> torch.Tensor:
-    """A count, or a value with a short mantissa such as 0.25, was almost surely not rounded."""
+    """Return a mask of values that were almost surely not rounded: counts, and short mantissas such as 0.25."""
     if values.is_complex():
         return torch.zeros_like(values, dtype=torch.bool)
     if values.element_size() == 2:
@@ -164,7 +164,10 @@ def _looks_exact(values: torch.Tensor) -> torch.Tensor:
 
 
 def _holds_counts(operand: torch.Tensor) -> bool:
-    """Their sums are exact. Moved, they would become other indices, and noise that excuses any result."""
+    """Return whether the operand holds small integers, whose sums are exact.
+
+    Perturbed, they would become other indices, and noise that excuses any result.
+    """
     if operand.is_complex() or not torch.equal(operand, operand.round()):
         return False
     return bool(operand.abs().sum() < 2**24)

@@ -13,13 +13,13 @@ _FLOORS = {torch.float64: 1e-7, torch.float32: 2e-5, torch.float16: 2e-3, torch.
 _FLOAT8_FLOOR = 0.13
 _NOISE_FACTOR = 3  # the largest of a few noisy runs is not the largest possible
 _SAMPLE = 2**16
-_STRETCH = 2**18
+_CHUNK_SIZE = 2**18
 UNBOUNDED = 1e9  # the severity of a wrong integer, NaN or infinity
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """What the user set, in place of the measured noise."""
+    """The tolerances that the user set, which replace the measured noise."""
 
     rtol: float | None = None
     atol: float | None = None
@@ -38,7 +38,7 @@ class Mismatch:
 
 
 class NoiseEstimate:
-    """How far honest runs land from one tensor of the eager run."""
+    """An estimate of how far correct runs can be from one tensor of the eager run."""
 
     def __init__(self, expected: torch.Tensor) -> None:
         self.shape, self.expected = expected.shape, _flat(expected)
@@ -50,7 +50,7 @@ class NoiseEstimate:
 
     def add_run(self, other: torch.Tensor) -> None:
         other = _flat(other).to(self.expected.device)
-        for part, want, got in _parts(self.expected, other):
+        for part, want, got in _chunks(self.expected, other):
             self.open[part] |= ~_same(got, want) & ~(got.isfinite() & want.isfinite() & want.is_floating_point())
         self._widen(*self._distance(other))
 
@@ -70,7 +70,10 @@ class NoiseEstimate:
         return _NOISE_FACTOR * (self.relative_noise * (magnitude + self._typical)).clamp(max=self.noise)
 
     def error_of(self, tensor: torch.Tensor) -> float:
-        """Against float64, or against eager where there is no such run. A NaN in the wrong place counts as 1."""
+        """Return the error against float64, or against eager if there is no float64 run.
+
+        A misplaced NaN counts as 1.
+        """
         exact, got = _wide(self.expected if self.exact is None else self.exact), _wide(_flat(tensor))
         differs = ~_same(exact, got)
         if not (exact.is_floating_point() and differs.any()):
@@ -80,7 +83,7 @@ class NoiseEstimate:
 
     def _distance(self, other: torch.Tensor) -> tuple[float, float]:
         largest = relative = 0.0
-        for part, want, got in _parts(self.expected, other) if self.expected.is_floating_point() else ():
+        for part, want, got in _chunks(self.expected, other) if self.expected.is_floating_point() else ():
             error = _magnitude(got - want).where(~self.open[part], 0)
             largest = max(largest, float(error.max()))
             relative = max(relative, float((error / (_magnitude(want) + self._typical)).max()))
@@ -93,7 +96,7 @@ class NoiseEstimate:
 def judge(
     expected: torch.Tensor, actual: torch.Tensor, tolerance: Tolerance, estimate: NoiseEstimate | None = None
 ) -> Mismatch | None:
-    """Without a estimate, a mismatch is only a suspicion."""
+    """Return the mismatch between two tensors, if any. Without a noise estimate, a mismatch is only a suspicion."""
     if not expected.numel() or (expected.element_size() > 1 and torch.equal(expected, actual)):
         return None
     judge_kind = _judge_floats if expected.is_floating_point() or expected.is_complex() else _judge_integers
@@ -104,7 +107,7 @@ def _judge_integers(
     expected: torch.Tensor, actual: torch.Tensor, tolerance: Tolerance, estimate: NoiseEstimate | None
 ) -> Mismatch | None:
     worst = _Worst()
-    for part, want, got in _parts(expected, actual):
+    for part, want, got in _chunks(expected, actual):
         bad = (want != got) & ~estimate.open[part] if estimate else want != got
         worst.add(want, got, bad, bad.double())
     # Where noise flips some elements, another rounding flips about as many others.
@@ -121,7 +124,7 @@ def _judge_floats(
     measured = None if tolerance.given else estimate
     atol = floor if tolerance.given else _round_up(floor + (_NOISE_FACTOR * measured.noise if measured else 0))
     worst, largest_error, seen_by_the_pair = _Worst(), 0.0, False
-    for part, want, got in _parts(expected, actual):
+    for part, want, got in _chunks(expected, actual):
         magnitude, error = _magnitude(want), (got - want).abs()
         allowed = floor + rtol * magnitude + (measured.allowance(magnitude) if measured else 0)
         bad = ~_same(want, got) & ~(error <= allowed)
@@ -173,9 +176,12 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.double() if tensor.is_floating_point() else tensor.long()
 
 
-def _parts(first: torch.Tensor, second: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
-    """A stretch at a time: judging makes several float64 copies, of what may be a model's largest tensor."""
-    length = _STRETCH * (1 if first.is_cpu else 16)
+def _chunks(first: torch.Tensor, second: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+    """Yield both tensors in widened chunks.
+
+    A comparison makes several float64 copies, of what may be a model's largest tensor.
+    """
+    length = _CHUNK_SIZE * (1 if first.is_cpu else 16)
     for start in range(0, len(first), length):
         part = slice(start, start + length)
         yield part, _wide(first[part]), _wide(second[part])
@@ -190,7 +196,7 @@ def _same(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
 
 
 def _typical(flat: torch.Tensor) -> float:
-    """The lower quartile, since masks fill up to half a tensor with huge numbers."""
+    """Return a typical magnitude: the lower quartile, since masks fill up to half a tensor with huge numbers."""
     sample = _magnitude(flat[:: max(len(flat) // _SAMPLE, 1) | 1].double())
     sample = sample[sample > 0]
     return float(sample.quantile(0.25, interpolation="lower")) if sample.numel() else 0.0
