@@ -9,6 +9,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from reprokit.core.variables import CHANGES_RESULTS
+
 PACKAGE_FOLDER = str(Path(__file__).parent.parent) + os.sep
 LARGE_MODEL = 2**29  # bytes. Host memory gives no warning before it runs out, so one process at a time holds one.
 
@@ -19,14 +21,21 @@ REDIRECT = "REPROKIT_REDIRECT"
 
 Env = tuple[tuple[str, str], ...]
 
-_CHANGES_RESULTS = re.compile(
-    r"TORCHINDUCTOR_|TORCHDYNAMO_|TORCH_(?:DYNAMO|ALLOW_TF32|COMPILE_|CUDNN|BLAS|LINALG)|ATEN_|NVIDIA_TF32|CUBLAS_WORKSPACE"
+_PRIVATE_VALUE = re.compile(
+    r"""
+    / | ^~ | ^[A-Za-z]:\\ | ^\\\\ | \w@\w  # a path, a URL or an account
+    | (?:^|\s)--?[A-Za-z]  # a flag for a compiler's command line
+    | (?i:password|passwd|secret|token|api_?key)\s*[=:] | (?i:bearer)\s
+    | (?<![A-Za-z0-9])(?:hf_|gh[opsur]_|github_pat_|glpat-|sk-|xox[abprs]-|AKIA|ASIA|AIza|eyJ)[\w-]{12}
+    | (?=[A-Za-z]*[0-9])[A-Za-z0-9]{24} | [A-Za-z]{32}  # longer than any word of a setting
+    """,
+    re.VERBOSE,
 )
-_ONLY_TOOLING = re.compile(r"CACHE|_DIR|PATH|THREADS|WORKER|REPRO|VERBOSE|DEBUG|LOG|TRACE|SUPPRESS|_DISABLE$|JOB_ID")
 
 
 def belongs_to_case(name: str, value: str) -> bool:
-    return bool(_CHANGES_RESULTS.match(name)) and not _ONLY_TOOLING.search(name) and os.sep not in value
+    """Whether the variable changes what torch compiles or computes, and its value is fit to publish."""
+    return name in CHANGES_RESULTS and not _PRIVATE_VALUE.search(value)
 
 
 def case_env(environ: Mapping[str, str] = os.environ) -> Env:
