@@ -3,84 +3,67 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from operator import attrgetter
 from typing import Any
 
 import torch
 
+from reprokit.capture.tooling import TOOLING
 from reprokit.core.case import Settings, Statement
 from reprokit.core.errors import Unsupported
 from reprokit.core.jobs import DescribeDefaults
+from reprokit.core.render.expressions import Expressions
 from reprokit.worker import compat
+from reprokit.worker.compat.flags import current_flags
+from reprokit.worker.compat.precision import Precision, current_precision, precision_flags
+from reprokit.worker.constants import to_data
 from reprokit.worker.snapshot import dtype_name
-
-# Settings that only steer logs, caches and PyTorch's own debugging aids.
-TOOLING = re.compile(
-    r"\.(repro_\w+|verbose\w*|debug\w*|log_\w+|trace\.\w+|suppress_errors|disable|compile_threads|worker_\w+"
-    r"|\w*remote\w*cache|fx_graph_cache|enable_autograd_cache|force_disable_caches|\w+_dir(_root)?|_\w+_ignore\w*)$"
-)
-_ATTRIBUTES = (
-    *(f"backends.cudnn.{name}" for name in ("enabled", "benchmark", "deterministic", "conv.fp32_precision")),
-    *(f"backends.cuda.matmul.allow_{name}_reduced_precision_reduction" for name in ("fp16", "bf16")),
-    "backends.cuda.matmul.allow_fp16_accumulation",
-    "backends.mkldnn.enabled",
-)
-_GETTERS_AND_SETTERS = {
-    "get_default_dtype": "set_default_dtype",
-    "get_num_threads": "set_num_threads",
-    "is_anomaly_enabled": "set_anomaly_enabled",
-    **{
-        f"backends.cuda.{name}_sdp_enabled": f"backends.cuda.enable_{name}_sdp"
-        for name in ("flash", "mem_efficient", "math", "cudnn")
-    },
-}
-
-
-def _state() -> dict[str, Any]:
-    """Each value, under the statement that sets it with `{}` in the value's place."""
-    state = {
-        f"{name} = {{}}": value for name, value in compat.config.config_values().items() if not TOOLING.search(name)
-    }
-    state.update({f"torch.{name} = {{}}": attrgetter(name)(torch) for name in _ATTRIBUTES})
-    state.update(
-        {f"torch.{setter}({{}})": attrgetter(getter)(torch)() for getter, setter in _GETTERS_AND_SETTERS.items()}
-    )
-    warn_only = ", warn_only=True" * torch.is_deterministic_algorithms_warn_only_enabled()
-    state[f"torch.use_deterministic_algorithms({{}}{warn_only})"] = torch.are_deterministic_algorithms_enabled()
-    try:
-        state["torch.set_float32_matmul_precision({})"] = torch.get_float32_matmul_precision()
-    except RuntimeError:  # it refuses once the newer setting below was used
-        state["torch.backends.cuda.matmul.fp32_precision = {}"] = torch.backends.cuda.matmul.fp32_precision
-    return state
 
 
 class GlobalState:
-    """Made before the script starts, so that it can tell what the script changed."""
+    """Takes torch's flags and config, and gives the statements that recreate them in a new process.
 
-    def __init__(self, defaults: dict[str, Any] | None = None) -> None:
-        """With `defaults`, from a fresh process, what they do not name counts as unchanged."""
-        self._current = _state()
-        self._defaults = {**self._current, **(defaults or {})}
+    With `baseline`, the flags as they are now count as unchanged. Without, every flag has a statement, except that
+    float32 precision has none while it is torch's default. Config entries always count against torch's defaults.
+    """
+
+    def __init__(self, baseline: bool = True) -> None:
+        self._flags: dict[str, Any] = {}
+        self._precision: Precision | None = None
+        self._config: dict[str, Any] = {}
+        self.look()
+        self._unchanged = set(self._flag_statements()) if baseline else set()
 
     def look(self) -> None:
-        """Before a compiled call, since Dynamo changes settings of its own during one."""
-        self._current = _state()
+        """Take the state as it is now. Call it before a compilation, during which Dynamo changes settings too."""
+        # This runs inside the user's program, which must go on whatever it has done to torch.
+        self._flags = current_flags()
+        with contextlib.suppress(Exception):
+            self._precision = current_precision()
+        with contextlib.suppress(Exception):
+            self._config = compat.config.changed_config()
 
     def changes(self, spell: Callable[[Any], str], note: Callable[[str], None]) -> list[Statement]:
-        statements = []
-        for template, value in self._current.items():
-            with contextlib.suppress(Exception):  # such as a tensor, which has no one truth value
-                if template in self._defaults and value == self._defaults[template]:
-                    continue
+        """The statements for the state at the last look. Flags come first, as one of them writes a config entry."""
+        texts = [text for text in self._flag_statements() if text not in self._unchanged]
+        for name, value in self._config.items():
             try:
-                statements.append(Statement(template.replace("{}", spell(value)), "config"))
+                if not TOOLING.search(name):
+                    texts.append(f"{name} = {spell(value)}")
             except Unsupported as error:
-                note(f"{template.partition(' ')[0]} is left at its default in cases: {error}")
-        return statements
+                note(f"{name} is left at its default in cases: {error}")
+        return [Statement(text, "config") for text in texts]
+
+    def _flag_statements(self) -> list[str]:
+        """Spelled alike in every process, so that two processes' statements can be compared."""
+        precision = precision_flags(self._precision) if self._precision else {}
+        return [template.format(_literal(value)) for template, value in {**self._flags, **precision}.items()]
+
+
+def _literal(value: Any) -> str:
+    return Expressions().value(to_data(value))
 
 
 def with_current_modes(settings: Settings) -> Settings:
@@ -96,6 +79,5 @@ def with_current_modes(settings: Settings) -> Settings:
 
 
 @DescribeDefaults.handler
-def describe_defaults(job: DescribeDefaults) -> tuple[dict[str, Any], list[str]]:
-    plain = (type(None), bool, int, float, str, torch.dtype)
-    return {key: value for key, value in _state().items() if isinstance(value, plain)}, sys.path
+def describe_defaults(job: DescribeDefaults) -> tuple[frozenset[Statement], list[str]]:
+    return frozenset(GlobalState(baseline=False).changes(_literal, lambda text: None)), sys.path

@@ -9,7 +9,7 @@ from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from reprokit.core.case import Case
+from reprokit.core.case import Case, Statement
 from reprokit.core.header import ReproHeader
 from reprokit.core.machine import Machine
 from reprokit.core.observation import Observation, ValueInfo
@@ -91,7 +91,7 @@ class DescribeMachine(Job[Machine]):
     with_gpus: bool
 
 
-class DescribeDefaults(Job[tuple[dict[str, Any], list[str]]]):
+class DescribeDefaults(Job[tuple[frozenset[Statement], list[str]]]):
     """Give the global state and the import path that a new process, and so a repro, starts with."""
 
 

@@ -15,12 +15,24 @@ from reprokit.capture.global_state import GlobalState
 from reprokit.capture.script.interceptor import Interceptor
 from reprokit.capture.script.runner import attempt, with_gradients
 from reprokit.capture.source.project import Project
+from reprokit.core.case import Statement
 from reprokit.core.errors import CannotTest
 from reprokit.core.events import Ended
 from reprokit.core.jobs import DescribeDefaults
 from reprokit.read.script_job import ScriptJob
 from reprokit.worker import channel, compat
 from reprokit.worker.observe import tensors_in
+
+
+class _BeyondDefaults(GlobalState):
+    """The state in which this process differs from a new one."""
+
+    def __init__(self, defaults: frozenset[Statement]) -> None:
+        super().__init__(baseline=False)
+        self._defaults = defaults
+
+    def changes(self, spell: Callable[[Any], str], note: Callable[[str], None]) -> list[Statement]:
+        return [statement for statement in super().changes(spell, note) if statement not in self._defaults]
 
 
 @dataclass
@@ -44,7 +56,7 @@ class LiveCall:
         compat.config.import_compiler()
         self._fresh = self._fresh or ask(DescribeDefaults())
         defaults, installed_path = self._fresh
-        interceptor = Interceptor(job, Project(installed_path), GlobalState(defaults))
+        interceptor = Interceptor(job, Project(installed_path), _BeyondDefaults(defaults))
         model, args, kwargs = self._copies()
         with _left_as_it_was(job.options.seed), channel.heard_by(listener), interceptor.installed():
 

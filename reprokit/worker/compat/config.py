@@ -6,9 +6,11 @@ import copy
 import importlib
 import logging
 import sys
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.utils._config_module import _UNSET_SENTINEL
 
 from reprokit.worker.compat.patching import replace_for_good
 
@@ -18,19 +20,55 @@ CONFIG_MODULES = (
     "torch._functorch.config",
     "torch.fx.experimental._config",
     "torch.compiler.config",
+    "torch._export.config",
 )
+_DETERMINISTIC = "torch._inductor.config.deterministic"
 
 
-def config_values() -> dict[str, Any]:
-    """Every setting of the config modules that are loaded, by its dotted name."""
-    values = {}
+def changed_config() -> dict[str, Any]:
+    """The entries of the loaded config modules that differ from torch's own defaults, by their dotted names.
+
+    What an environment variable has set is a default. An alias shows under the name of its target.
+    """
+    changed = {}
     for name in CONFIG_MODULES:
-        module = sys.modules.get(name)
-        for key, entry in getattr(module, "_config", {}).items():
-            if not (entry.alias or entry.hide or getattr(entry, "deprecated", False)):
-                value = getattr(module, key)
-                values[f"{name}.{key}"] = copy.copy(value) if isinstance(value, (list, dict, set)) else value
-    return values
+        # Not through the module: that copies mutable defaults, imports the targets of aliases and warns.
+        for key, entry in getattr(sys.modules.get(name), "_config", {}).items():
+            value = _assigned(entry)
+            if value is not _UNSET_SENTINEL and entry.env_value_force is _UNSET_SENTINEL:
+                path = f"{name}.{key}"
+                if not all(_same(value, default) for default in _defaults(path, entry)):
+                    changed[path] = _copied(value)
+    return changed
+
+
+def _assigned(entry: Any) -> Any:
+    value = entry.user_override
+    return value.get() if type(value) is ContextVar else value
+
+
+def _defaults(path: str, entry: Any) -> tuple[Any, ...]:
+    """What a repro may find in the entry, unless it assigns to it."""
+    default = entry.default if entry.env_value_default is _UNSET_SENTINEL else entry.env_value_default
+    if path == _DETERMINISTIC:  # torch.use_deterministic_algorithms writes it, and a repro may leave out its `False`
+        return (True,) if torch.are_deterministic_algorithms_enabled() else (False, default)
+    return (default,)
+
+
+def _same(value: Any, default: Any) -> bool:
+    try:
+        return bool(value == default)
+    except Exception:  # such as an array, which has no one truth value
+        return False
+
+
+def _copied(value: Any) -> Any:
+    """Copies containers, which the program may go on to change, but not the passes and functions in them."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) is list:
+        return [_copied(item) for item in value]
+    return copy.copy(value) if isinstance(value, (list, dict, set)) else value
 
 
 def _config_entry(path: str) -> tuple[Any, str]:
