@@ -79,7 +79,7 @@ def _as_spec(word: str) -> str:
 
 
 class WithScriptArguments(click.Command):
-    """What follows -- is the script's, and reaches the command as `arguments`."""
+    """What follows -- reaches the command as `arguments`: the script's, or with no target the command to run."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         cut = args.index("--") if "--" in args else len(args)
@@ -88,6 +88,11 @@ class WithScriptArguments(click.Command):
             at = words.index("-m")
             words[at : at + 2] = [f"\0{words[at + 1]}"]
         rest = super().parse_args(ctx, words)
+        for name in {"target", "specs"} & ctx.params.keys():
+            if not ctx.params[name] and not ctx.resilient_parsing:
+                if not args[cut + 1 :]:
+                    raise click.UsageError("Missing argument 'TARGET'. Name one, or put a command after --.", ctx)
+                ctx.params[name] = "--" if name == "target" else ("--",)
         for name in {"target", "repro", "specs"} & ctx.params.keys():
             given = ctx.params[name]
             ctx.params[name] = _as_spec(given) if isinstance(given, str) else tuple(map(_as_spec, given or ()))
@@ -101,7 +106,7 @@ class WithScriptArguments(click.Command):
         return super().invoke(ctx)
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return [*super().collect_usage_pieces(ctx), "[-- SCRIPT ARGUMENTS]"]
+        return [*super().collect_usage_pieces(ctx), "[-- SCRIPT ARGUMENTS | -- COMMAND]"]
 
 
 def combined(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -148,6 +153,8 @@ on_a_target = combined(
     flag("--nan", help="Look for the op that first makes a NaN or an infinity in eager."),
     option("--predicate", metavar="MODULE:FUNCTION", help="It fails where function(graph_module, args) is true."),
     option("--max-calls", type=COUNT, metavar="N", help="Stop the script after N compiled calls."),
+    flag("--every-call", help="Compare every call of a long run, not a sample."),
+    flag("--rerun", help="The program may be run again, although it changed files."),
     flag("--trust", help="Run or unpickle what cannot be read as data, and pasted scripts."),
     option("--graph", type=COUNT, metavar="N", help="Take only this printed graph."),
     option("--sym", "symbols", multiple=True, metavar="NAME=N", callback=_symbols, help="A symbol's value."),
@@ -156,7 +163,7 @@ on_a_target = combined(
     reporting,
 )
 listing = flag("--list", "only_list", help="List the printed graphs in TARGET, and stop.")
-target = combined(click.argument("target"), listing, on_a_target)
+target = combined(click.argument("target", required=False), listing, on_a_target)
 writing = combined(
     option("-o", "--output", type=PATH, metavar="DIR", help="Default: a new reprokit_out folder."),
     flag("--force", help="Replace an earlier run's files in DIR."),
@@ -179,7 +186,7 @@ def _check_status(result: Any) -> int:
     from reprokit.commands.ci import Reports
 
     if not isinstance(result, Reports):
-        return DIVERGES if result.verdict else NO_DIVERGENCE
+        return DIVERGES if result.fails else NO_DIVERGENCE
     return DIVERGES if result.diverging else CANNOT_TEST if result.untested else NO_DIVERGENCE
 
 
@@ -227,19 +234,20 @@ def _taken(given: dict[str, Any], *names: str) -> dict[str, Any]:
 def main() -> None:
     """Turn a torch.compile failure into a few-line repro, and name the stage to blame.
 
-    TARGET is a script that calls torch.compile, -m package.module, a model file, file.py:factory, or a repro: these
-    are run, more than once. Or it is what PyTorch printed or generated (a graph, a log, a .pt2 file): that is only
-    read. - is stdin.
+    TARGET is a script that calls torch.compile, -m package.module, a pytest node id, a model file, file.py:factory, or
+    a repro: these are run once, as is a COMMAND after --. Or it is what PyTorch printed or generated (a graph, a log, a
+    .pt2 file): that is only read. - is stdin.
     """
 
 
 @main.command(cls=WithScriptArguments)
-@click.argument("specs", nargs=-1, required=True, metavar="TARGET...")
+@click.argument("specs", nargs=-1, metavar="[TARGET]...")
 @listing
 @on_a_target
 @option("--expect", type=PATH, metavar="REPORT.json", help="Exit 125 if it fails in another way.")
 @flag("--explain", help="Show where along the graph the error first exceeds rounding.")
 @option("--dump-graphs", type=PATH, metavar="DIR", help="Save each stage's graphs, kernels and logs.")
+@option("--ignore", multiple=True, type=click.Choice(["strides"]), help="Warnings that do not set the exit status.")
 @option("--junit", type=PATH, metavar="FILE", help="Write the results as JUnit XML.")
 def check(
     specs: tuple[str, ...], arguments: tuple[str, ...], junit: Path | None, only_list: bool, as_json: bool, **given: Any

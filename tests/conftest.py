@@ -9,8 +9,10 @@ import pytest
 from reprokit.commands import check as checking
 from reprokit.commands.minify import minify
 from reprokit.core.environment import case_env
+from reprokit.core.jobs import RunAsMain
 from reprokit.core.options import Options
 from reprokit.core.progress import Progress
+from reprokit.diagnose.program import examination
 from reprokit.minify.minification import Request
 from reprokit.pool.pool import Pool
 from reprokit.read.target import read_target
@@ -28,10 +30,32 @@ def pytest_collection_modifyitems(items):
             item.add_marker("slow")
 
 
+class WarmPool(Pool):
+    """Starts scripts in a fork that has torch already. Commands, and all under `new_python`, start as for users."""
+
+    starts_warm = True
+
+    def start_program(self, job, output):
+        if not (self.starts_warm and "runner import main" in job.command[-1]):
+            return super().start_program(job, output)
+        warm = None if not self.fork_server(case_env()).has_gpu else False
+        worker, _ = self.fork(case_env(), output, warm, {})
+        environment = {**job.environment, "WARM_START_FOLDER": str(job.cwd)}
+        del environment["PYTHONPATH"]
+        worker.send(RunAsMain(Path(__file__).with_name("warm_start.py"), environment))
+        worker._connection.recv()
+        return worker, worker._connection.recv()[1]
+
+
+@pytest.fixture
+def new_python(pool, monkeypatch):
+    monkeypatch.setattr(pool, "starts_warm", False)
+
+
 @pytest.fixture(scope="session")
 def pool():
     """One import of torch serves every test."""
-    with Pool() as pool:
+    with WarmPool() as pool:
         yield pool
 
 
@@ -47,6 +71,11 @@ class User:
     def __init__(self, pool, folder):
         self.pool, self.folder = pool, folder
         self.write(FAULTS, "faults.py")
+
+    def shared(self, name):
+        """A file that code in workers can really write, since it lies in a tool's cache."""
+        (self.folder / ".pytest_cache").mkdir(exist_ok=True)
+        return self.folder / ".pytest_cache" / name
 
     def write(self, source, name="model.py"):
         path = self.folder / name
@@ -119,3 +148,8 @@ def tensors_of(report):
 
 def statuses(report):
     return {outcome.stage: outcome.status for outcome in report.table.outcomes}
+
+
+@pytest.fixture(autouse=True)
+def scripts_that_never_end_are_not_waited_for(monkeypatch):
+    monkeypatch.setattr(examination, "SECONDS_TO_FINISH", 3)

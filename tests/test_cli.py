@@ -166,7 +166,7 @@ def test_a_flaky_failure(user):
 
 class Gated:
     def __init__(self, user):
-        self.user, self.log, self.gate = user, user.folder / "log", user.folder / "gate"
+        self.user, self.log, self.gate = user, user.shared("log"), user.folder / "gate"
         self.gate.touch()
         user.script(GATED.format(log=str(self.log), gate=str(self.gate)))
 
@@ -235,12 +235,12 @@ def test_the_time_limit_ends_with_a_verified_repro(user):
 
 
 def test_a_worker_that_is_killed_from_outside_is_no_crash(user):
-    marker = user.folder / "killed"
+    marker = user.shared("killed")
     source = f"""
         import os
 
         def once(result, x):
-            if not os.path.exists({str(marker)!r}):
+            if __name__ != "__main__" and not os.path.exists({str(marker)!r}):
                 open({str(marker)!r}, "w").close()
                 os.kill(os.getpid(), 9)
             return result

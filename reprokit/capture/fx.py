@@ -48,14 +48,27 @@ class ConvertedGraph:
         # Only dynamic=True makes a plain int symbolic from the first call on.
         self.all_dynamic = all_dynamic or self._has_symbolic_int
 
+    def arguments(self, args: Sequence[Any]) -> list[Any]:
+        """Return the live values of the graph's inputs, from the arguments that the backend's function gets."""
+        values = [
+            source.constant if source.position is None else args[source.position] for source in self._inputs.values()
+        ]
+        return [float(v) if source.boxed_float else v for v, source in zip(values, self._inputs.values(), strict=True)]
+
+    def identities(self, args: Sequence[Any]) -> list[Any]:
+        """Return something that is equal for two calls with the same inputs."""
+        return [
+            id(value) if isinstance(value, torch.Tensor) else repr(compat.fakes.hint_of(value))
+            for value in self.arguments(args)
+        ]
+
     def call(self, args: Sequence[Any], store: Store) -> Call:
-        snapshots = Snapshots(store)
-        snapshots.expect(args)
+        snapshots, arguments = Snapshots(store), self.arguments(args)
+        snapshots.expect(arguments)
         values = []
-        for source in self._inputs.values():
-            live = source.constant if source.position is None else args[source.position]
-            value: Any = float(live) if source.boxed_float else to_data(live, snapshots.take)
-            if isinstance(live, torch.Tensor) and not source.boxed_float:
+        for source, live in zip(self._inputs.values(), arguments, strict=True):
+            value: Any = to_data(compat.fakes.hint_of(live), snapshots.take)
+            if isinstance(live, torch.Tensor):
                 static = (
                     self.all_dynamic
                     and not (source.dynamic_dims or value.parameter)
@@ -64,9 +77,6 @@ class ConvertedGraph:
                 value = replace(value, static=static, dynamic_dims=() if self.all_dynamic else source.dynamic_dims)
             values.append(value)
         return tuple(values)
-
-    def names_at(self, positions: set[int]) -> set[str]:
-        return {name for name, source in self._inputs.items() if source.position in positions}
 
     def _convert(self, module: fx.GraphModule, top_level: bool) -> Graph:
         namer = Namer(node.name for node in module.graph.nodes if node.op != "placeholder")
@@ -181,4 +191,4 @@ def _location(node: fx.Node) -> Location | None:
     own = [
         at for at in frames if not at.file.startswith(compat.TORCH_FOLDER) and not at.file.startswith(PACKAGE_FOLDER)
     ]
-    return own[-1] if own else None
+    return replace(own[-1], module=compat.graphs.module_path(node)) if own else None

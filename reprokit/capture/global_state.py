@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -79,5 +78,5 @@ def with_current_modes(settings: Settings) -> Settings:
 
 
 @DescribeDefaults.handler
-def describe_defaults(job: DescribeDefaults) -> tuple[frozenset[Statement], list[str]]:
-    return frozenset(GlobalState(baseline=False).changes(_literal, lambda text: None)), sys.path
+def describe_defaults(job: DescribeDefaults) -> frozenset[Statement]:
+    return frozenset(GlobalState(baseline=False).changes(_literal, lambda text: None))

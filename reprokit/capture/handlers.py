@@ -2,9 +2,8 @@
 
 # ruff: noqa: F401
 from reprokit import fake_check
-from reprokit.capture import aten, global_state, isolate
+from reprokit.capture import aten, call_cases, global_state, isolate
 from reprokit.capture.opinfo import samples
 from reprokit.capture.printed import prepare
-from reprokit.capture.script import runner
 from reprokit.worker import compiler_hooks, graph_dump, judges, machine, stages, tracing
-from reprokit.worker.numerics import compare_runs, error_sizes
+from reprokit.worker.numerics import error_sizes, recorded

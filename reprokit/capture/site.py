@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import importlib
 import sys
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,11 @@ from reprokit.capture.source.registrations import carry_registrations, import_pa
 from reprokit.core.case import Call, Case, Settings, Source
 from reprokit.core.environment import case_env
 from reprokit.core.errors import CannotTest, Unsupported
-from reprokit.core.events import Note
 from reprokit.core.graph import Code, Graph
 from reprokit.core.jobs import CaptureSetup
 from reprokit.core.options import OWN_PREDICATE
 from reprokit.core.outcome import EAGER, ladder, stage_of_backend
-from reprokit.worker import channel, compat
+from reprokit.worker import compat
 
 
 def chosen_function(spec: str, cwd: Path, option: str) -> Any:
@@ -57,9 +57,11 @@ class CompileSite:
         backend: Any,
         options: dict[str, Any],
         predicate: Any = None,
+        scopes: list[Scope] | None = None,
     ) -> None:
         self.setup, self.project, self.global_state = setup, project, global_state
-        self.scopes = project.live_scopes()
+        self.scopes = scopes or project.live_scopes()
+        self.on_note: Callable[[str], None] = lambda text: None
         self.backend, self.mode, self.options = compat.dynamo.unwrap_backend(backend)
         self.overridden = setup.options.backend is not None and setup.options.backend != self.backend
         if setup.options.backend and self.overridden:
@@ -67,6 +69,8 @@ class CompileSite:
             self.backend = chosen_function(spec, setup.cwd, "--backend") if ":" in spec else spec
             self.mode, self.options = None, {}
         self.exports = options.get("exports") if not self.overridden else None  # the stage, for torch.export
+        if self.exports and options.get("options"):
+            self.options = options["options"]
         self.strict = bool(options.get("strict"))
         self.predicate = predicate
         if setup.options.predicate not in (None, OWN_PREDICATE) and not predicate:
@@ -111,7 +115,7 @@ class CompileSite:
             seed=self.setup.options.seed,
             env=case_env(),
         )
-        config = self.global_state.changes(definitions.spell, lambda text: channel.emit(Note(text)))
+        config = self.global_state.changes(definitions.spell, self.on_note)
         for name in map(_module_name, self.setup.options.imports):
             if not self.project.is_local(name):
                 definitions.add(f"import {name}", "import")

@@ -41,7 +41,8 @@ def check(
 ) -> Report:
     """Run `model(*args, **kwargs)` down the stages. `report.verdict` is None if none diverges from eager.
 
-    `model` is a module, a function or a GraphModule, or a path as on the command line. `options` are the command
+    `model` is a module, a function or a GraphModule, or a path as on the command line; with the path
+    "--", `args` is a command. `options` are the command
     line's, and `mode`, `options` and `fullgraph` of torch.compile. Raises CannotTest where no verdict can be given.
     """
     target, chosen = _prepared(model, args, kwargs, options)
@@ -81,7 +82,7 @@ def assert_consistent(model: Any, args: Any = (), kwargs: Mapping[str, Any] | No
     """`check`, raising AssertionError with the report if a stage diverges."""
     __tracebackhide__ = True
     report = check(model, args, kwargs, **options)
-    if report.verdict:
+    if report.fails:
         raise AssertionError(f"{report.verdict}\n\n{report}")
     if not report.compared:
         raise CannotTest("there is no CUDA device, so nothing real was compared.", report)
@@ -162,7 +163,7 @@ def options_from(given: dict[str, Any]) -> Options:
     for name in ("backend", "predicate"):
         if not isinstance(given.get(name, ""), str):
             raise TypeError(f"with a path, give {name} as 'module:function'")
-    for name in {"stages", "imports", "inputs"} & given.keys():
+    for name in {"stages", "imports", "inputs", "ignore"} & given.keys():
         given[name] = (given[name],) if isinstance(given[name], str) else tuple(given[name])
     if "symbols" in given:
         given["symbols"] = tuple(dict(given["symbols"]).items())

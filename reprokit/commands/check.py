@@ -16,9 +16,9 @@ from reprokit.core.outcome import NAN, PREDICATE, Across, Divergence, Kind, same
 from reprokit.core.progress import Progress
 from reprokit.core.report import SCHEMA, Report
 from reprokit.diagnose import dump
+from reprokit.diagnose.driver import CHECKING_PATIENCE, diagnose
 from reprokit.diagnose.error_growth import errors_along_graph
 from reprokit.diagnose.forward_or_backward import find_graph_at_fault
-from reprokit.diagnose.script import CHECKING_PATIENCE, diagnose
 from reprokit.pool.client import Client
 from reprokit.pool.pool import Pool
 from reprokit.read.target import Target
@@ -82,7 +82,11 @@ def report_of(client: Client, diagnosis: Diagnosis) -> Report:
         others,
         list(diagnosis.notes),
         client.machine,
+        coverage=diagnosis.coverage,
+        ignored=client.options.ignore,
     )
+    if not report.fails:
+        report.error = diagnosis.unanswered
     if report.findings and not report.verdict:
         first = report.findings[0]
         report.error = f"it diverges, but not as --match says: {first}"

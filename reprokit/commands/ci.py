@@ -39,7 +39,7 @@ def targets_in(spec: str) -> list[str]:
     for parent, folders, files in os.walk(spec):
         is_dump = Path(parent).name == "torch_compile_debug" or any(name.startswith("fx_graph_") for name in files)
         folders[:] = [] if is_dump else [name for name in folders if not _is_foreign(Path(parent, name))]
-        generated += [parent] * is_dump
+        generated += [parent] if is_dump else []
         for path in (Path(parent, name) for name in files if name.endswith(".py") and name not in _BESIDE_A_REPRO):
             document = None if is_dump else read_file(path, str(path))
             if document and document.is_generated:
@@ -62,7 +62,7 @@ class Reports:
 
     @property
     def diverging(self) -> list[str]:
-        return [name for name, report in self.by_target.items() if report.verdict and not report.error]
+        return [name for name, report in self.by_target.items() if report.fails and not report.error]
 
     @property
     def untested(self) -> list[str]:
@@ -114,7 +114,7 @@ def write_junit(path: Path, reports: Reports) -> None:
         )
         if report.error:
             ElementTree.SubElement(case, "error", message=clean(report.error))
-        elif report.verdict:
+        elif report.verdict and report.fails:
             failure = ElementTree.SubElement(
                 case, "failure", type=clean(report.verdict.label), message=clean(report.verdict.message)
             )

@@ -20,7 +20,7 @@ from reprokit.core.outcome import EAGER, Divergence, Kind, Probe, is_compiling
 from reprokit.core.progress import Progress
 from reprokit.core.report import Reduction, Report
 from reprokit.core.store import Store
-from reprokit.diagnose.script import HUNTING_PATIENCE, diagnose
+from reprokit.diagnose.driver import HUNTING_PATIENCE, diagnose
 from reprokit.minify import state
 from reprokit.minify.explain import Explanation
 from reprokit.minify.minification import Minification, Request
@@ -89,7 +89,7 @@ def minify_diagnosis(
         report.error = (
             "the failure shows only in the whole script, so no repro could be made. Report the script itself."
         )
-    elif not report.compared:
+    elif not (report.compared or report.error):
         report.error = "there is no CUDA device, so nothing can be compared. Use --device cpu, or a machine with a GPU."
     elif not request.reduce and not report.error:
         _render_healthy(client, output, report)
@@ -123,7 +123,7 @@ def _diagnose_in_time(client: Client, target: Target, request: Request, progress
         timer.start()
     try:
         return diagnose(
-            client, target, progress, every_stage=not request.reduce, patience=HUNTING_PATIENCE * request.reduce
+            client, target, progress, every_stage=not request.reduce, patience=HUNTING_PATIENCE if request.reduce else 0
         )
     except Cancelled:
         raise CannotTest("the time limit passed before any divergence was found. Raise --time-limit.") from None

@@ -36,7 +36,9 @@ def run_and_print(work: Callable[[Progress], Any], as_json: bool, blank: Any = R
     except KeyboardInterrupt as interrupt:
         report = interrupt.args[0] if isinstance(interrupt, api.Interrupted) else blank(interrupted=True)
         written = getattr(report, "reduction", None)
-        report.error = "interrupted" + "; the best repro so far is written, and --resume goes on" * bool(written)
+        report.error = (
+            "interrupted; the best repro so far is written, and --resume goes on" if written else "interrupted"
+        )
     finally:
         api.close_workers()
     if as_json:
@@ -60,7 +62,7 @@ def reported(work: Callable[[], Any], blank: Any = Report) -> Any:
         if is_full_disk(str(error)):
             return blank(error=FULL_DISK)
         if isinstance(error, OSError):
-            return blank(error=f"{error.strerror or error}{f': {error.filename}' * bool(error.filename)}")
+            return blank(error=f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}")
         if os.environ.get("REPROKIT_DEBUG") or _log.isEnabledFor(logging.INFO):
             traceback.print_exc()
         reason = str(error).strip().rpartition("\n")[2]

@@ -40,6 +40,10 @@ class Source:
         return sum(isinstance(node, ast.Call | ast.BinOp | ast.UnaryOp) for node in ast.walk(ast.parse(self.body)))
 
 
+# A call of the user's program as it was. Each of its calls holds a Snapshot, and no repro can be written of it.
+WHOLE_CALL = Source(("model", "args", "kwargs", "reached"), "return model(*args, **kwargs)")
+
+
 @dataclass(frozen=True)
 class Statement:
     """Module-level code that a case depends on. Its role is `import`, `definition` or `config`."""
@@ -66,13 +70,27 @@ class Settings:
     outside_fake_mode: bool = False  # the target also calls it on fake tensors without entering their mode
     seed: int = 0
     env: tuple[tuple[str, str], ...] = ()
+    # These are not in the repr: see Case.digest.
+    graph_caches: bool = field(default=False, repr=False)  # they are on, and start empty
+    keeps_outputs: bool = field(default=False, repr=False)  # each result is read only after one more call
+    cotangent_scale: float | None = field(default=None, repr=False)
+
+    @property
+    def beyond_repr(self) -> tuple[Any, ...]:
+        return self.graph_caches, self.keeps_outputs, self.cotangent_scale
 
     @property
     def complexity(self) -> int:
         compiling = (self.mode, self.fullgraph, self.dynamic is not None, self.strict_export)
         flags = (*compiling, self.backward, self.second_backward, self.no_gradient, self.outside_fake_mode)
         grad_mode = ("enable_grad", "no_grad", "inference_mode").index(self.grad_mode)
-        return sum(map(bool, flags)) + grad_mode + len(self.options) + len(self.autocast) + len(self.env)
+        return (
+            sum(map(bool, flags + self.beyond_repr))
+            + grad_mode
+            + len(self.options)
+            + len(self.autocast)
+            + len(self.env)
+        )
 
 
 @dataclass(frozen=True)
@@ -87,10 +105,17 @@ class Case:
         assert isinstance(self.program, Graph)
         return self.program
 
+    @property
+    def is_snapshot(self) -> bool:
+        return self.program == WHOLE_CALL
+
     @cached_property
     def digest(self) -> str:
         # By repr, since == confuses 0.0 with -0.0 and 1 with True, and NaN with nothing.
-        return hashlib.sha1(repr(self).encode(errors="backslashreplace")).hexdigest()
+        # Resume state of format 1 holds digests, so fields that it lacks count only where they are set.
+        newer = [*self.settings.beyond_repr, *(tensor.marks for _, tensor in self.all_tensors())]
+        text = repr(self) + (repr(newer) if any(newer) else "")
+        return hashlib.sha1(text.encode(errors="backslashreplace")).hexdigest()
 
     @cached_property
     def distinct_calls(self) -> dict[int, list[int]]:
@@ -273,6 +298,7 @@ def _oddities(tensor: Tensor) -> int:
             tensor.conjugate,
             len(tensor.dynamic_dims),
             tensor.static,
+            len(tensor.marks),
             tensor.dtype != "float32",
         )
     )

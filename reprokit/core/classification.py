@@ -9,6 +9,10 @@ from reprokit.core.case import Case
 from reprokit.core.outcome import EAGER, FAKE, Divergence, Outcome
 
 
+def precedence(divergence: Divergence) -> tuple[bool, int]:
+    return divergence.is_warning, {EAGER: 1, FAKE: 2}.get(divergence.stage, 0)
+
+
 @dataclass(frozen=True)
 class Classification:
     case: Case | None  # None for a failure that shows only in the whole script
@@ -22,20 +26,32 @@ class Classification:
 
     @property
     def verdict(self) -> Divergence | None:
-        """The earliest compiling stage that diverges, else eager's own failure, else the fake stage's."""
+        """The first error, else the first warning. Compiling stages come first, then eager, then the fake stage."""
         heads = [d for o in self.outcomes for d in (o.divergences if o.stage == FAKE else o.divergences[:1])]
-        heads.sort(key=lambda divergence: {EAGER: 1, FAKE: 2}.get(divergence.stage, 0))
+        heads.sort(key=precedence)
         return self.pinned or next((divergence for divergence in heads if divergence.matches(self.match)), None)
 
     @property
     def blames_compiler(self) -> bool:
-        return self.verdict is not None and self.verdict.stage not in (EAGER, FAKE)
+        """Tell whether the verdict is an error of a compiling stage, so that nothing later can take its place."""
+        return self.verdict is not None and precedence(self.verdict) == (False, 0)
 
     def outcome(self, stage: str) -> Outcome:
         return next(outcome for outcome in self.outcomes if outcome.stage == stage)
 
     def with_outcome(self, changed: Outcome) -> Classification:
         return replace(self, outcomes=tuple(changed if old.stage == changed.stage else old for old in self.outcomes))
+
+
+@dataclass(frozen=True)
+class Coverage:
+    calls: int = 0
+    compared: int = 0
+    not_compared: tuple[tuple[str, int], ...] = ()  # each reason, with its number of calls
+
+    def as_json(self) -> dict[str, object]:
+        rest = [{"reason": reason, "calls": calls} for reason, calls in self.not_compared]
+        return {"calls": self.calls, "compared": self.compared, "not_compared": rest}
 
 
 @dataclass
@@ -50,6 +66,8 @@ class Diagnosis:
     cases: list[Case] = field(default_factory=list)  # the one with the verdict, or all that are still at hand
     incomplete: str | None = None  # why the target stopped before its end
     opened: set[Path] = field(default_factory=set)  # files with the names of output files, which the target opened
+    coverage: Coverage | None = None
+    unanswered: str | None = None  # why it cannot be called healthy, though nothing may have been found
 
 
 def merged(tables: list[Classification]) -> Classification:

@@ -8,13 +8,13 @@ from typing import Any
 from reprokit.core.case import Case, Settings, Source, Statement
 from reprokit.core.graph import Build, Code, Device, Graph, Location, Node, Ref
 from reprokit.core.outcome import Divergence, FakeRun, Outcome, Probe
-from reprokit.core.tensors import Filled, Literal, Random, Recorded, Tensor
+from reprokit.core.tensors import Filled, Literal, Mark, Random, Recorded, Tensor
 
 _CLASSES: dict[str, Any] = {
     cls.__name__: cls
     for cls in (
         *(Case, Settings, Source, Statement, Build, Code, Device, Graph, Location, Node, Ref),
-        *(Divergence, Outcome, Probe, Filled, Literal, Random, Recorded, Tensor),
+        *(Divergence, Outcome, Probe, Filled, Literal, Mark, Random, Recorded, Tensor),
     )
 }
 

@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from reprokit.core.paths import INBOX
 from reprokit.core.variables import CHANGES_RESULTS
 
 PACKAGE_FOLDER = str(Path(__file__).parent.parent) + os.sep
@@ -47,7 +48,7 @@ def plain_environment(env: Env = ()) -> dict[str, str]:
     """The user's environment, with `env` in place of the variables that belong to a case."""
     environment = {name: value for name, value in os.environ.items() if not belongs_to_case(name, value)}
     # PyTorch's own minifier and debug dumps would break healthy code and write files.
-    for name in ("TORCHDYNAMO_REPRO_AFTER", "TORCH_COMPILE_DEBUG", "TORCHDYNAMO_SUPPRESS_ERRORS"):
+    for name in ("TORCHDYNAMO_REPRO_AFTER", "TORCH_COMPILE_DEBUG", "TORCHDYNAMO_SUPPRESS_ERRORS", INBOX):
         environment.pop(name, None)
     if paths := environment.get("PYTHONPATH"):
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))

@@ -1,85 +1,131 @@
-"""What a running script tells the supervisor. Each is sent before the step that may never return."""
+"""What an observed program tells the supervisor. Each event is posted before the step that may never return."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from reprokit.core.case import Call, Case
-from reprokit.core.environment import Env
-from reprokit.core.observation import Observation
+from reprokit.core.observation import Observation, RngState, Snapshot
 from reprokit.core.outcome import Divergence
 from reprokit.core.tensors import Tensor
 
 
+@dataclass(frozen=True, order=True)
+class CallRef:
+    """One call of a compiled function. Calls sort by their start, on a clock that all processes share."""
+
+    started: float
+    process: int
+    number: int  # within its process, from 0
+    where: str
+
+    def __str__(self) -> str:
+        return f"call {self.number + 1}, at {self.where}"
+
+
+# Whole calls
+
+
 @dataclass(frozen=True)
 class CallStarted:
-    backend: str
-    inputs: str  # a digest
-    where: str
+    call: CallRef
+    function: str  # the same for every call of one compiled function or module class
+    template: Case | str  # its settings and carried code, or why there are none
+    snapshot: Snapshot | str  # or why there is none
 
 
 @dataclass(frozen=True)
 class CallEnded:
-    result: Observation | Divergence | None  # None if it could not be observed
-    graph_break: str | None = None  # the reason for its first
+    call: CallRef
+    result: Observation | Divergence | None  # None if it was not observed
+    compiled: bool  # Dynamo traced a frame, or the call was an export
+    graphs: int  # how many it ran
+    graph_break: str | None  # the reason for its first
+    suppresses_errors: bool  # where Dynamo fails, the call runs uncompiled
 
 
 @dataclass(frozen=True)
 class CallRefused:
+    call: CallRef
     reason: str  # what it holds that cannot be tested in any way
 
 
-@dataclass(frozen=True)
-class GradientSeen:
-    call: int
-    path: str
-    gradient: Tensor
+# Graphs
 
 
 @dataclass(frozen=True)
 class GraphFound:
     graph: int
-    case: Case | str  # with no calls yet, or why the graph is not supported
+    call: CallRef
+    template: Case | str  # a case without calls, or why the graph is not supported
+    runs_backend: bool  # False where the options leave the program's own backend out
 
 
 @dataclass(frozen=True)
 class GraphCalled:
+    """A graph's inputs. Those of its first call are posted before the backend sees the graph."""
+
     graph: int
+    index: int  # among the calls of this graph
+    call: CallRef
+    order: int  # among the graphs of that call, from 1
     values: Call
+    exact: bool  # False if they were taken after the call, which may have changed them
 
 
 @dataclass(frozen=True)
 class GraphReturned:
     graph: int
-    mutated: frozenset[str]
-    differentiable: frozenset[int]
+    index: int
+    result: Observation | Divergence | None
+    rng: RngState = ()
+    mutated: frozenset[str] = frozenset()
+    differentiable: frozenset[int] = frozenset()
+    turned_non_finite: bool = False
 
 
 @dataclass(frozen=True)
-class BackwardReached:
+class GraphAbandoned:
+    """Dynamo starts the frame again, or a checkpoint has recomputed enough: the call ends without a result."""
+
     graph: int
-    output: int
+    index: int
 
 
 @dataclass(frozen=True)
-class CaseFound:
-    case: Case | str
+class BackwardStarted:
+    graph: int
+    index: int
 
 
 @dataclass(frozen=True)
-class OpReached:
-    count: int
+class BackwardEnded:
+    graph: int
+    index: int
+    cotangents: dict[int, Tensor]  # by output
+    gradients: dict[str, Tensor]  # by path; empty where they cannot be told from the rest of the backward pass
 
 
 @dataclass(frozen=True)
-class GpusChosen:
-    visible: str  # what the script set CUDA_VISIBLE_DEVICES to
+class BackwardSeen:
+    """The program makes its first backward pass after a compiled call."""
 
 
 @dataclass(frozen=True)
-class FileOpened:
-    path: Path
+class BackwardFailed:
+    failure: Divergence
+    where: str
+
+
+@dataclass(frozen=True)
+class OutputReused:
+    """A call has returned memory that the program still holds as the result of an earlier one."""
+
+    graph: int
+    call: CallRef
+
+
+# The program
 
 
 @dataclass(frozen=True)
@@ -88,16 +134,34 @@ class Note:
 
 
 @dataclass(frozen=True)
-class Paused:
-    heavy: bool  # it holds too much memory to wait beside other runs
+class NotRecorded:
+    call: CallRef
+    reason: str
 
 
 @dataclass(frozen=True)
-class EnvChanged:
-    env: Env
+class MachineProblem:
+    """An error of the program's that speaks of the machine, such as memory that ran out."""
+
+    message: str
 
 
 @dataclass(frozen=True)
-class Ended:
-    failure: Divergence | None = None
-    where: str = ""
+class GaveUp:
+    message: str  # why nothing can be tested
+
+
+@dataclass(frozen=True)
+class GpusChosen:
+    visible: str  # what the program set CUDA_VISIBLE_DEVICES to
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """The program has made the calls that were wanted, and waits to be ended."""
+
+
+@dataclass(frozen=True)
+class ScriptFailed:
+    failure: Divergence
+    where: str

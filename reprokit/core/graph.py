@@ -46,6 +46,7 @@ class Location:
     file: str
     line: int
     code: str
+    module: str | None = None
 
     @staticmethod
     def all_in(stack_trace: str) -> list[Location]:

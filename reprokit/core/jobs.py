@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 from reprokit.core.case import Case, Statement
 from reprokit.core.header import ReproHeader
 from reprokit.core.machine import Machine
-from reprokit.core.observation import Observation, ValueInfo
+from reprokit.core.observation import ValueInfo
 from reprokit.core.options import Options
 from reprokit.core.outcome import EAGER, Divergence, Kind, Outcome, Signature
 from reprokit.core.render.runnable import Runnable
@@ -83,6 +83,15 @@ class RunAsMain(Job[int]):
     environment: dict[str, str]
 
 
+@dataclass(frozen=True)
+class BecomeProgram(Job[None]):
+    """Replace the worker with the user's program. It emits its process id first, and answers only if that fails."""
+
+    command: tuple[str, ...]
+    cwd: Path
+    environment: dict[str, str]
+
+
 # Questions about the machine and the store
 
 
@@ -91,8 +100,12 @@ class DescribeMachine(Job[Machine]):
     with_gpus: bool
 
 
-class DescribeDefaults(Job[tuple[frozenset[Statement], list[str]]]):
-    """Give the global state and the import path that a new process, and so a repro, starts with."""
+class DescribeDefaults(Job[frozenset[Statement]]):
+    """Give the global state that a new process, and so a repro, starts with."""
+
+
+class DescribeImportPath(Job[list[str]]):
+    """Give the sys.path that a repro starts with."""
 
 
 @dataclass(frozen=True)
@@ -269,15 +282,3 @@ class RecordValues(CaseJob[dict[str, Any]]):
     call: int
     wanted: dict[int, list[str]]  # variables, by the line before which to record them
     prefix: str  # keeps storage labels apart from those that the case has
-
-
-@dataclass(frozen=True)
-class CompareCalls(Job[Divergence | None]):
-    store: Store
-    stage: str
-    expected: Observation
-    actual: Observation
-    rtol: float | None
-    atol: float | None
-    gross_only: bool
-    reruns: tuple[Observation, ...] = ()

@@ -6,6 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reprokit.core.outcome import Kind
+from reprokit.core.tensors import Tensor
+
+RngState = tuple[bytes, ...]  # of the CPU's generator, and of each GPU's once CUDA has started
+
+
+def same_state(first: RngState, second: RngState) -> bool:
+    """CUDA may start at any time, so only generators that both states have can be compared."""
+    return all(one == other for one, other in zip(first, second, strict=False))
 
 
 @dataclass
@@ -19,18 +27,28 @@ class Observation:
     outputs: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, Any] = field(default_factory=dict)
     gradients: dict[str, Any] = field(default_factory=dict)
-    rng_before: str = ""
-    rng_after: str = ""
+    rng_before: RngState = field(default=(), repr=False)
+    rng_after: RngState = field(default=(), repr=False)
 
     @property
     def uses_rng(self) -> bool:
-        return self.rng_before != self.rng_after
+        return not same_state(self.rng_before, self.rng_after)
 
     def tensor(self, kind: Kind, path: str) -> Any:
         return self.tensors_by_kind()[kind].get(path)
 
     def tensors_by_kind(self) -> dict[Kind, dict[str, Any]]:
         return {Kind.VALUES: self.outputs, Kind.MUTATION: self.inputs, Kind.GRADIENTS: self.gradients}
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that a call can reach: a pickle in the store, and the tensors that it refers to by position."""
+
+    key: str
+    tensors: tuple[Tensor, ...] = field(repr=False)
+    rng: RngState = field(repr=False)
+    exact: bool  # False if it was taken once the call had begun
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from reprokit.core.outcome import EAGER, EXPORTING, FAKE, INDUCTOR, NAN, PREDICATE, ladder
+from reprokit.core.outcome import EAGER, EXPORTING, FAKE, INDUCTOR, NAN, PREDICATE, STRIDES, ladder
 
 OWN_PREDICATE = "<its own>"  # the predicate is no module:function, but comes with the repro or the live model
 
@@ -32,6 +32,9 @@ class Options:
     predicate: str | None = None
     imports: tuple[str, ...] = ()
     trust: bool = False
+    every_call: bool = False
+    rerun: bool = False
+    ignore: tuple[str, ...] = ()  # sorts of warnings
     # For printed graphs.
     graph: int | None = None
     symbols: tuple[tuple[str, int | float], ...] = ()
@@ -41,12 +44,14 @@ class Options:
     def __post_init__(self) -> None:
         if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
             raise ValueError("the device must be cpu, cuda or cuda:N")
+        if unknown := set(self.ignore) - {STRIDES}:
+            raise ValueError(f"{min(unknown)!r} is no sort of warning; {STRIDES!r} is")
         if sum(map(bool, (self.nan, self.predicate, self.fake or self.stages))) > 1:
             raise ValueError("--nan and --predicate replace the stages: give one of them, without --fake and --stage")
 
     @property
     def only_fake(self) -> bool:
-        return {*self.stages, *[FAKE] * self.fake} == {FAKE}
+        return {*self.stages, *([FAKE] if self.fake else [])} == {FAKE}
 
     @property
     def judge(self) -> str | None:

@@ -13,6 +13,9 @@ BUILTIN_STAGES = (DYNAMO, "aot_eager", "aot_eager_decomp_partition", INDUCTOR)
 EXPORT, AOTI = EXPORTING = ("export", "aoti")
 NAN, PREDICATE = JUDGING = ("nan", "predicate")  # these test an eager run, in place of the ladder
 ON_PURPOSE = "is_compiling"  # the gist of a difference that the code itself asks for
+FROZEN = "frozen random numbers"  # the gist of a result that no seed changes
+FROZEN_SEEDS = 24
+STRIDES = "strides"  # the one sort of warning
 
 # A corrupt heap ends in any of these, by chance.
 _MEMORY_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS")
@@ -98,6 +101,7 @@ class Divergence:
     fake: str | None = None
     source: Location | None = field(default=None, compare=False)  # the user's line
     builds: int | None = None  # kernel modules that Inductor had loaded when it raised while compiling
+    where: str | None = field(default=None, compare=False)  # the call or the printed graph
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "kind", Kind(self.kind))  # stored formats hold the string
@@ -113,6 +117,11 @@ class Divergence:
     @property
     def label(self) -> str:
         return f"{self.stage}/{self.kind}"
+
+    @property
+    def is_warning(self) -> bool:
+        """Tell whether strides are all that differs."""
+        return self.kind is Kind.METADATA and self.gist.rpartition(" ")[2] == "stride"
 
     @property
     def renderable(self) -> bool:
@@ -144,7 +153,7 @@ class Outcome:
     divergences: tuple[Divergence, ...] = ()
     message: str | None = None
     seconds: float = 0.0
-    sensitive: bool = False  # rounding alone changes an output by much
+    sensitive: bool = False  # an output is far from eager's, and rounding alone moves it as far
     uses_rng: bool = False
     non_finite: int = 0  # elements of eager's outputs and gradients
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
 import reprokit
 from reprokit.core.case import Case, Source
-from reprokit.core.classification import Classification, GraphAtFault
+from reprokit.core.classification import Classification, Coverage, GraphAtFault
 from reprokit.core.error_table import ErrorTable
 from reprokit.core.graph import Location
 from reprokit.core.machine import Machine
-from reprokit.core.outcome import EAGER, FAKE, Divergence, FakeRun, Outcome, is_compiling
+from reprokit.core.outcome import EAGER, FAKE, STRIDES, Divergence, FakeRun, Outcome, is_compiling
 
 SCHEMA = 1
 
@@ -53,10 +53,17 @@ class Report:
     seconds: float = 0.0
     error: str | None = None  # why the status is 125
     interrupted: bool = False
+    coverage: Coverage | None = None
+    ignored: tuple[str, ...] = ()  # sorts of warnings
 
     @property
     def verdict(self) -> Divergence | None:
         return self.table.verdict if self.table else None
+
+    @property
+    def fails(self) -> bool:
+        """Tell whether there is a verdict that the user has not chosen to ignore."""
+        return self.verdict is not None and not (self.verdict.is_warning and STRIDES in self.ignored)
 
     @property
     def stages(self) -> tuple[Outcome, ...]:
@@ -84,7 +91,8 @@ class Report:
 
     @property
     def findings(self) -> list[Divergence]:
-        found = [*(self.table.findings if self.table else ()), *self.other_findings]
+        own = [replace(d, where=d.where or self.where) for d in (self.table.findings if self.table else ())]
+        found = sorted([*own, *self.other_findings], key=lambda divergence: divergence.is_warning)
         return list({divergence.signature: divergence for divergence in reversed(found)}.values())[::-1]
 
     @property
@@ -100,11 +108,9 @@ class Report:
         case = self.table and self.table.case
         if not case or not self.verdict:
             return []
-        return (
-            _origins(case, None)
-            if self.reduction
-            else _origins(case, self.verdict.line) * (self.verdict.line is not None)
-        )
+        if self.reduction:
+            return _origins(case, None)
+        return [] if self.verdict.line is None else _origins(case, self.verdict.line)
 
     def as_json(self) -> dict[str, Any]:
         verdict, outcomes = self.verdict, self.table.outcomes if self.table else ()
@@ -123,6 +129,7 @@ class Report:
             "notes": self.notes,
             "calls": self.calls,
             "graphs": self.graphs,
+            "coverage": self.coverage and self.coverage.as_json(),
             "error": self.error,
             "reprokit": reprokit.__version__,
             "machine": self.machine and self.machine.as_json(),
@@ -158,6 +165,9 @@ def finding_as_json(divergence: Divergence) -> dict[str, Any]:
         "message": divergence.message,
         "exception": divergence.exception or None,
         "phase": divergence.phase,
+        "severity": "warning" if divergence.is_warning else "error",
+        "where": divergence.where,
+        "rank": None,
         "inputs": list(divergence.inputs),
         "real": divergence.real,
         "fake": divergence.fake,

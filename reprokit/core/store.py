@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-OUTPUT_FILES = ("repro.py", "inputs.pt", "report.json", "issue.md", "test_repro.py", "unverified_repro.py")
-
 
 def key_of(data: bytes | memoryview) -> str:
     return hashlib.sha1(data).hexdigest()[:16]

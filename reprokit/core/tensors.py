@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 Scalar = bool | int | float | complex
 Shape = tuple[int, ...]
@@ -44,6 +44,18 @@ class Filled:
 Data = Recorded | Literal | Random | Filled
 
 
+EXPORT_DIM = "Dim"
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A call of a function in torch._dynamo that marks a tensor, or one of its `Dim`s for torch.export."""
+
+    function: str
+    dim: int | None
+    arguments: str = ""
+
+
 @dataclass(frozen=True)
 class Tensor:
     shape: Shape
@@ -61,6 +73,7 @@ class Tensor:
     conjugate: bool = False
     dynamic_dims: Shape = ()
     static: bool = False  # keeps its sizes under dynamic=True, as a module's buffer does
+    marks: tuple[Mark, ...] = field(default=(), repr=False)  # see Case.digest
 
     @property
     def numel(self) -> int:

@@ -29,7 +29,7 @@ _ROWS_AROUND = 16
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _size(size: dict[str, int]) -> str:
@@ -108,14 +108,14 @@ def show(report: Report, console: Console | None = None) -> None:
         show_stages(console, report.table.outcomes)
         console.print()
     if verdict := report.verdict:
-        say("Verdict:", str(verdict), "bold red")
+        say("Verdict:", _graded(verdict), "bold yellow" if verdict.is_warning else "bold red")
         if report.where and (report.calls > 1 or not report.reduction):
             say("Seen in:", f"{report.where}, {verdict.phase} pass")
         if report.graph_at_fault and report.table and report.table.case and report.table.case.settings.backward:
             say("At fault:", str(report.graph_at_fault))
     elif report.table and not report.compared:
         say("Verdict:", "none: fake tensors were propagated, and nothing real was compared", "bold yellow")
-    elif report.table and not report.findings:
+    elif report.table and not (report.findings or report.error):
         say("Verdict:", f"no divergence in {report.graphs} graph(s) over {report.calls} call(s)", "bold green")
     for label, text in (("Culprit:", report.culprit), ("Workaround:", report.workaround)):
         if text:
@@ -128,14 +128,21 @@ def show(report: Report, console: Console | None = None) -> None:
             say("Finding:", str(finding))
             show_details(console, finding)
         elif finding not in shown and finding != verdict:
-            say("Also:", str(finding))
+            say("Also:", _graded(finding))
     if report.errors:
         _show_errors(console, report.errors)
     for ops, location in report.origins[:12] if report.reduction or not (verdict and verdict.inputs) else ():
-        say("Source:", f"{_near(location.file)}:{location.line}: {location.code}" + f"  ({ops})" * bool(ops))
+        details = " in ".join(filter(None, [ops, location.module]))
+        say(
+            "Source:",
+            f"{_near(location.file)}:{location.line}: {location.code}" + (f"  ({details})" if details else ""),
+        )
     if reduction := report.reduction:
         for label, text in _facts(reduction, report.seconds):
             say(label, text)
+    if (coverage := report.coverage) and coverage.not_compared and not report.reduction:
+        rest = "; ".join(f"{calls:,}: {reason}" for reason, calls in coverage.not_compared)
+        say("Coverage:", f"{coverage.compared:,} of {counted(coverage.calls, 'call')} compared ({rest})")
     for note in report.notes:
         say("Note:", note, "yellow")
     if reduction:
@@ -149,15 +156,20 @@ def show(report: Report, console: Console | None = None) -> None:
         state = "verified with plain python" if reduction.verified else "not verified"
         say(
             "Wrote",
-            f"{_near(str(reduction.repro))} ({state})" + ", with issue.md and test_repro.py" * reduction.verified,
+            f"{_near(str(reduction.repro))} ({state})"
+            + (", with issue.md and test_repro.py" if reduction.verified else ""),
         )
+
+
+def _graded(finding: Divergence) -> str:
+    return f"{finding} (a warning)" if finding.is_warning else str(finding)
 
 
 def show_graphs(rows: list[dict[str, Any]]) -> None:
     for row in rows:
         size = row["error"] or f"{counted(row['ops'], 'op')}, {counted(row['inputs'], 'input')}"
-        size += f", symbols {' '.join(row['symbols'])}" * bool(row["symbols"])
-        place = row["file"] + f":{row['line']}" * bool(row["line"])
+        size += f", symbols {' '.join(row['symbols'])}" if row["symbols"] else ""
+        place = f"{row['file']}:{row['line']}" if row["line"] else row["file"]
         print(
             f"{row['number']:>{len(str(len(rows)))}}",
             *(one_line(part) for part in (place, row["title"], size) if part),
@@ -207,7 +219,7 @@ def _show_errors(console: Console, errors: ErrorTable) -> None:
     console.out(f"  {'op':{width}}  {'eager':18}  {errors.stage:18}  source")
     for index, row in enumerate(errors.rows[start:end], start):
         source = f"{_near(row.source.file)}:{row.source.line}" if row.source else ""
-        marker = "  <- first above rounding" * (index == first)
+        marker = "  <- first above rounding" if index == first else ""
         line = f"  {row.op:{width}}  {cell(row.eager_error)}  {cell(row.stage_error)}  {one_line(source)}{marker}"
         console.print(Text(line, "red" if row.exceeds_rounding else ""), soft_wrap=True)
     if hidden := len(errors.rows) - len(errors.rows[start:end]):

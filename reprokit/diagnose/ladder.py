@@ -49,7 +49,7 @@ def classify(client: Client, case: Case, *, every_stage: bool = True, eager: Out
         try:
             for trial in range(client.options.repeat or 1):
                 outcome = client.run(case, stage, eager, Query(fresh=trial > 0, cancelled=unwanted))
-                if outcome.divergences:
+                if not all(divergence.is_warning for divergence in outcome.divergences):
                     break
         except Cancelled:
             if client.cancelled():

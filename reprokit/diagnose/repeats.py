@@ -88,5 +88,7 @@ def _new_sizes(client: Client, case: Case) -> Iterator[Case]:
 
 
 def _varying(tensor: Tensor, case: Case) -> list[int]:
+    if tensor.marks:  # a size may have bounds, or be tied to another
+        return []
     everything = case.settings.dynamic and not (tensor.static or tensor.parameter)
     return [dim for dim, size in enumerate(tensor.shape) if size > 2 and (everything or dim in tensor.dynamic_dims)]

@@ -101,7 +101,7 @@ class Oracle:
                 earlier = self.client.run(
                     case, self._previous_stage, eager, Query(timeout=self.timeout(case), cancelled=query.cancelled)
                 )
-                if earlier.divergences:
+                if any(same.is_warning or not divergence.is_warning for divergence in earlier.divergences):
                     found, same = earlier.divergences, None
         except (Unsupported, OutOfMemory):
             return Trial(Answer.INVALID, queries=1)

@@ -13,8 +13,9 @@ from pathlib import Path
 
 from reprokit.core.case import Case
 from reprokit.core.errors import CannotTest
+from reprokit.core.paths import OUTPUT_FILES
 from reprokit.core.render import repro as render
-from reprokit.core.store import OUTPUT_FILES, key_of, write_atomically
+from reprokit.core.store import key_of, write_atomically
 from reprokit.pool.client import Client
 
 DEFAULT_NAME = "reprokit_out"

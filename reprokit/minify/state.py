@@ -16,7 +16,7 @@ from reprokit.core.store import write_atomically
 from reprokit.minify.edit import Answer, Trial
 
 STATE_FORMAT = 1
-_FREE_TO_CHANGE = ("jobs", "memory_limit")
+_FREE_TO_CHANGE = ("jobs", "memory_limit", "rerun", "ignore")
 
 
 class Journal:

@@ -52,8 +52,8 @@ class ReproWriter:
         machine = self.client.machine
         device = machine.gpus[0] if case.uses_cuda else f"CPU ({machine.cpu})"
         header = [f"{failure.label} with torch {machine.torch} on {device}", failure.message]
-        header += [f"needs: {'; '.join(explanation.needs)}"] * bool(explanation.needs)
-        header += [f"does not matter: {', '.join(explanation.irrelevant)}"] * bool(explanation.irrelevant)
+        header += [f"needs: {'; '.join(explanation.needs)}"] if explanation.needs else []
+        header += [f"does not matter: {', '.join(explanation.irrelevant)}"] if explanation.irrelevant else []
         header += [f"shows in {rate[0]} of {rate[1]} runs"] if rate else []
         spare = _COLD_START if render.uses_inductor(case, failure.stage) else _FIRST_CALL
         watchdog = (self.client.options.timeout or self.timeout(case)) + spare

@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from reprokit.core.case import Case, Source, recurrent_nodes
+from reprokit.core.case import Case, Source, Statement, recurrent_nodes
 from reprokit.core.environment import LARGE_MODEL, available_cores, available_memory, case_env
 from reprokit.core.errors import CannotTest, OutOfMemory
 from reprokit.core.graph import Graph
@@ -20,6 +20,8 @@ from reprokit.core.jobs import (
     AskPredicate,
     CaseJob,
     CompilerChange,
+    DescribeDefaults,
+    DescribeImportPath,
     DescribeMachine,
     DescribeValues,
     FailsOnFakes,
@@ -115,6 +117,14 @@ class Client:
     @cached_property
     def machine(self) -> Machine:
         return self.job(DescribeMachine(self.has_gpu), gpu=True)
+
+    @cached_property
+    def default_state(self) -> frozenset[Statement]:
+        return self.job(DescribeDefaults())
+
+    @cached_property
+    def installed_path(self) -> list[str]:
+        return self.job(DescribeImportPath())
 
     def jobs_for(self, case: Case) -> int:
         """How many queries to run side by side: as asked, else what cores and memory allow."""

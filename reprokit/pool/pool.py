@@ -18,13 +18,14 @@ from typing import Any, NamedTuple
 
 from reprokit.core.environment import MEMORY_LIMIT, RUNS_CASES, Env, worker_environment
 from reprokit.core.errors import Cancelled, CannotTest
-from reprokit.core.jobs import Preload, WarmUp
+from reprokit.core.jobs import BecomeProgram, Preload, WarmUp
 from reprokit.pool.process import Died, Worker
 
 _JOBS_PER_WORKER = 100  # torch keeps a little of every compilation
 _MAX_IDLE = 10
 # CUDA is slow to start and does not survive a fork. Where it is hidden, a warm worker can be forked again.
-_HIDE_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
+# Numba, which torch's operator database imports, would still call the driver, and crash in it.
+_HIDE_GPUS = {"CUDA_VISIBLE_DEVICES": "", "NUMBA_DISABLE_CUDA": "1"}
 
 
 class Fit(NamedTuple):
@@ -154,6 +155,13 @@ class Pool:
                     raise Cancelled from None
                 self._fork_servers.pop(env, None)
             return self.fork_server(env).fork(output, environment, warm)
+
+    def start_program(self, job: BecomeProgram, output: int) -> tuple[Worker, int]:
+        """Start the user's program under a monitor, and return its process id too."""
+        watched = {**os.environ, RUNS_CASES: "1", MEMORY_LIMIT: str(self._memory_limit or "")}
+        worker = self.adopt(Worker.spawn(watched, self.scratch, output))
+        worker.send(job)
+        return worker, worker.first_event()
 
     def limit_memory(self, limit: int | None) -> None:
         if limit != self._memory_limit:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import math
 import os
 import signal
 import socket
@@ -117,14 +116,10 @@ class Worker:
         timeout: float | None = None,
         on_event: Callable[[Any], None] = lambda event: None,
         cancelled: Callable[[], bool] = lambda: False,
-        silence: Callable[[], float | None] = lambda: None,
     ) -> Any:
-        """Wait for the job's answer. The timeout runs only while the worker says that a call does.
-
-        Outside a call, `silence()` seconds without a word end the wait with None, and the job goes on.
-        """
+        """Wait for the job's answer. The timeout runs only while the worker says that a call does."""
         running: Running | None = None
-        deadline, last_heard = None, time.monotonic()
+        deadline = None
         payload: Any
         while True:
             if cancelled():
@@ -149,9 +144,6 @@ class Worker:
                 deadline = time.monotonic() + timeout if timeout and payload.phase else None
             if tag == "event":
                 on_event(payload)
-                last_heard = time.monotonic()
-            elif not (running and running.phase) and time.monotonic() - last_heard > (silence() or math.inf):
-                return None
             if running and timeout and deadline and time.monotonic() > deadline:
                 self.stop()
                 raise TimedOut(timeout, running)
@@ -166,6 +158,19 @@ class Worker:
             return None
         finally:
             self.stop()
+
+    def ending(self, seconds: float) -> Died | None:
+        """For a worker that has become another program: wait this long at most, and tell how it has ended."""
+        return Died(self._exit_status(), None) if wait([self._status], seconds) else None
+
+    def first_event(self) -> Any:
+        """Return what a job emits before it replaces the worker, or raise the error with which it answers."""
+        event = None
+        with contextlib.suppress(EOFError, OSError):
+            event = self._connection.recv()[1]
+            if (answer := self._connection.recv())[0] == "raise":
+                raise answer[1]
+        return event
 
     def kill(self) -> None:
         """Have the monitor kill the worker and all that it started."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import importlib.util
+import os
+import shlex
 import sys
 import warnings
 from dataclasses import dataclass, replace
@@ -17,7 +19,8 @@ from reprokit.read import documents
 from reprokit.read.documents import Document, Found
 from reprokit.read.limits import MAX_FILE_BYTES
 
-STDIN, MODULE = "-", "-m "
+STDIN, MODULE, COMMAND = "-", "-m ", "--"
+OWN_PYTHON = "\0python"  # in a command, the Python of the workers
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Target:
     graphs: tuple[Found, ...] = ()  # if there are any, they are read and nothing is run
     script: str | None = None  # trusted code to run in place of the file
     is_generated: bool = False  # by PyTorch
+    command: tuple[str, ...] = ()  # what starts it, if it is not a file to run
 
     @property
     def files(self) -> set[Path]:
@@ -52,6 +56,13 @@ class Target:
 
 
 def read_target(spec: str, arguments: tuple[str, ...] = (), trust: bool = False) -> Target:
+    if spec == COMMAND:
+        return _command(
+            shlex.join(arguments), arguments, [Path(word) for word in arguments[1:] if os.path.isfile(word)]
+        )
+    if "::" in spec and (tests := spec.partition("::")[0]).endswith(".py") and not Path(spec).exists():
+        _document(tests)
+        return _command(spec, (OWN_PYTHON, "-m", "pytest", spec, *arguments), [Path(tests)])
     if spec.startswith(MODULE):
         module, path = _find_module(spec.removeprefix(MODULE))
         fingerprint = hashlib.sha1(path.read_bytes() + repr((module, arguments)).encode()).hexdigest()
@@ -76,6 +87,15 @@ def read_target(spec: str, arguments: tuple[str, ...] = (), trust: bool = False)
         _check_syntax(name, path.read_bytes())
     source = document.script or ""
     return replace(target, script=source if is_pasted else None, repro=header_of(source, name))
+
+
+def _command(name: str, words: tuple[str, ...], files: list[Path]) -> Target:
+    if not words:
+        raise CannotTest("no command follows --. Give one, as in: -- python train.py")
+    scripts = [file for file in files if file.suffix in (".py", ".sh")]
+    digest = hashlib.sha1(os.fsencode(repr(words)) + b"".join(file.read_bytes() for file in scripts))
+    path = scripts[0].absolute() if scripts else Path.cwd() / "<command>"
+    return Target(path, name, None, (), Path.cwd(), digest.hexdigest(), command=words)
 
 
 def _find_module(name: str) -> tuple[str, Path]:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import traceback
-from collections.abc import Iterator
 
 import torch
 
@@ -119,21 +117,9 @@ def refuse_setup_problem(error: BaseException) -> None:
         raise CannotTest(FULL_DISK) from None
 
 
-def give_up_on_setup_problem(error: BaseException) -> None:
-    """Inside the user's script, which must not see reprokit's troubles and might swallow them."""
-    try:
-        refuse_setup_problem(error)
-    except CannotTest as problem:
-        channel.give_up(problem)
-
-
-@contextlib.contextmanager
-def as_far_as_possible() -> Iterator[None]:
-    """For tracer at a script's values. If the disk or the memory is full, going on would test nothing."""
-    try:
-        yield
-    except Exception as error:
-        give_up_on_setup_problem(error)
+def as_reason(error: BaseException) -> str:
+    """Say in a few words why something could not be recorded."""
+    return str(error) if isinstance(error, CannotTest) else f"{type(error).__name__}: {headline(error)}"[:200]
 
 
 def _gpu_is_nearly_full() -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from reprokit.core.jobs import LogGraphs
-from reprokit.worker import channel, compat
+from reprokit.worker import channel, compat, user_files
 
 _FILES = {
     "graph_code": "dynamo_graph",
@@ -51,6 +51,7 @@ class _Files(logging.Handler):
 def log_graphs(job: LogGraphs) -> Iterator[None]:
     folder = job.folder
     channel.retire()
+    user_files.allow(folder)
     handler, export = _Files(folder), torch.export.export
     for logger in compat.config.enable_logs(*_FILES, "graph_breaks", "recompiles"):
         logger.handlers = [handler]

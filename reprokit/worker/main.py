@@ -12,13 +12,11 @@ import resource
 import signal
 import socket
 import sys
-import sysconfig
 import tempfile
 import threading
 import time
 import traceback
 import warnings
-from importlib.machinery import SourceFileLoader
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -26,6 +24,7 @@ from reprokit.core.environment import MEMORY_LIMIT, OVER_THE_LIMIT, RUNS_CASES, 
 from reprokit.core.errors import FULL_DISK, CannotTest, is_full_disk
 from reprokit.core.jobs import Fork, Job
 from reprokit.worker import channel, orphans, redirect
+from reprokit.worker.bytecode import cache_bytecode_of_packages_only
 
 
 def main() -> NoReturn:
@@ -36,19 +35,8 @@ def main() -> NoReturn:
     tempfile.gettempdir()
     os.environ["TMPDIR"] = sys.argv[3]
     redirect.install()
-    _cache_bytecode_of_packages_only()
+    cache_bytecode_of_packages_only()
     _monitor(jobs, status)
-
-
-def _cache_bytecode_of_packages_only() -> None:
-    """The user's folders stay as they were."""
-    write = SourceFileLoader.set_data
-
-    def write_if_installed(loader: SourceFileLoader, path: str, *args: Any, **kwargs: Any) -> None:
-        if "-packages" in path or path.startswith(sysconfig.get_path("stdlib")):
-            write(loader, path, *args, **kwargs)
-
-    SourceFileLoader.set_data = write_if_installed  # type: ignore[method-assign,assignment]
 
 
 def _monitor(jobs: int, status: int) -> NoReturn:

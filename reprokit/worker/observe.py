@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import enum
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from reprokit.core.observation import Observation
+from reprokit.core.observation import Observation, RngState
 from reprokit.core.render.expressions import quote
 from reprokit.worker import compat
-from reprokit.worker.snapshot import record, unsupported_kind
+from reprokit.worker.snapshot import unsupported_kind
 
 _MAX_DEPTH = 8
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, torch.Tensor)
@@ -47,15 +48,30 @@ def tensors_in(path: str, value: Any) -> dict[str, torch.Tensor]:
     return {path: item for path, item in walk(path, value) if isinstance(item, torch.Tensor)}
 
 
-def rng_state() -> str:
+def _generators() -> list[torch.Generator]:
+    return [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
+
+
+def rng_state() -> RngState:
     with compat.modes.unobserved():
-        states = [torch.get_rng_state()]
-        if torch.cuda.is_initialized():
-            states.append(torch.cuda.get_rng_state())
-        return " ".join(record(state, None).key for state in states)
+        states = [generator.get_state() for generator in _generators()]
+        return tuple(ctypes.string_at(state.data_ptr(), state.nbytes) for state in states)
 
 
-def observe(args: Any, outputs: Any, rng_before: str) -> Observation:
+def restore_rng(states: RngState) -> None:
+    with compat.modes.unobserved():
+        for generator, state in zip(_generators(), states, strict=False):
+            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def observe(
+    args: Any,
+    outputs: Any,
+    rng_before: RngState,
+    keep_input: Callable[[torch.Tensor], Any] = torch.Tensor.detach,
+    keep_output: Callable[[torch.Tensor], Any] = lambda tensor: tensor.detach().clone(),  # CUDA graphs reuse theirs
+) -> Observation:
+    """Describe a call that has just returned. An input for which `keep_input` returns None is left out."""
     seen = Observation(rng_before=rng_before, rng_after=rng_state())
     owners: dict[tuple[Any, int], str] = {}
 
@@ -67,17 +83,20 @@ def observe(args: Any, outputs: Any, rng_before: str) -> Observation:
         for path, value in walk("args", args):
             if isinstance(value, torch.Tensor) and not unsupported_kind(value):
                 seen.input_form[f"{path}.shape"] = tuple(value.shape)
-                seen.inputs[path] = value.detach()
+                if (kept := keep_input(value)) is not None:
+                    seen.inputs[path] = kept
                 note_storage(path, value)
             elif isinstance(value, (list, dict)):
                 seen.input_form[f"len({path})"] = len(value)
         for path, value in walk("outputs", outputs):
             describe_output(seen, path, value)
             if isinstance(value, torch.Tensor) and not unsupported_kind(value):
-                seen.outputs[path] = value.detach().clone()  # CUDA graphs write over their outputs
+                seen.outputs[path] = keep_output(value)
                 note_storage(path, value)
             elif isinstance(value, torch.Tensor) and value.layout != torch.strided and not value.is_nested:
-                seen.outputs[f"{path}.to_dense()"] = value.detach().to_dense()
+                seen.outputs[f"{path}.to_dense()"] = keep_output(value.detach().to_dense())
+            elif type(value) in (float, complex):
+                seen.outputs[f"torch.tensor({path})"] = keep_output(torch.tensor(value, device="cpu"))
     return seen
 
 
@@ -89,9 +108,7 @@ def describe_output(seen: Observation, path: str, value: Any) -> None:
             seen.form[f"len({path})"] = len(value)
         if isinstance(value, dict):
             seen.form[f"sorted(map(str, {path}))"] = sorted(map(str, value))
-        if type(value) in (float, complex):
-            seen.outputs[f"torch.tensor({path})"] = torch.tensor(value, device="cpu")
-        elif type(value) in (bool, int, str):
+        if type(value) in (bool, int, str):
             seen.scalars[path] = value
     elif not value.is_nested:
         seen.form.update({f"{path}.shape": tuple(value.shape), f"{path}.dtype": str(value.dtype)})
@@ -114,4 +131,4 @@ def observe_gradients(seen: Observation, args: Any) -> None:
                 seen.gradients[f"{path}.grad"] = None
             else:
                 sparse = gradient.layout != torch.strided
-                seen.gradients[f"{path}.grad" + ".to_dense()" * sparse] = gradient.to_dense().detach()
+                seen.gradients[f"{path}.grad" + (".to_dense()" if sparse else "")] = gradient.to_dense().detach()

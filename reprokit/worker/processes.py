@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import runpy
+import signal
 import subprocess
 import sys
 
-from reprokit.core.jobs import RunAsMain, Running, RunProcess
+from reprokit.core.errors import CannotTest
+from reprokit.core.jobs import BecomeProgram, DescribeImportPath, RunAsMain, Running, RunProcess
 from reprokit.worker import channel
 
 
@@ -36,3 +38,20 @@ def run_as_main(job: RunAsMain) -> int:
         print(f"{type(error).__name__}: {error}")
         return int(getattr(error, "code", 1) not in (0, None))
     return 0
+
+
+@BecomeProgram.handler
+def become_program(job: BecomeProgram) -> None:
+    channel.emit(os.getpid())
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores, and a child would go on ignoring
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.chdir(job.cwd)
+        os.execvpe(job.command[0], job.command, job.environment)
+    except OSError as error:
+        raise CannotTest(f"{job.command[0]} cannot be started: {error.strerror}.") from None
+
+
+@DescribeImportPath.handler
+def describe_import_path(job: DescribeImportPath) -> list[str]:
+    return sys.path

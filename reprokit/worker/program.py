@@ -20,8 +20,9 @@ from reprokit.core.observation import Observation
 from reprokit.core.outcome import Divergence
 from reprokit.core.render.runnable import Runnable
 from reprokit.core.store import Store
-from reprokit.worker import exceptions
-from reprokit.worker.observe import observe, observe_gradients, rng_state
+from reprokit.worker import exceptions, user_files
+from reprokit.worker.observe import observe, observe_gradients, restore_rng, rng_state
+from reprokit.worker.saved_calls import LeftOut, LoadedCall, exported_again, load_call
 from reprokit.worker.snapshot import StoredData
 
 _serials = itertools.count()
@@ -40,7 +41,8 @@ def _module_with(setup: str) -> types.ModuleType:
     """Set-up code runs once: a worker only ever gets cases with the same set-up."""
     module = sys.modules["repro"] = types.ModuleType("repro")
     try:
-        _execute(setup, vars(module))
+        with user_files.protected():
+            _execute(setup, vars(module))
     except Exception as error:
         raise Unsupported(f"the code that it needs does not run alone ({type(error).__name__}: {error})") from None
     return module
@@ -66,12 +68,42 @@ class Program:
         except SyntaxError as error:
             raise Unsupported(f"its code cannot be written out ({error})") from None
         self.forward_code = self.namespace["Repro"].forward.__code__
+        self.store = store
+        user_files.allow(store.folder)
+        self.loaded: LoadedCall | None = None  # the last snapshot that was opened
+        if runnable.snapshots:
+            self.namespace.update(make_args=self._load_snapshot, exported_again=self._exported_again)
+        if runnable.cuda and torch.cuda.is_available():
+            torch.cuda.init()  # so that its generators have a state before the first call
+
+    def _load_snapshot(self, call: int = 0) -> list[Any]:
+        snapshot = self.runnable.snapshots[call]
+        try:
+            loaded = self.loaded = load_call(snapshot, self.store)
+        except Exception as error:
+            raise Unsupported(f"its snapshot cannot be opened ({exceptions.as_reason(error)})") from None
+        restore_rng(snapshot.rng)
+        pairs = zip(loaded.tensors, loaded.leaves, strict=True) if self.runnable.backward else ()
+        return [
+            loaded.callee,
+            loaded.args,
+            loaded.kwargs,
+            loaded.tensors + [leaf for t, leaf in pairs if t is not leaf],
+        ]
+
+    def _exported_again(self, stage: str) -> Callable[..., Any]:
+        def call(model: Any, args: Any, kwargs: Any, reached: Any) -> Any:
+            assert self.loaded
+            return exported_again(self.loaded, stage)(*args, **kwargs)
+
+        return call
 
     def model(self) -> Any:
         return self.namespace["Repro"]()
 
     def run(self, fn: Callable[..., Any], call: int) -> None:
-        self.namespace["run"](fn, *[call] * self.runnable.varies)
+        with user_files.protected(without_processes=bool(self.runnable.snapshots) and not self.runnable.builds):
+            self.namespace["run"](fn, *([call] if self.runnable.varies else []))
 
     def observe(
         self,
@@ -108,6 +140,10 @@ class Program:
                 self.run(spy, call)
         except (Exception, SystemExit) as error:
             exceptions.refuse_setup_problem(error)
+            if isinstance(error, Unsupported):
+                raise
+            if user_files.REFUSED in str(error) or LeftOut.__name__ in str(error):
+                raise Unsupported(f"it cannot be run outside the program ({exceptions.as_reason(error)})") from None
             if phase is None:
                 raise Unsupported(
                     f"its inputs or results cannot be handled ({type(error).__name__}: {error})"

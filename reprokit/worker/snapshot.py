@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from reprokit.core.errors import Unsupported
-from reprokit.core.store import Store, key_of
+from reprokit.core.store import Store
 from reprokit.core.tensors import Recorded, Tensor, contiguous_strides
 from reprokit.worker import compat
 
@@ -38,12 +38,10 @@ def unsupported_kind(tensor: torch.Tensor) -> str | None:
     return "a tensor inside a torch.func transform" if compat.tensors.is_transformed(tensor) else None
 
 
-def record(tensor: torch.Tensor, store: Store | None) -> Recorded:
-    """The elements in row-major order. Without a store, only their key is made."""
+def record(tensor: torch.Tensor, store: Store) -> Recorded:
+    """Save the elements in row-major order."""
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu().reshape(-1)
     data = memoryview((ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())) if flat.numel() else b""
-    if store is None:
-        return Recorded(key_of(data), flat.numel())
     return Recorded(store.put(data), flat.numel(), *_finite_range(flat))
 
 
@@ -161,6 +159,7 @@ class Snapshots:
                 parameter=isinstance(tensor, torch.nn.Parameter),
                 leaf=tensor.is_leaf,
                 conjugate=tensor.is_conj(),
+                marks=compat.marks.marks_of(tensor),
             )
 
     def _window(self, tensor: torch.Tensor) -> _Window:

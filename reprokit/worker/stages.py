@@ -17,10 +17,23 @@ import torch
 from reprokit.core.environment import available_cores
 from reprokit.core.errors import Unsupported
 from reprokit.core.jobs import RunCompiled, RunEager, Running, StageRun, WarmUp
-from reprokit.core.observation import Observation
-from reprokit.core.outcome import DYNAMO, EAGER, EXPORT, NUMERIC_KINDS, ON_PURPOSE, Divergence, Kind, Outcome, Probe
+from reprokit.core.observation import Observation, same_state
+from reprokit.core.outcome import (
+    DYNAMO,
+    EAGER,
+    EXPORT,
+    FROZEN,
+    NUMERIC_KINDS,
+    ON_PURPOSE,
+    Divergence,
+    Kind,
+    Outcome,
+    Probe,
+    uses_dynamo,
+)
 from reprokit.worker import channel, compat
 from reprokit.worker.numerics.compare import Comparison
+from reprokit.worker.numerics.repeatability import frozen_random_numbers, keep_what_repeats
 from reprokit.worker.numerics.reruns import measure_noise
 from reprokit.worker.numerics.rounding import Tolerance, count_non_finite
 from reprokit.worker.program import Program, RunFailed
@@ -69,13 +82,14 @@ def _run_compiled(job: StageRun) -> Outcome:
     outcome = Outcome(job.stage, "ok")
     if not needs_aligning or job.only_kind not in NUMERIC_KINDS:
         outcome = _Run(job, program, numeric=not needs_aligning).outcome()
-    if needs_aligning and not outcome.divergences and job.only_kind in (None, *NUMERIC_KINDS):
+    if needs_aligning and all(d.is_warning for d in outcome.divergences) and job.only_kind in (None, *NUMERIC_KINDS):
+        warnings = outcome.divergences
         with compat.config.eager_random_numbers():
             outcome = _Run(job, program, numeric=True).outcome()
-        outcome = replace(outcome, divergences=tuple(replace(d, aligned_rng=True) for d in outcome.divergences))
-        if (
-            outcome.divergence and outcome.divergence.kind == Kind.ERROR
-        ):  # of that setting, which the user did not choose
+        if found := [*(replace(d, aligned_rng=d.gist != FROZEN) for d in outcome.divergences), *warnings]:
+            outcome = Outcome.diverged(*found)
+        # An error may be of that setting, which the user did not choose.
+        if outcome.divergence and outcome.divergence.kind == Kind.ERROR:
             outcome = _Run(job, program, numeric=True).outcome()
     if job.only_kind == Kind.CRASH:
         gc.collect()  # a damaged heap shows when its blocks are freed
@@ -93,21 +107,25 @@ class _Run:
         self.note: str | None = None
 
     def outcome(self) -> Outcome:
-        compat.config.reset_compiler()
+        compat.config.reset_compiler(self.job.runnable.graph_caches)
         compiled = eval(self.job.compile_call, self.program.namespace)
+        warnings: list[Divergence] = []
         try:
             with (
                 compat.inductor.before_each_kernel_build(self._count_build),
                 compat.graphs.checkpoints_noted(self._note_checkpoint),
             ):
                 for call in range(self.job.runnable.calls):
-                    if divergences := self._call(compiled, call):
-                        return Outcome.diverged(*(replace(divergence, call=call) for divergence in divergences))
+                    found = [replace(divergence, call=call) for divergence in self._call(compiled, call)]
+                    warnings = warnings or [divergence for divergence in found if divergence.is_warning]
+                    if errors := [divergence for divergence in found if not divergence.is_warning]:
+                        return Outcome.diverged(*errors, *warnings)
                     if self.job.eager.divergence and self.job.eager.divergence.call == call:
                         break
         except _PastTheFailure:
             pass
-        return Outcome(self.job.stage, "ok", message=self.note, sensitive=self.sensitive)
+        outcome = Outcome.diverged(*warnings) if warnings else Outcome(self.job.stage, "ok", message=self.note)
+        return replace(outcome, sensitive=self.sensitive)
 
     def _note_checkpoint(self) -> None:
         self.has_checkpoint = True
@@ -138,7 +156,7 @@ class _Run:
             expected = self.program.observe(self.program.model(), call)
         except RunFailed as failure:
             raise Unsupported(f"eager runs it only sometimes ({type(failure.error).__name__})") from None
-        other_numbers = expected.uses_rng and expected.rng_after != actual.rng_after
+        other_numbers = expected.uses_rng and not same_state(expected.rng_after, actual.rng_after)
         # Numbers that were drawn while compiling, and are the same in every call, are no other random numbers.
         other_numbers = other_numbers and (actual.uses_rng or not self._repeats(compiled, call, actual))
         if self.numeric and other_numbers:
@@ -151,20 +169,23 @@ class _Run:
             expected.gradients = {}
         tolerance = Tolerance(self.job.rtol, self.job.atol)
         measure = partial(measure_noise, self.program, call, reseed=other_numbers, alone=self.job.alone)
-        found = Comparison(stage, tolerance, measure, self._note_excused).divergences(expected, actual, self.numeric)
+        on_excused = partial(self._note_excused, other_numbers)
+        if self.job.runnable.is_source:
+            keep_what_repeats(expected, self.program, call)
+        found = Comparison(stage, tolerance, measure, on_excused).divergences(expected, actual, self.numeric)
         if found and self.job.runnable.is_source and self._differs_on_purpose(call):
             return [_on_purpose(divergence) for divergence in found]
-        # CUDA may have started during the call, and then its generator has no state before it.
-        same_generators = len(actual.rng_before.split()) == len(actual.rng_after.split())
-        if not found and same_generators and actual.uses_rng and not expected.uses_rng:
-            return [_disturbed_generator(stage, expected, actual)]
+        if all(divergence.is_warning for divergence in found):
+            if actual.uses_rng and not expected.uses_rng:
+                return [_disturbed_generator(stage, expected, actual), *found]
+            if expected.uses_rng and call == self.job.runnable.calls - 1 and uses_dynamo(stage):
+                return [*frozen_random_numbers(self.program, compiled, call, stage), *found]
         return found
 
-    def _note_excused(self, path: str) -> None:
-        self.sensitive = True
-        self.note = (
-            self.note or f"{path} differs, but no more than between honest runs; a fault of that size is not seen"
-        )
+    def _note_excused(self, other_numbers: bool, path: str, is_gross: bool) -> None:
+        note = f"{path} differs, but no more than between honest runs; a fault of that size is not seen"
+        self.sensitive |= is_gross and not other_numbers
+        self.note = self.note or note
 
     def _differs_on_purpose(self, call: int) -> bool:
         """Whether eager itself gives another result once the code is told that it is being compiled."""
@@ -190,7 +211,7 @@ def _on_purpose(divergence: Divergence) -> Divergence:
 
 
 def _disturbed_generator(stage: str, expected: Observation, actual: Observation) -> Divergence:
-    owner = "torch" if expected.rng_after.split()[0] != actual.rng_after.split()[0] else "torch.cuda"
+    owner = "torch" if expected.rng_after[0] != actual.rng_after[0] else "torch.cuda"
     message = "the compiled call changes the state of the random number generator; eager draws no numbers"
     return Divergence(
         stage, Kind.MUTATION, message, gist="rng", probe=Probe(f"hash(tuple({owner}.get_rng_state().tolist()))")

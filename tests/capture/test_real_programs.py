@@ -390,15 +390,18 @@ def test_under_torchrun_a_graph_without_collectives_is_minified(user):
     assert "distributed" not in (user.folder / "out/repro.py").read_text()
 
 
-def test_a_script_that_spawns_its_ranks(user):
+def test_a_script_that_spawns_its_ranks(user, new_python, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     report = user.check(f"""
         def main(rank, world_size):
-            torch.distributed.init_process_group("gloo", rank=rank, world_size=world_size)
+            store = torch.distributed.FileStore("store", world_size)
+            torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
             torch.compile(nn.parallel.DistributedDataParallel(faults.Stack()), backend={ONE_PERCENT})(torch.ones(2, 8))
 
-        torch.multiprocessing.spawn(main, args=(2,), nprocs=2)
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(main, args=(2,), nprocs=2)
     """)
-    assert report.verdict.label == "faulty/values" and "only the first was run" in report.notes[0]
+    assert report.verdict.label == "faulty/values" and report.calls == 2
 
 
 def test_a_collective_is_named(user):

@@ -137,11 +137,6 @@ def test_a_failure_that_only_a_recompilation_shows(user):
         ("def f(:", "line 4: SyntaxError"),
         ("1 / 0", "ZeroDivisionError.*plain python"),
         ("model, inputs = torch.sin, [torch.ones(2)]\nopen('absent.pt')", "line 5 fails before any model is called"),
-        (
-            "seen = []\nf = torch.compile(lambda x: x + 1, backend=lambda gm, _: seen.append(gm) or gm)\n"
-            "f(torch.ones(1))\nassert seen\nf(torch.ones(2))",
-            "line 7 fails only while it is recorded",
-        ),
         ("import sys; sys.exit(2)", "put them after --"),
         ("faults.segfaults(None)", "before any model is called.*SIGSEGV"),
         ("torch.compile(lambda x: 1)(2)", "Dynamo captured no graph"),
@@ -168,3 +163,14 @@ def test_what_cannot_be_tested_is_named(user, source, message):
 def test_bad_options_are_named(user, options, message):
     with pytest.raises(CannotTest, match=message):
         user.check("model, inputs = torch.sin, [torch.ones(2)]", **options)
+
+
+def test_a_script_may_rely_on_its_backend_being_called(user):
+    report = user.check("""
+        seen = []
+        f = torch.compile(lambda x: x + 1, backend=lambda gm, _: seen.append(gm) or gm)
+        f(torch.ones(1))
+        assert seen
+        f(torch.ones(2))
+    """)
+    assert report.verdict is None and report.error is None and report.calls == 2

@@ -16,7 +16,7 @@ from conftest import ROOT
 from markdown_it import MarkdownIt
 
 from reprokit.core.errors import CannotTest
-from reprokit.diagnose import script_run as script
+from reprokit.diagnose.program import endings
 from reprokit.minify.output import open_output
 
 CALL = "torch.compile(torch.erf, backend=faults.on_op('erf', faults.raises))(torch.ones(3))\n"
@@ -99,7 +99,7 @@ def test_a_target_that_reads_stdin(user):
 
 
 def test_a_target_that_hangs_outside_its_compiled_calls(user, monkeypatch):
-    monkeypatch.setattr(script, "_START_UP", 1)
+    monkeypatch.setattr(endings, "START_UP", 1)
     with pytest.raises(CannotTest, match="no compiled call for 4 s"):
         user.check(f"faults.hangs(None)\n{CALL}", timeout=3)
     report = user.check("torch.compile(torch.erf, backend='eager')(torch.ones(3))\nfaults.hangs(None)", timeout=3)

@@ -34,24 +34,22 @@ ERRORS = [
 
 @pytest.mark.parametrize("error", ERRORS)
 def test_running_out_while_measuring_rounding_is_no_alarm(user, error):
-    mark = str(user.folder / "ran out")
+    mark = str(user.shared("ran out"))
     source = CROWDED.format(place="numerics/reruns.py", full=f"not os.path.exists({mark!r})", mark=mark, error=error)
     assert user.check(source, stages=("faulty",)).findings == []
-    assert (user.folder / "ran out").exists()
+    assert user.shared("ran out").exists()
 
 
 @pytest.mark.parametrize(("place", "stage"), [("reruns.py", "faulty"), ("fake_check.py", "fake")])
 def test_what_never_fits_is_neither_healthy_nor_a_bug(user, place, stage):
-    source = CROWDED.format(place=place, full="True", mark=str(user.folder / "ran out"), error=ERRORS[0])
+    source = CROWDED.format(place=place, full="True", mark=str(user.shared("ran out")), error=ERRORS[0])
     with pytest.raises(CannotTest, match="out of memory"):
         user.check(source, stages=(stage,))
 
 
-def test_runs_of_a_heavy_script_take_turns(user):
+def test_a_script_never_runs_beside_itself(user):
     report = user.check(f"""
         import fcntl
-        import reprokit.capture.script.pausing as pausing
-        pausing.LARGE_MODEL, pausing._WINDOW_CALLS = 0, 2
 
         only_one = open({str(user.folder / "lock")!r}, "w")
         fcntl.flock(only_one, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -179,7 +179,7 @@ def test_checkpointing_around_a_compiled_block(user):
         block = torch.compile(lambda x: torch.compiler.disable(torch.tanh)(x.sin()), backend="aot_eager")
         checkpoint(block, torch.ones(3, requires_grad=True), use_reentrant=False).sum().backward()
     """)
-    assert (report.findings, report.calls) == ([], 1)
+    assert (report.findings, report.calls) == ([], 2)  # the recomputation is a call too
 
 
 def test_running_out_of_memory_once_is_no_bug(user):
@@ -187,15 +187,15 @@ def test_running_out_of_memory_once_is_no_bug(user):
         import os
 
         def crowded(result, x):
-            if not os.path.exists({str(user.folder / "tried")!r}):
-                os.mkdir({str(user.folder / "tried")!r})
+            if __name__ != "__main__" and not os.path.exists({str(user.shared("tried"))!r}):
+                os.mkdir({str(user.shared("tried"))!r})
                 raise torch.OutOfMemoryError("CUDA out of memory")
             return result
 
         torch.compile(lambda x: x.erf(), backend=faults.on_op("erf", crowded))(torch.ones(2))
     """)
     assert report.findings == []
-    assert (user.folder / "tried").exists()
+    assert user.shared("tried").exists()
 
 
 def test_a_backward_pass_in_a_fork_of_the_warm_worker(user):

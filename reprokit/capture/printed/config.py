@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from reprokit.capture.global_state import TOOLING
+from reprokit.capture.tooling import TOOLING
 from reprokit.core.graph import Code, leaves
 from reprokit.core.render.expressions import Expressions
 from reprokit.worker import compat

@@ -1,4 +1,4 @@
-"""Let one rank of a distributed script run alone, as often as it takes, with no peers to wait for."""
+"""Let a script that is one rank of a job run alone, if it has started no peers itself."""
 
 from __future__ import annotations
 
@@ -7,36 +7,19 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-import torch.multiprocessing
 from torch.nn.parallel import DistributedDataParallel
 
-from reprokit.core.events import Note
-from reprokit.worker import channel, compat
-
-_SPAWN = torch.multiprocessing.spawn
+_SCRIPTS_PROCESS = os.getpid()
 
 
-def run_without_peers() -> None:
-    """For good, in a worker that runs one script."""
-    torch.multiprocessing.spawn = _first_process_only
+def run_without_peers(note: Callable[[str], None]) -> None:
     if dist.is_available():
-        _replace(dist.init_process_group, _alone)
+        _replace(dist.init_process_group, functools.partial(_alone, note))
         _replace(dist.new_group, _like_the_world)
-
-
-def _first_process_only(
-    fn: Callable[..., Any], args: Any = (), nprocs: int = 1, join: bool = True, *more: Any, **options: Any
-) -> Any:
-    """In this process, since compiled calls in any other are not seen."""
-    if not join:
-        return _SPAWN(fn, args, nprocs, join, *more, **options)
-    if nprocs > 1:
-        channel.emit(Note(f"of the {nprocs} processes that the script spawns, only the first was run"))
-    fn(0, *args)
-    return None
 
 
 def _replace(function: Callable[..., Any], change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
@@ -49,23 +32,31 @@ def _replace(function: Callable[..., Any], change: Callable[[dict[str, Any]], di
             setattr(module, function.__name__, changed)
 
 
-def _alone(given: dict[str, Any]) -> dict[str, Any]:
+def _alone(note: Callable[[str], None], given: dict[str, Any]) -> dict[str, Any]:
+    if os.getpid() != _SCRIPTS_PROCESS or _has_started_peers():
+        return given
+
     def number(name: str) -> int:
         return given[name] if given.get(name, -1) >= 0 else int(os.environ[name.upper()])
 
     rank, world_size = number("rank"), number("world_size")
-    # Not the script's own store or port, which another run of it may still hold.
     place = {"rank": rank, "world_size": world_size, "store": dist.HashStore(), "init_method": None}
     if world_size == 1:
         return {**given, **place}
-    channel.emit(
-        Note(
-            f"the script ran as rank {rank} of {world_size}, alone: its collectives exchanged nothing, "
-            "and the other ranks were not tested"
-        )
+    note(
+        f"the script ran as rank {rank} of {world_size}, alone: its collectives exchanged nothing, "
+        "and the other ranks were not tested"
     )
     _keep_gradients_local()
+    from reprokit.worker import compat  # not before the script imports the compiler itself
+
     return {**place, "backend": compat.operators.fake_process_group_backend()}
+
+
+def _has_started_peers() -> bool:
+    """Lightning's first rank starts the others. Inductor's helpers are children too."""
+    children = [pid for file in Path("/proc/self/task").glob("*/children") for pid in file.read_text().split()]
+    return any(b"compile_worker" not in Path(f"/proc/{pid}/cmdline").read_bytes() for pid in children)
 
 
 @functools.cache
@@ -85,4 +76,4 @@ def _keep_gradients_local() -> None:
 
 
 def _like_the_world(given: dict[str, Any]) -> dict[str, Any]:
-    return given if dist.get_world_size() == 1 else {**given, "backend": None, "pg_options": None}
+    return given if dist.get_backend() != "fake" else {**given, "backend": None, "pg_options": None}

@@ -1,4 +1,4 @@
-"""A model and its arguments in the caller's own process, run in place of a script."""
+"""Observe a call of a live model in the caller's own process, in place of a program."""
 
 from __future__ import annotations
 
@@ -7,32 +7,20 @@ import copy
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from reprokit.capture.global_state import GlobalState
-from reprokit.capture.script.interceptor import Interceptor
-from reprokit.capture.script.runner import attempt, with_gradients
+from reprokit.capture.script.model_files import with_gradients
+from reprokit.capture.script.recorder import Recorder
 from reprokit.capture.source.project import Project
-from reprokit.core.case import Statement
+from reprokit.core import events
 from reprokit.core.errors import CannotTest
-from reprokit.core.events import Ended
-from reprokit.core.jobs import DescribeDefaults
-from reprokit.read.script_job import ScriptJob
-from reprokit.worker import channel, compat
+from reprokit.core.inbox import Plan
+from reprokit.core.outcome import EAGER
+from reprokit.worker import compat, exceptions
 from reprokit.worker.observe import tensors_in
-
-
-class _BeyondDefaults(GlobalState):
-    """The state in which this process differs from a new one."""
-
-    def __init__(self, defaults: frozenset[Statement]) -> None:
-        super().__init__(baseline=False)
-        self._defaults = defaults
-
-    def changes(self, spell: Callable[[Any], str], note: Callable[[str], None]) -> list[Statement]:
-        return [statement for statement in super().changes(spell, note) if statement not in self._defaults]
 
 
 @dataclass
@@ -42,29 +30,28 @@ class LiveCall:
     kwargs: dict[str, Any]
     compile_options: dict[str, Any] = field(default_factory=dict)
     predicate: Callable[..., Any] | None = None
-    _fresh: Any = None
 
     def __post_init__(self) -> None:
-        """A model that is compiled already is tested with its own settings, where the caller gives none."""
+        """Take the settings of a model that is compiled already, where the caller gives none."""
         if compat.dynamo.uncompiled(self.model) is not self.model or compat.modules.compiled_in_place(self.model):
             inherited = compat.dynamo.settings_of_compiled(self.model)
             if inherited is None:
                 raise CannotTest("the model is compiled with settings that cannot be read. Pass it uncompiled.")
             self.compile_options = {**inherited, **self.compile_options}
 
-    def run(self, job: ScriptJob, ask: Callable[[DescribeDefaults], Any], listener: Callable[[Any], None]) -> Ended:
+    def run(self, plan: Plan, inbox: Path, installed_path: list[str]) -> int:
+        """Make the call on copies, report it to the inbox, and return the exit status that a script would have."""
         compat.config.import_compiler()
-        self._fresh = self._fresh or ask(DescribeDefaults())
-        defaults, installed_path = self._fresh
-        interceptor = Interceptor(job, Project(installed_path), _BeyondDefaults(defaults))
+        recorder = Recorder(plan, inbox, Project(installed_path), self.predicate)
         model, args, kwargs = self._copies()
-        with _left_as_it_was(job.options.seed), channel.heard_by(listener), interceptor.installed():
-
-            def call() -> None:
+        with _left_as_it_was(plan.setup.options.seed), recorder.install():
+            try:
                 compiled = torch.compile(model, **self.compile_options)
-                (with_gradients(model, compiled) if job.options.backward else compiled)(*args, **kwargs)
-
-            return attempt(job.target, call)
+                (with_gradients(model, compiled) if plan.setup.options.backward else compiled)(*args, **kwargs)
+            except Exception as error:
+                recorder.outbox.post(events.ScriptFailed(exceptions.describe(error, EAGER), "the call"))
+                return 1
+        return 0
 
     def _copies(self) -> tuple[Any, Any, Any]:
         """Every run starts from the same state, and the caller's objects keep theirs."""

@@ -1,189 +1,139 @@
-"""Run the user's file in this worker, as `python` would."""
+"""Run the user's file in this process as `python` would. If it compiles nothing, call its model."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib.util
-import multiprocessing.util
 import os
+import pickle
 import random
 import sys
 import traceback
 import types
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from reprokit.capture.script.distributed import run_without_peers
-from reprokit.capture.script.interceptor import Interceptor
-from reprokit.capture.site import import_modules
+from reprokit.capture.script import startup
+from reprokit.capture.script.outbox import Outbox
+from reprokit.core import events
 from reprokit.core.errors import CannotTest
-from reprokit.core.events import Ended, FileOpened
-from reprokit.core.outcome import EAGER, is_compiling
-from reprokit.core.store import OUTPUT_FILES
-from reprokit.read.script_job import ScriptJob
-from reprokit.read.target import Target
-from reprokit.worker import channel, compat, exceptions
-from reprokit.worker.observe import tensors_in
-
-Compiler = Callable[[Any], Any]
-
-_LONGEST_SOCKET_FOLDER = 84  # a socket's whole path has at most 103 bytes on some systems
-_MODEL_FILES = (
-    "Call torch.compile in it, define `model` and `inputs`, or name a function that returns both: file.py:factory."
-)
+from reprokit.core.inbox import PLAN, Plan, Script
+from reprokit.core.outcome import EAGER, Divergence, Kind, is_compiling
+from reprokit.core.paths import INBOX
+from reprokit.worker.bytecode import cache_bytecode_of_packages_only
 
 
-@ScriptJob.handler
-def run_script(job: ScriptJob) -> Ended:
-    os.chdir(job.target.cwd)
-    run_without_peers()
-    if len(os.fsencode(scratch := os.environ["TMPDIR"])) <= _LONGEST_SOCKET_FOLDER:
-        multiprocessing.util.get_temp_dir = lambda: scratch  # a killed script leaves its data loader's sockets
-    interceptor = Interceptor(job)
-    sys.addaudithook(_report_output_files)
-    compat.dynamo.keep_from_dynamo(_report_output_files)
-    with interceptor.installed():
-        return _run(job, interceptor)
+def main() -> None:
+    inbox = Path(os.environ[INBOX])
+    plan: Plan = pickle.loads((inbox / PLAN).read_bytes())
+    assert plan.script
+    cache_bytecode_of_packages_only()
+    try:
+        error = _run(plan, plan.script, inbox)
+    except CannotTest as problem:
+        return _post(inbox, events.GaveUp(str(problem)))
+    if error is None:
+        return None
+    lines = [at.lineno for at in traceback.extract_tb(error.__traceback__) if at.filename == str(plan.script.path)]
+    where = f"{plan.script.name}, line {lines[-1]}" if lines else plan.script.name
+    _post(inbox, events.ScriptFailed(_described(error), where))
+    if isinstance(error, SystemExit):
+        raise error
+    _show_as_python_does(error)
+    sys.exit(1)
 
 
-def _report_output_files(event: str, args: tuple[Any, ...]) -> None:
-    if event == "open" and isinstance(args[0], str | os.PathLike) and os.path.basename(args[0]) in OUTPUT_FILES:
-        channel.emit(FileOpened(Path(args[0]).absolute()))
-
-
-def _run(job: ScriptJob, interceptor: Interceptor) -> Ended:
-    target = job.target
-    import_modules(job.options.imports, target.cwd)
-    seed_everything(job.options.seed)
-    source = target.path.read_bytes()
-    compiles = is_compiling(target.repro.stage) if target.repro else b"torch.compile(" in source
-    has_own_footer = (target.repro or target.is_generated) and not compiles
-    drives_itself = not (target.factory or has_own_footer)
-    module = types.ModuleType("__main__" if drives_itself else "target")
-    module.__file__ = str(target.path)
+def _run(plan: Plan, script: Script, inbox: Path) -> BaseException | None:
+    repro, options, cwd = plan.setup.repro, plan.setup.options, plan.setup.cwd
+    source = script.path.read_bytes()
+    compiles = is_compiling(repro.stage) if repro else b"torch.compile(" in source
+    is_main = not (script.factory or ((repro or script.is_generated) and not compiles))
+    module = types.ModuleType("__main__" if is_main else "target")
+    module.__file__ = str(script.path)
     sys.modules["__main__"] = sys.modules[module.__name__] = module
-    sys.argv = [target.name, *target.arguments, *(["--once"] if target.repro else [])]
-    sys.path.insert(0, str(target.cwd if target.module else (target.cwd / target.name).resolve().parent))
+    sys.argv = [script.name, *script.arguments, *(["--once"] if repro else [])]
+    sys.path[:] = [str(cwd if script.module else (cwd / script.name).resolve().parent), *filter(None, sys.path)]
+    _prepare(plan)
 
     def execute() -> None:
-        if target.module:
-            module.__spec__ = importlib.util.find_spec(target.module)  # which imports its packages
-            module.__package__ = target.module.rpartition(".")[0]
-        exec(compile(source, target.path, "exec", dont_inherit=True), vars(module))
+        if script.module:
+            module.__spec__ = importlib.util.find_spec(script.module)  # which imports its packages
+            module.__package__ = script.module.rpartition(".")[0]
+        exec(compile(source, script.path, "exec", dont_inherit=True), vars(module))
 
-    ended = attempt(target, execute)
-    if interceptor.calls:
-        return ended
-    drive = _driver(target, vars(module))
-    if drive is None and not ended.failure:
-        raise CannotTest(_nothing_compiled(target, interceptor.sites))
-    if drive and ended.failure:
-        # The file is a model file only if what stopped it was its own eager call of the model.
-        in_eager = attempt(target, partial(drive, lambda model: model)).failure
-        if not in_eager or in_eager.message != ended.failure.message:
-            return ended
-    return attempt(target, partial(drive, partial(_compiled, job.options.backward))) if drive else ended
+    error = _attempt(execute)
+    if any(inbox.glob("status-*")) or plan.all_uncompiled or (error and "torch" not in sys.modules):
+        return error
+    from reprokit.capture.script import model_files
+
+    drive = model_files.driver(script, cwd, vars(module), is_repro=repro is not None)
+    if drive is None:
+        if error or _has_children():
+            return error
+        raise CannotTest(model_files.why_nothing_compiled(script))
+    # A file that fails is a model file only if what stopped it was its own eager call of the model.
+    if error and str(_attempt(partial(drive, lambda model: model))) != str(error):
+        return error
+    return _attempt(partial(drive, partial(model_files.compiled, options.backward)))
 
 
-def seed_everything(seed: int) -> None:
-    """So that every run of the script makes the same calls."""
+def _prepare(plan: Plan) -> None:
+    seed = plan.setup.options.seed
     random.seed(seed)
-    torch.manual_seed(seed)
-    if "numpy" in sys.modules:
-        sys.modules["numpy"].random.seed(seed % 2**32)
+    startup.after_import("torch", lambda: sys.modules["torch"].manual_seed(seed))
+    startup.after_import("numpy.random", lambda: sys.modules["numpy.random"].seed(seed % 2**32))
+    startup.after_import("torch", _let_one_rank_run_alone)
+    if plan.setup.options.imports:
+        from reprokit.capture.site import import_modules
+
+        import_modules(plan.setup.options.imports, plan.setup.cwd)
 
 
-def attempt(target: Target, action: Callable[[], Any]) -> Ended:
+def _let_one_rank_run_alone() -> None:
+    from reprokit.capture.script.distributed import run_without_peers
+
+    run_without_peers(lambda text: _post(Path(os.environ[INBOX]), events.Note(text)))
+
+
+def _attempt(action: Callable[[], Any]) -> BaseException | None:
     try:
         action()
     except CannotTest:
         raise
-    except (Exception, SystemExit) as error:
-        if isinstance(error, SystemExit) and not error.code:
-            return Ended()
-        frames = traceback.extract_tb(error.__traceback__)
-        in_backward = any(
-            frame.name in ("backward", "grad") and frame.filename.startswith(compat.TORCH_FOLDER) for frame in frames
-        )
-        failure = exceptions.describe(error, EAGER)
-        lines = [frame.lineno for frame in frames if frame.filename == str(target.path)]
-        where = f"{target.name}, line {lines[-1]}" if lines else target.name
-        return Ended(replace(failure, phase="backward" if in_backward else "forward"), where)
-    return Ended()
-
-
-def _driver(target: Target, names: dict[str, Any]) -> Callable[[Compiler], Any] | None:
-    """For a file that makes no compiled call itself, the call to make."""
-    if target.factory:
-        factory = names.get(target.factory)
-        return (lambda compiler: _call(compiler, *_model_and_inputs(target, factory()))) if callable(factory) else None
-    if target.repro and {"run", "Repro"} <= names.keys():
-        return lambda compiler: names["run"](compiler(names["Repro"]()))
-    if target.is_generated and callable(names.get("mod")):
-        return lambda compiler: _call(compiler, names["mod"], _generated_inputs(target, names))
-    inputs = next((names[key] for key in ("inputs", "args") if _are_inputs(names.get(key))), None)
-    if callable(names.get("model")) and inputs is not None:
-        return lambda compiler: _call(compiler, names["model"], inputs)
-    if {"Model", "get_inputs"} <= names.keys():
-        init_inputs = names.get("get_init_inputs", tuple)
-        return lambda compiler: _call(compiler, names["Model"](*init_inputs()), names["get_inputs"]())
+    except SystemExit as error:
+        return error if error.code else None
+    except Exception as error:
+        return error
     return None
 
 
-def _generated_inputs(target: Target, names: dict[str, Any]) -> Any:
-    if "load_args" not in names:
-        return names.get("args", ())
-    return compat.dynamo.arguments_of_repro(names["load_args"], str((target.cwd / target.name).parent / "checkpoints"))
+def _has_children() -> bool:
+    """Tell whether a process or a thread that the script has started may still make a compiled call."""
+    multiprocessing, threading = sys.modules.get("multiprocessing"), sys.modules["threading"]
+    threads = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
+    return bool(multiprocessing and multiprocessing.active_children()) or any(not thread.daemon for thread in threads)
 
 
-def _are_inputs(value: Any) -> bool:
-    return isinstance(value, (tuple, list, dict, torch.Tensor))
+def _described(error: BaseException) -> Divergence:
+    if "torch._dynamo" in sys.modules:
+        from reprokit.worker import exceptions
+
+        with contextlib.suppress(CannotTest):
+            return exceptions.describe(error, EAGER)
+    name = type(error).__name__
+    return Divergence(EAGER, Kind.ERROR, f"{name}: {error}".partition("\n")[0][:400], exception=name)
 
 
-def _model_and_inputs(target: Target, made: Any) -> tuple[Any, Any]:
-    if not (isinstance(made, (tuple, list)) and len(made) >= 2 and callable(made[0])):
-        raise CannotTest(f"{target.factory}() returned a {type(made).__name__}. It must return (model, inputs).")
-    return made[0], made[1] if len(made) == 2 else made[1:]
+def _show_as_python_does(error: BaseException) -> None:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename == __file__:
+        frames = frames.tb_next
+    sys.excepthook(type(error), error.with_traceback(frames), frames)
 
 
-def _compiled(backward: bool | None, model: Any) -> Any:
-    already = hasattr(getattr(model, "forward", model), "stands_in") or compat.modules.compiled_in_place(model)
-    compiled = model if already else torch.compile(model)
-    return with_gradients(model, compiled) if backward else compiled
-
-
-def with_gradients(model: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo leaves out the backward of an autograd.Function unless an input requires grad while it traces."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        tensors = tensors_in("", [model, args, kwargs]).values()
-        inputs = [] if any(t.requires_grad for t in tensors) else tensors_in("", [args, kwargs]).values()
-        for tensor in (tensor for tensor in inputs if tensor.is_floating_point()):
-            with contextlib.suppress(RuntimeError):  # not as a leaf, which the model could not change in place
-                tensor.mul_(tensor.new_ones(()).requires_grad_())
-        return compiled(*args, **kwargs)
-
-    return call
-
-
-def _call(compiler: Compiler, model: Any, inputs: Any) -> None:
-    compiled = compiler(model)
-    if isinstance(inputs, dict):
-        compiled(**inputs)
-    else:
-        compiled(*(inputs if isinstance(inputs, (tuple, list)) else [inputs]))
-
-
-def _nothing_compiled(target: Target, sites: int) -> str:
-    if target.factory:
-        return f"{target.name} has no function {target.factory}. Name one that returns (model, inputs)."
-    if os.environ.get("TORCHDYNAMO_DISABLE") == "1":
-        return "TORCHDYNAMO_DISABLE=1 turns torch.compile off. Unset it."
-    if sites:
-        return f"{target.name} uses torch.compile but never calls the result in its own process. Call it there."
-    return f"{target.name} has nothing to compile. {_MODEL_FILES}"
+def _post(inbox: Path, event: object) -> None:
+    recorder = startup.recorder()
+    with contextlib.suppress(OSError):
+        (recorder.outbox if recorder else Outbox(inbox)).post(event)

@@ -40,7 +40,7 @@ from reprokit.worker import compat
 _TAKEN = frozenset(
     {"torch", "Repro", "run", "make_args", "rebuild", "DATA", "under_test", "compiled", "expected", "actual"}
     | {"call", "error", "watchdog", "attempt", "status", "give_up", "fact", "exported", "as_graph", "guards", "result"}
-    | {PREDICATE_NAME}
+    | {PREDICATE_NAME, "Holder", "then_called_again", "results", "seed"}
 )
 _COMPILE_DECORATOR = re.compile(r"\b(compile|optimize)\b")
 _LOADED_WITH_TORCH = re.compile(r"torch\.(nn.*|_C.*|ops.*|[a-z]\w*|\w+\.config)")
@@ -180,11 +180,11 @@ class Definitions:
             self.add("import types", "import")
             self.add(f"{alias} = types.SimpleNamespace()")
         else:
-            self.add(f"import {module.__name__}" + f" as {alias}" * (alias != module.__name__), "import")
+            self.add(f"import {module.__name__}" + ("" if alias == module.__name__ else f" as {alias}"), "import")
 
     def _bind_member(self, alias: str, module: types.ModuleType, name: str) -> None:
         if not self.project.is_local(module.__name__):
-            self.add(f"from {module.__name__} import {name}" + f" as {alias}" * (alias != name), "import")
+            self.add(f"from {module.__name__} import {name}" + ("" if alias == name else f" as {alias}"), "import")
             return
         self._bound.discard(alias)  # under one name, the two are the same binding
         if (original := self.bind(name, Scope.of_module(module))) != alias:

@@ -120,4 +120,4 @@ def _standard_module(module: torch.nn.Module) -> Code | None:
     for tensor in list(ours.values())[:1]:
         if (tensor.device.type, tensor.dtype) != ("cpu", torch.float32):
             text += f".to({device_name(tensor.device)!r}, {tensor.dtype})"
-    return Code(text + ".eval()" * (not module.training))
+    return Code(text if module.training else f"{text}.eval()")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import dis
+import functools
 import inspect
 import linecache
 import os
@@ -15,12 +16,16 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 from reprokit.core.errors import Unsupported
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+_CODE_AND_CONSTANTS = (types.FunctionType, types.ModuleType, type, functools.partial, str, int, float, type(None))
+_IS_A_LAUNCHER = re.compile(r"-packages/|/bin/[^/.]+$")  # as `python -m pytest` and `pytest` are
+_NEVER_LOCAL = frozenset({*sys.stdlib_module_names, "torch", "reprokit", "sitecustomize"})
 
 
 @cache
@@ -118,7 +123,17 @@ class Scope:
 
     @classmethod
     def of_frame(cls, frame: types.FrameType) -> Scope:
-        return cls(frame.f_code.co_filename, frame.f_lineno, ChainMap(dict(frame.f_locals), frame.f_globals))
+        values = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
+        if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and not sys.getprofile():
+            frame.f_locals.clear()  # the frame keeps this copy, and with it tensors that the program has let go
+        return cls(frame.f_code.co_filename, frame.f_lineno, ChainMap(values, frame.f_globals))
+
+    def without_data(self) -> Scope:
+        """Return a scope that can be kept without keeping a function's tensors and models alive."""
+        assert isinstance(self.values, ChainMap)
+        own, *outer = self.values.maps
+        kept = {name: value for name, value in own.items() if isinstance(value, _CODE_AND_CONSTANTS)}
+        return Scope(self.file, self.line, ChainMap(kept, *outer))
 
     @classmethod
     def of_module(cls, module: types.ModuleType) -> Scope:
@@ -169,8 +184,10 @@ class Project:
     def __init__(self, installed_path: list[str] | None = None) -> None:
         """Without `installed_path`, none of the user's code may have run yet."""
         self._installed_path = installed_path or list(sys.path)
-        known = (*sys.stdlib_module_names, "torch", "reprokit")
-        self._preloaded = {n for n in sys.modules if not installed_path or n.partition(".")[0] in known} - {"__main__"}
+        loaded = list(sys.modules)
+        self._preloaded = {n for n in loaded if not installed_path or n.partition(".")[0] in _NEVER_LOCAL} - {
+            "__main__"
+        }
         self._installed: dict[str, bool] = {}
 
     def is_local(self, module_name: str | None) -> bool:
@@ -179,21 +196,22 @@ class Project:
             or module_name in self._preloaded
             or not getattr(sys.modules.get(module_name), "__spec__", True)
         ):
-            return module_name == "__main__" or (module_name not in self._preloaded and _has_source(module_name))
+            return module_name not in self._preloaded and (_has_source(module_name) or _is_typed_in(module_name))
+        if module_name in ("__main__", "__mp_main__"):
+            return _has_source("__main__")
         top = module_name.partition(".")[0]
         if top not in self._installed:
             self._installed[top] = top in self._preloaded or top not in sys.modules or self._found_without_script(top)
         return not self._installed[top]
 
     def _found_without_script(self, top: str) -> bool:
-        current, sys.path = sys.path, self._installed_path
+        # The program's other threads use sys.path too, so it is not swapped. Editable installs have their own finders.
+        editable = [finder for finder in sys.meta_path if "editable" in repr(finder).lower()]
         try:
-            specs = (finder.find_spec(top, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
-            spec = next(filter(None, specs), None)
+            specs = (finder.find_spec(top, None) for finder in editable)
+            spec = PathFinder.find_spec(top, self._installed_path) or next(filter(None, specs), None)
         except ImportError:
             spec = None
-        finally:
-            sys.path = current
         return spec is not None and spec.origin == getattr(sys.modules[top].__spec__, "origin", None)
 
     def modules(self) -> list[types.ModuleType]:
@@ -211,6 +229,21 @@ class Project:
             frame = frame.f_back
         return scopes
 
+    def running_line(self, otherwise: str | None) -> str:
+        """Name the innermost running line of a local file, else `otherwise`, else the library's line."""
+        frame, foreign = inspect.currentframe(), None
+        while frame:
+            name, place = (
+                frame.f_globals.get("__name__"),
+                f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}",
+            )
+            if self.is_local(name) and is_readable(frame.f_code.co_filename):
+                return place
+            if str(name).partition(".")[0] not in _NEVER_LOCAL:
+                foreign = foreign or place
+            frame = frame.f_back
+        return otherwise or foreign or "the call"
+
 
 def is_readable(file: str) -> bool:
     return os.path.isfile(file) or is_cell(file)
@@ -220,4 +253,10 @@ def _has_source(module_name: str | None) -> bool:
     if module_name == "__main__" and cells():
         return True
     file = getattr(sys.modules.get(module_name or ""), "__dict__", {}).get("__file__")
+    if module_name == "__main__" and isinstance(file, str) and _IS_A_LAUNCHER.search(file):
+        return False
     return isinstance(file, str) and os.path.isfile(file) and not file.endswith((".so", ".pyd", ".pyc"))
+
+
+def _is_typed_in(module_name: str | None) -> bool:
+    return module_name == "__main__" and not hasattr(sys.modules["__main__"], "__file__")

@@ -20,7 +20,7 @@ from reprokit.core.errors import CannotTest
 from reprokit.core.options import Options
 from reprokit.core.outcome import EAGER, FAKE, JUDGING, Divergence, ladder
 from reprokit.core.progress import Progress
-from reprokit.diagnose.script import CHECKING_PATIENCE, diagnose
+from reprokit.diagnose.driver import CHECKING_PATIENCE, diagnose
 from reprokit.pool.pool import Pool
 from reprokit.read.target import Target, read_target
 
@@ -111,8 +111,8 @@ class _Tester:
         found = [divergence for table in tables for divergence in table.findings]
         if not (pinned and pinned.stage == FAKE):
             found = list(filter(None, [diagnosis.table.verdict, *found]))[:1]
-        if diagnosis.incomplete and not found:
-            raise CannotTest(diagnosis.incomplete)
+        if (doubt := diagnosis.unanswered or diagnosis.incomplete) and not found:
+            raise CannotTest(doubt)
         return found
 
     def _target(self) -> Target:

@@ -13,7 +13,7 @@ from reprokit.commands.check import client_for, report_of
 from reprokit.core.errors import CannotTest
 from reprokit.core.options import Options
 from reprokit.core.progress import Progress
-from reprokit.diagnose.script import HUNTING_PATIENCE, diagnose
+from reprokit.diagnose.driver import HUNTING_PATIENCE, diagnose
 from reprokit.pool.pool import Pool
 from reprokit.read.target import Target
 

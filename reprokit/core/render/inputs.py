@@ -8,7 +8,7 @@ from reprokit.core.case import Call
 from reprokit.core.graph import Code, Namer, leaves
 from reprokit.core.render.expressions import Expressions, quote
 from reprokit.core.render.forward import RESERVED
-from reprokit.core.tensors import Filled, Literal, Random, Recorded, Shape, Tensor
+from reprokit.core.tensors import EXPORT_DIM, Filled, Literal, Random, Recorded, Shape, Tensor
 
 _spell = Expressions()
 
@@ -37,7 +37,7 @@ class _CallSpeller:
     def _tensor(self, name: str, tensor: Tensor) -> str:
         if tensor.identity and self._objects.setdefault(tensor.identity, name) != name:
             return self._objects[tensor.identity]
-        text = self._view(tensor) + ".conj()" * tensor.conjugate
+        text = self._view(tensor) + (".conj()" if tensor.conjugate else "")
         if tensor.planted:
             self.lines.append(f"{name} = {text}")
             for index, value in tensor.planted:
@@ -49,10 +49,7 @@ class _CallSpeller:
             text += ".requires_grad_()" + ("" if tensor.leaf else ".clone()")
         if text != name:
             self.lines.append(f"{name} = {text}")
-        self._finishing += [f"torch._dynamo.maybe_mark_dynamic({name}, {dim})" for dim in tensor.dynamic_dims]
-        fixed = [dim for dim in range(len(tensor.shape)) if dim not in tensor.dynamic_dims]
-        which = f", {fixed}" * bool(tensor.dynamic_dims)
-        self._finishing += [f"torch._dynamo.mark_static({name}{which})"] * (tensor.static and bool(fixed))
+        self._finishing += _marking(name, tensor)
         return name
 
     def _view(self, tensor: Tensor) -> str:
@@ -69,6 +66,22 @@ class _CallSpeller:
             buffer = _dense(tensor, (tensor.stored,))
         geometry = (tensor.shape, tensor.stride, *([tensor.offset] if tensor.offset else []))
         return _spell.call(f"{buffer}.as_strided", geometry)
+
+
+def _marking(name: str, tensor: Tensor) -> list[str]:
+    """Spell what Dynamo and torch.export are told about a tensor."""
+    lines, marked = [], {mark.dim for mark in tensor.marks if mark.function != EXPORT_DIM}
+    for mark in (mark for mark in tensor.marks if mark.function != EXPORT_DIM):
+        arguments = [name, "" if mark.dim is None else str(mark.dim), mark.arguments]
+        lines.append(f"torch._dynamo.{mark.function}({', '.join(filter(None, arguments))})")
+    if dims := [f"{mark.dim}: {mark.arguments}" for mark in tensor.marks if mark.function == EXPORT_DIM]:
+        lines.append(f"{name}.export_dims = {{{', '.join(dims)}}}")
+    lines += [f"torch._dynamo.maybe_mark_dynamic({name}, {dim})" for dim in tensor.dynamic_dims if dim not in marked]
+    fixed = [dim for dim in range(len(tensor.shape)) if dim not in tensor.dynamic_dims and dim not in marked]
+    if tensor.static and fixed:
+        which = f", {fixed}" if len(fixed) < len(tensor.shape) else ""
+        lines.append(f"torch._dynamo.mark_static({name}{which})")
+    return lines
 
 
 def _dense(tensor: Tensor, shape: Shape) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from reprokit.core.case import Case, Source
-from reprokit.core.graph import Code, Ref, names_in
+from reprokit.core.graph import Build, Code, Ref, names_in
 from reprokit.core.header import PREDICATE_NAME, ReproHeader
 from reprokit.core.outcome import (
     AOTI,
@@ -18,6 +18,8 @@ from reprokit.core.outcome import (
     EAGER,
     EXPORTING,
     FAKE,
+    FROZEN,
+    FROZEN_SEEDS,
     INDUCTOR,
     JUDGING,
     Divergence,
@@ -25,13 +27,14 @@ from reprokit.core.outcome import (
     Probe,
     is_compiling,
     ladder,
+    uses_dynamo,
 )
 from reprokit.core.render.expressions import Expressions, quote
 from reprokit.core.render.forward import spell_forward
 from reprokit.core.render.inputs import data_name, spell_call
 from reprokit.core.render.runnable import Runnable
 from reprokit.core.render.text import code_block, comment, inline_code, public, table_cell
-from reprokit.core.tensors import Recorded
+from reprokit.core.tensors import EXPORT_DIM, Recorded
 
 ALIGN_RNG = "torch._inductor.config.fallback_random = True"
 
@@ -98,7 +101,7 @@ def runnable(case: Case, stage: str = EAGER) -> Runnable:
     setup = "\n".join(["import torch", *_imports_for("\n".join(_setup(case))), *_setup(case)]) if case.setup else ""
     return Runnable(
         setup,
-        "\n".join(["import torch", *_imports_for(body), body]),
+        "\n".join(["import torch", *_imports_for(body + compile_call(case, stage)), body]),
         len(case.calls),
         len(case.distinct_calls) > 1,
         case.uses_cuda,
@@ -107,12 +110,16 @@ def runnable(case: Case, stage: str = EAGER) -> Runnable:
         settings.dynamic is True,
         settings.outside_fake_mode,
         isinstance(case.program, Source),
+        settings.backward,
+        settings.graph_caches,
+        is_compiling(stage) and stage != DYNAMO,
+        tuple(call[0] for call in case.calls) if case.is_snapshot else (),
     )
 
 
 def as_run_by(case: Case, stage: str) -> Case:
-    """An exported program is made for one call's sizes, and AOTInductor is for inference only."""
-    if stage in EXPORTING:
+    """An exported program fits later calls only if the target exports too, and AOTInductor is for inference only."""
+    if stage in EXPORTING and case.settings.backend not in EXPORTING:
         case = replace(case, calls=case.calls[:1])
     if stage == AOTI:
         case = case.map_tensors(lambda _, tensor: replace(tensor, requires_grad=False, parameter=False, leaf=True))
@@ -123,7 +130,7 @@ def as_run_by(case: Case, stage: str) -> Case:
 def compile_call(case: Case, stage: str) -> str:
     settings = case.settings
     if stage in EXPORTING:
-        return "exported"
+        return f"exported_again({quote(stage)})" if case.is_snapshot else "exported"
     if stage in JUDGING:
         return settings.predicate_code or ""
     kwargs: dict[str, Any] = {}
@@ -137,7 +144,8 @@ def compile_call(case: Case, stage: str) -> str:
         kwargs["fullgraph"] = True
     if settings.dynamic is not None:
         kwargs["dynamic"] = settings.dynamic
-    return Expressions().call("torch.compile", (Code("Repro()"),), kwargs)
+    compiled = Expressions().call("torch.compile", (Code("Repro()"),), kwargs)
+    return f"then_called_again({compiled})" if settings.keeps_outputs else compiled
 
 
 def uses_inductor(case: Case, stage: str) -> bool:
@@ -172,6 +180,8 @@ def repro(
         compile_call=compile_call(case, failure.stage) if compiles else None,
         predicate=case.settings.predicate_code,
         predicate_name=PREDICATE_NAME,
+        graph_caches=case.settings.graph_caches,
+        frozen_seeds=FROZEN_SEEDS if failure.gist == FROZEN else 0,
         align_rng=ALIGN_RNG if failure.aligned_rng else None,
         earlier_calls=calls - 1 if compiles else 0,
         earlier=", call" if last else "",
@@ -184,10 +194,11 @@ def repro(
     program = _program(case, None if failure.stage == FAKE else failure.probe, failure.stage)
     # Torch's graph caches do not know of carried code: they would hide its effect, or keep it for other programs.
     carries_code = any(statement.role != "config" for statement in case.setup)
-    env = (*case.settings.env, *_NO_GRAPH_CACHES * (carries_code and uses_inductor(case, failure.stage)))
+    without_caches = carries_code and uses_inductor(case, failure.stage) and not case.settings.graph_caches
+    env = (*case.settings.env, *(_NO_GRAPH_CACHES if without_caches else ()))
     definitions = _setup(case, without="import")
-    imports = _imports_for("\n".join([*definitions, program, check, "sys.", "os." * bool(env)]))
-    imports += ["import pathlib"] * bool(data_names(case))
+    imports = _imports_for("\n".join([*definitions, program, check, "sys.", "os." if env else ""]))
+    imports += ["import pathlib"] if data_names(case) else []
     standard = sorted({line for line in imports if "torch" not in line and "triton" not in line})
     stated = ReproHeader(
         failure.stage,
@@ -227,11 +238,12 @@ def _imports_for(text: str) -> list[str]:
 
 def _program(case: Case, probe: Probe | None, stage: str) -> str:
     forward, settings = spell_forward(case), case.settings
+    names = forward.function.parameters
     calls = [
-        (indices, spell_call(forward.function.parameters, case.calls[first]))
+        (indices, ["pass"] if case.is_snapshot else spell_call(names, case.calls[first]))
         for first, indices in case.distinct_calls.items()
     ]
-    contexts = [f"torch.{settings.grad_mode}()"] * (settings.grad_mode != "enable_grad")
+    contexts = [] if settings.grad_mode == "enable_grad" else [f"torch.{settings.grad_mode}()"]
     contexts += [f"torch.autocast({quote(device)}, dtype=torch.{dtype})" for device, dtype in settings.autocast]
     return fill(
         "program.py",
@@ -246,7 +258,11 @@ def _program(case: Case, probe: Probe | None, stage: str) -> str:
         stage=stage,
         dynamic=settings.dynamic,
         strict=settings.strict_export,
-        aoti_options=f", inductor_configs={Expressions().value(settings.options)}" * bool(settings.options),
+        aoti_options=f", inductor_configs={Expressions().value(settings.options)}" if settings.options else "",
+        has_dims=any(mark.function == EXPORT_DIM for _, tensor in case.all_tensors() for mark in tensor.marks),
+        held=[name for name, value in zip(names, case.calls[0], strict=True) if isinstance(value, Build | Code)],
+        keeps_outputs=settings.keeps_outputs and uses_dynamo(stage),
+        cotangent_scale=settings.cotangent_scale,
         result=probe.expression if probe else "outputs",
     )
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from reprokit.core.observation import Snapshot
+
 
 @dataclass(frozen=True)
 class Runnable:
@@ -19,3 +21,7 @@ class Runnable:
     dynamic: bool
     outside_fake_mode: bool
     is_source: bool
+    backward: bool
+    graph_caches: bool
+    builds: bool  # the stage may start a compiler's process
+    snapshots: tuple[Snapshot, ...]  # for a whole call: they stand in for `make_args`

@@ -82,6 +82,12 @@ _ODDITIES = (
         lambda t: bool(t.dynamic_dims),
         lambda t, _: replace(t, dynamic_dims=()),
     ),
+    _Oddity(
+        "",
+        lambda t: f"{t.marks[0].function.rpartition('.')[2]} on {{}}",
+        lambda t: bool(t.marks),
+        lambda t, _: replace(t, marks=()),
+    ),
     _Oddity("", lambda t: "static sizes for {}", lambda t: t.static, lambda t, _: replace(t, static=False)),
 )
 

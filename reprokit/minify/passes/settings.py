@@ -32,11 +32,17 @@ def drop_settings(case: Case, context: Context) -> Iterator[Edit]:
         return Edit(("setting", what), ready(case.with_settings(**plain)), what, what)
 
     if settings.backward:
-        yield without("the backward pass", backward=False, second_backward=None, no_gradient=())
+        yield without("the backward pass", backward=False, second_backward=None, no_gradient=(), cotangent_scale=None)
     if settings.second_backward:
         yield without(f"a second backward pass ({settings.second_backward}=True)", second_backward=None)
     if settings.no_gradient:
         yield Edit("all gradients", ready(case.with_settings(no_gradient=())))
+    if settings.cotangent_scale:
+        yield without(f"cotangents of about {settings.cotangent_scale:g}", cotangent_scale=None)
+    if settings.graph_caches:
+        yield without("the graph caches", graph_caches=False)
+    if settings.keeps_outputs:
+        yield without("a later call before the result is read", keeps_outputs=False)
     if settings.autocast:
         yield without("autocast", autocast=())
     if settings.dynamic is not None:

@@ -149,6 +149,8 @@ def _without_dims(case: Case, dims: dict[str, tuple[int, ...]], context: Context
             return tuple(items[dim] for dim in kept)
 
         dynamic = tuple(kept.index(dim) for dim in tensor.dynamic_dims if dim in kept)
+        marks = [mark for mark in tensor.marks if mark.dim is None or mark.dim in kept]
+        tensor = replace(tensor, marks=tuple(replace(m, dim=m.dim and kept.index(m.dim)) for m in marks))
         planted = tuple((chosen(index), value) for index, value in tensor.planted)
         return replace(
             tensor, shape=chosen(tensor.shape), stride=chosen(tensor.stride), planted=planted, dynamic_dims=dynamic

@@ -11,10 +11,14 @@ from reprokit.worker.compat import (
     fakes,
     graphs,
     inductor,
+    marks,
     modes,
     modules,
     operators,
+    patching,
+    pickling,
     tensors,
+    watching,
 )
 from reprokit.worker.compat.paths import TORCH_FOLDER
 
@@ -28,11 +32,15 @@ __all__ = [
     "fakes",
     "graphs",
     "inductor",
+    "marks",
     "modes",
     "modules",
     "operators",
+    "patching",
+    "pickling",
     "tensors",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
+    "watching",
 ]

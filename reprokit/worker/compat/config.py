@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import importlib
 import logging
+import os
 import sys
 from contextvars import ContextVar
 from typing import Any
@@ -94,26 +95,32 @@ def errors_surfaced() -> Any:
     return torch._dynamo.config.patch(suppress_errors=False)
 
 
+def suppresses_errors() -> bool:
+    return bool(torch._dynamo.config.suppress_errors)
+
+
 def load_compiler() -> None:
     import_compiler()
     # Dynamo flushes the CPU's caches to time its guards for a log, which costs more than a small compilation.
     replace_for_good("torch._dynamo.guards.profile_guard_manager", lambda original: lambda *args: 0.0)
 
 
-def reset_compiler() -> None:
+def reset_compiler(graph_caches: bool = False) -> None:
+    """Forget all compilations. The graph caches would replay an earlier one, so they are off, or start empty."""
     torch.compiler.reset()
-    # These would replay an earlier compilation, and hide its failures and hooks.
-    torch._inductor.config.fx_graph_cache = False
-    torch._functorch.config.enable_autograd_cache = False
+    for module, name in (
+        (torch._inductor.config, "fx_graph_cache"),
+        (torch._functorch.config, "enable_autograd_cache"),
+    ):
+        module._config[name].env_value_force = _UNSET_SENTINEL
+        setattr(module, name, graph_caches)
+    if graph_caches:
+        torch.compiler.config.cache_key_tag = os.urandom(8).hex()
     torch._dynamo.config.suppress_errors = False
 
 
 def set_compile_threads(threads: int) -> None:
     torch._inductor.config.compile_threads = threads
-
-
-def surface_errors() -> None:
-    torch._dynamo.config.suppress_errors = False
 
 
 def eager_random_numbers() -> Any:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -19,24 +17,6 @@ def arguments_of_repro(load_args: Callable[[Any], None], save_dir: str) -> list[
     reader = InputReader(save_dir)
     load_args(reader)
     return list(reader.args)
-
-
-@contextlib.contextmanager
-def intercepted_compile(replacement: Callable[..., Any]) -> Iterator[None]:
-    """Route every form of torch.compile to `replacement(optimize, backend, **options)`."""
-    optimize = torch._dynamo.optimize
-
-    @functools.wraps(optimize)
-    def intercepted(backend: Any = "inductor", **options: Any) -> Any:
-        return replacement(optimize, backend, **options)
-
-    with mock.patch.object(torch._dynamo, "optimize", intercepted):
-        yield
-
-
-def compile_unseen(model: Any, backend: Callable[..., Any], dynamic: bool | None) -> Any:
-    """torch.compile, past the interception."""
-    return torch._dynamo.eval_frame.optimize(backend, dynamic=dynamic)(model)
 
 
 def unwrap_backend(backend: Any) -> tuple[Any, str | None, dict[str, Any]]:
@@ -81,6 +61,24 @@ def find_backend(name: str) -> Any:
 def keep_from_dynamo(function: Callable[..., Any]) -> None:
     """Run this function's own frame uncompiled, even when it is called from a compiled one."""
     torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+def never_compile(*functions: Callable[..., Any]) -> None:
+    """Run these functions uncompiled, and all that they call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def opaque(function: Any) -> Any:
+    """Make Dynamo break the graph at a call of this function, as it does at one written in C."""
+    function._torchdynamo_disable = True
+    return function
+
+
+def is_tracing() -> bool:
+    return torch._guards.TracingContext.try_get() is not None
 
 
 def uncompiled(value: Any) -> Any:

@@ -102,3 +102,8 @@ def symbol_of(size: Any) -> Any:
     if isinstance(size, torch.SymInt) and not size.node.expr.is_number:
         return size.node.expr
     return None
+
+
+def hint_of(value: Any) -> Any:
+    """Return the number behind a symbolic example input, without adding a guard. Other values stay as they are."""
+    return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from reprokit.worker.compat.operators import is_higher_order
 from reprokit.worker.compat.patching import replacement
@@ -73,3 +75,32 @@ def is_boxed_float(placeholder: Any) -> bool:
 def checkpoint_context_fn(node: Any) -> Any:
     """The policy of a selective checkpoint, which Dynamo notes on its subgraph, or None."""
     return getattr(node.graph.owning_module, node.args[0].target).meta.get("_checkpoint_context_fn")
+
+
+def module_path(node: Any) -> str | None:
+    """Return the name of the innermost module that the op ran in, as in `layers.6.self_attn`."""
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    if not paths:
+        return None
+    dotted = re.sub(
+        r"""\._modules\[['"]([^]]*)['"]\]|\[['"]?([^]'"]*)['"]?\]""", lambda m: f".{m[1] or m[2]}", paths[-1]
+    )
+    return re.sub(r"^[LG]\.(self|fn|args\.0)\b\.?|^[LG]\.", "", dotted) or None
+
+
+def is_of_compiled_autograd() -> bool:
+    """Tell whether the graph that Dynamo is handing over is part of a backward pass."""
+    return bool(torch._dynamo.compiled_autograd.in_compiled_autograd_region)
+
+
+def traced_to_aten(module: Any, args: list[Any]) -> Any:
+    """Trace a graph on fake copies of its arguments. The result takes only their tensors, as a flat list."""
+    leaves, structure = torch.utils._pytree.tree_flatten(args)
+    tensors = [leaf.detach().requires_grad_(leaf.requires_grad) for leaf in leaves if torch.is_tensor(leaf)]
+
+    def flat(*fakes: Any) -> Any:
+        given = iter(fakes)
+        return module(*structure.unflatten([next(given) if torch.is_tensor(leaf) else leaf for leaf in leaves]))
+
+    with torch._guards.tracing(None), torch._dynamo.compiled_autograd._disable():
+        return make_fx(flat, tracing_mode="fake")(*tensors)

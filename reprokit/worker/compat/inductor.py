@@ -104,6 +104,9 @@ def compiler_steps(skips_step: Callable[[str, str], bool], skips_pattern: Callab
         yield
 
 
-def aoti_owner() -> Any:
-    """The module of aoti_compile_and_package and aoti_load_package."""
-    return torch._inductor
+def packaged(program: Any, path: str, configs: dict[str, Any] | None) -> Any:
+    """Compile an exported program with AOTInductor, and load the result."""
+    inductor = torch._inductor
+    return inductor.aoti_load_package(
+        inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=configs)
+    )

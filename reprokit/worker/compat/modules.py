@@ -12,11 +12,6 @@ def skip_rank_check(layer: torch.nn.Module) -> None:
     layer._check_input_dim = lambda input: None
 
 
-def owner_of_call(function: Any) -> Any:
-    """The module behind the bound method that `model.compile()` compiles, else the function."""
-    return function.__self__ if getattr(function, "__name__", "") == "_call_impl" else function
-
-
 def module_state(module: torch.nn.Module) -> dict[str, Any]:
     """What was set on a module: its attributes, parameters, buffers and children."""
     standard = vars(torch.nn.Module())

@@ -17,3 +17,11 @@ def storage_id(tensor: torch.Tensor) -> int:
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether this is a wrapper that only means something inside vmap, grad or jvp."""
     return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return bool(tensor._is_view())
+
+
+def storage_use_count(tensor: torch.Tensor) -> int:
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))

@@ -20,7 +20,8 @@ class Comparison:
     stage: str
     tolerance: Tolerance
     measure_noise: Callable[[NoiseEstimates], Iterator[None]]  # costly, so it yields after each run that it adds
-    on_excused: Callable[[str], None] = lambda path: None  # for an output whose large difference is rounding
+    # Gets an output whose large difference is rounding, and whether it is gross.
+    on_excused: Callable[[str, bool], None] = lambda path, is_gross: None
 
     def divergences(self, expected: Observation, actual: Observation, numeric: bool = True) -> list[Divergence]:
         """At most one of each kind. It takes the tensors that agree out of both observations."""
@@ -29,12 +30,15 @@ class Comparison:
         resized = differing_fact(self.stage, Kind.MUTATION, expected.input_form, actual.input_form)
         found = self._numeric(expected, actual) if numeric else {}
         scalar = differing_fact(self.stage, Kind.VALUES, expected.scalars, actual.scalars) if numeric else None
+        strides = {fact: value for fact, value in expected.layout.items() if fact.endswith(")")}
+        others = {fact: value for fact, value in expected.layout.items() if fact not in strides}
         ordered = (
             scalar or found.get(Kind.VALUES),
             resized or found.get(Kind.MUTATION),
             self._aliasing(expected, actual),
-            differing_fact(self.stage, Kind.METADATA, expected.layout, actual.layout),
+            differing_fact(self.stage, Kind.METADATA, others, actual.layout),
             self._lost_gradient(expected, actual) or found.get(Kind.GRADIENTS),
+            differing_fact(self.stage, Kind.METADATA, strides, actual.layout),
         )
         return [divergence for divergence in ordered if divergence]
 
@@ -61,19 +65,21 @@ class Comparison:
             if first.severity >= (_LARGE if key[0] == Kind.VALUES else UNBOUNDED)
         ]
         suspects.update({key: NoiseEstimate(expected.tensor(*key)) for key in mismatches})
+        far = {path: (suspects[Kind.VALUES, path], actual.outputs[path]) for path in large if path in actual.outputs}
         # Each run can only explain more, and the first often explains all.
         for _ in self.measure_noise(suspects) if suspects else ():
             if not (mismatches := unexplained(suspects)):
                 break
         if large and not mismatches:
-            self.on_excused(large[0])
+            gross = [path for path, (estimate, tensor) in far.items() if estimate.is_gross(tensor)]
+            self.on_excused([*gross, *large][0], bool(gross))
         found: dict[Kind, Divergence] = {}
         for (kind, path), mismatch in mismatches.items():
             if kind not in found or mismatch.severity > found[kind].severity:
                 found[kind] = Divergence(
                     self.stage,
                     kind,
-                    f"{path}{' after the call' * (kind == 'mutation')}: {mismatch.summary}",
+                    f"{path}{' after the call' if kind is Kind.MUTATION else ''}: {mismatch.summary}",
                     phase="backward" if kind == Kind.GRADIENTS else "forward",
                     probe=Probe(path, (mismatch.rtol, mismatch.atol)),
                     severity=mismatch.severity,

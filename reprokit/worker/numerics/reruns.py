@@ -46,7 +46,7 @@ def measure_noise(
             add_run(estimates, program.observe(noisy, call, backward_mode=mode, forward_only=_only_values(estimates)))
         yield
     needs_gradients = any(kind == Kind.GRADIENTS for kind, _ in estimates)
-    with contextlib.suppress(RunFailed, Unsupported, *[OutOfMemory] * alone):
+    with contextlib.suppress(RunFailed, Unsupported, *([OutOfMemory] if alone else [])):
         _add_float64_run(program, call, estimates, set() if needs_gradients else unchanged)
     yield
 

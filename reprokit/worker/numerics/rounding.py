@@ -12,6 +12,7 @@ import torch
 _FLOORS = {torch.float64: 1e-7, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 _FLOAT8_FLOOR = 0.13
 _NOISE_FACTOR = 3  # the largest of a few noisy runs is not the largest possible
+_GROSS = 0.25  # of an element's size, and of all elements
 _SAMPLE = 2**16
 _CHUNK_SIZE = 2**18
 UNBOUNDED = 1e9  # the severity of a wrong integer, NaN or infinity
@@ -68,6 +69,15 @@ class NoiseEstimate:
 
     def allowance(self, magnitude: torch.Tensor) -> torch.Tensor:
         return _NOISE_FACTOR * (self.relative_noise * (magnitude + self._typical)).clamp(max=self.noise)
+
+    def is_gross(self, tensor: torch.Tensor) -> bool:
+        """Tell whether many floating-point elements that eager does define are about as far off as they are large."""
+        if not self.expected.is_floating_point():
+            return False
+        far = 0
+        for part, want, got in _chunks(self.expected, _flat(tensor)):
+            far += int(((got - want).abs() > _GROSS * (want.abs() + _GROSS))[~self.open[part]].sum())
+        return far > _GROSS * len(self.expected)
 
     def error_of(self, tensor: torch.Tensor) -> float:
         """Return the error against float64, or against eager if there is no float64 run.

@@ -94,9 +94,9 @@ def call_as_source(
 ) -> tuple[Source, Call]:
     """The whole compiled call, as one statement."""
     names = [f"x{index}" for index in range(len(args))]
-    body = f"return model({', '.join(names + ['**kwargs'] * bool(kwargs))})"
-    source = Source(("model", *names, *["kwargs"] * bool(kwargs)), body)
-    return source, _record([callee, *args, *[kwargs] * bool(kwargs)], definitions, store)
+    named = {"kwargs": kwargs} if kwargs else {}
+    body = f"return model({', '.join([*names, *(f'**{name}' for name in named)])})"
+    return Source(("model", *names, *named), body), _record([callee, *args, *named.values()], definitions, store)
 
 
 def _holds_state(value: Any) -> bool:

@@ -1,0 +1,101 @@
+"""Turn the snapshot of a whole call into cases that a repro can hold: its ops as a graph, or its source."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from reprokit.capture.source.definitions import Definitions
+from reprokit.capture.source.frames import call_as_source, each_frame, frame_as_source
+from reprokit.capture.source.project import Project, Scope
+from reprokit.capture.tape import Tape, Taping
+from reprokit.core.case import Call, Case, Source
+from reprokit.core.errors import Unsupported
+from reprokit.core.graph import Graph
+from reprokit.core.jobs import Running
+from reprokit.core.replay_jobs import SourceOfCall, TapeCall, WriteOutCall
+from reprokit.worker import channel, compat
+from reprokit.worker.program import Program
+
+_CANNOT_BE_WRITTEN = (Unsupported, SyntaxError, RecursionError)
+
+
+def _replay(job: WriteOutCall, visit: Callable[[int, Any, Any, Any], None]) -> None:
+    """Open each snapshot, and visit its call under the modes that it had. An export's example comes first."""
+    program = Program(job.run.runnable, job.run.store)
+
+    def opened(index: int, model: Any, args: Any, kwargs: Any, reached: Any) -> None:
+        export = program.loaded and program.loaded.export
+        if export and export.options.get("dynamic_shapes"):
+            with contextlib.suppress(Exception):  # the export itself says what is wrong with them
+                compat.marks.mark_export_dims(model, export.args, export.kwargs, export.options["dynamic_shapes"])
+        if export and isinstance(job, SourceOfCall) and export.args is not args:
+            visit(-1, model, export.args, export.kwargs)
+        visit(index, model, args, kwargs)
+
+    for index in range(job.run.runnable.calls):
+        channel.emit(Running(index, "forward"))
+        with contextlib.suppress(Exception, SystemExit):  # the failure that is being explained, perhaps
+            program.run(partial(opened, index), index)
+
+
+def _definitions() -> Definitions:
+    project = Project(list(sys.path))
+    return Definitions(project, [Scope.of_module(module) for module in project.modules()[-1:]])
+
+
+def _case(template: Case, program: Graph | Source, calls: list[Call], definitions: Definitions) -> Case:
+    own = [statement for statement in template.setup if statement.role != "config"]
+    setup = dict.fromkeys([*own, *definitions.statements, *template.setup])
+    return replace(template, program=program, setup=tuple(setup)).with_calls(calls)
+
+
+@TapeCall.handler
+def tape_call(job: TapeCall) -> None:
+    tape = Tape(job.run.store)
+
+    def report(taped: Case) -> None:
+        if not taping.problem:
+            channel.emit(_case(job.template, taped.graph, list(taped.calls), _definitions()))
+
+    def before_op(count: int) -> None:
+        channel.emit(count)
+        if count == job.stop_at:
+            report(tape.case())
+            sys.exit()
+
+    def taped(index: int, model: Any, args: Any, kwargs: Any) -> None:
+        try:
+            with taping:
+                result = model(*args, **kwargs)
+        except Exception:
+            return report(tape.case())
+        return report(tape.case(result, finished=True))
+
+    taping = Taping(tape, before_op)
+    _replay(job, taped)
+
+
+@SourceOfCall.handler
+def source_of_call(job: SourceOfCall) -> None:
+    def report(index: int, write: Callable[[Definitions], tuple[Source, Call]], is_whole: bool) -> None:
+        with contextlib.suppress(*_CANNOT_BE_WRITTEN):
+            source, call = write(definitions := _definitions())
+            channel.emit((index, is_whole, _case(job.template, source, [call], definitions)))
+
+    def visit(index: int, model: Any, args: Any, kwargs: Any) -> None:
+        def entered(frame: types.FrameType) -> None:
+            report(index, lambda definitions: frame_as_source(frame, definitions, job.run.store), False)
+
+        report(index, lambda definitions: call_as_source(model, args, kwargs, definitions, job.run.store), True)
+        with each_frame(entered), torch.random.fork_rng():
+            model(*args, **kwargs)
+
+    _replay(job, visit)

@@ -1,0 +1,201 @@
+"""Record whole calls of a compiled function: all that they can reach before, and what they return."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from reprokit.capture.global_state import with_current_modes
+from reprokit.capture.pickling import PickledCall
+from reprokit.capture.script.results import ResultWatch, is_capturing
+from reprokit.capture.site import CompileSite
+from reprokit.core import events
+from reprokit.core.case import WHOLE_CALL, Case, Settings
+from reprokit.core.errors import Unsupported
+from reprokit.core.outcome import Divergence
+from reprokit.core.sampling import Backoff, Sampler, cost_of_snapshot
+from reprokit.core.store import Store
+from reprokit.worker import compat, exceptions
+from reprokit.worker.observe import rng_state, tensors_in
+from reprokit.worker.snapshot import unsupported_kind
+
+if TYPE_CHECKING:
+    from reprokit.capture.script.recorder import Recorder
+
+_EVERY_COMPILATION = 24  # beyond so many of one function, only some get a snapshot
+
+
+@dataclass
+class Function:
+    """What is kept of a compiled function. Modules of one class count as one, as they do for Dynamo."""
+
+    name: str
+    sampler: Sampler = field(default_factory=Sampler)
+    compilations: int = 0
+    rare_events: Backoff = field(default_factory=Backoff)
+    too_large: str | None = None
+
+
+class Subject:
+    """Something whose calls are recorded. `site` tells how it is compiled."""
+
+    def __init__(self, recorder: Recorder, callee: Any, site: Callable[[], CompileSite], variant: Any = None) -> None:
+        self.recorder, self.callee, self.site = recorder, callee, site
+        name = getattr(callee, "__qualname__", type(callee).__qualname__)
+        key = (getattr(callee, "__code__", type(callee)), name, variant)
+        self.function = recorder.functions.setdefault(key, Function(f"{name} {len(recorder.functions)}"))
+        self.export: Any = None  # goes into each snapshot, for an export
+        self._template: Case | str | None = None
+
+    def template(self, anew: bool) -> Case | str:
+        """Return the settings and the carried code of a call. They are read again only for a compilation."""
+        if self._template is None or anew:
+            site = self.site()
+            self.recorder.global_state.look()
+            try:
+                self._template = site.case(WHOLE_CALL, [], site.definitions(), site.dynamic)
+            except Unsupported as error:
+                self._template = str(error)
+        template = self._template
+        return (
+            replace(template, settings=with_current_modes(template.settings))
+            if isinstance(template, Case)
+            else template
+        )
+
+
+class WatchedFunction(Subject):
+    def __init__(self, recorder: Recorder, context: Any, function: Any) -> None:
+        self.context, self.scopes = context, [scope.without_data() for scope in recorder.project.live_scopes()]
+        super().__init__(recorder, compat.watching.callee_of(function), self._site)
+
+    def _site(self, backend: Any = None) -> CompileSite:
+        backend = backend or compat.watching.backend_of(self.context)
+        return self.recorder.site(backend, compat.watching.options_of(self.context), self.scopes)
+
+    site_with = _site
+
+    def call(self, compiled: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder, thread = self.recorder, self.recorder.thread
+        if thread.tracing or compat.watching.is_switched_off():
+            return recorder.calling(None, compiled, args, kwargs)
+        if recorder.plan.all_uncompiled:
+            return self.callee(*args, **kwargs)
+        if thread.call:
+            return recorder.calling(self, compiled, args, kwargs)
+        with recorder.new_call() as call:
+            return call.run(self, lambda: recorder.calling(self, compiled, args, kwargs), args, kwargs)
+
+
+class ActiveCall:
+    """The outermost compiled call of a thread, while it runs."""
+
+    def __init__(self, recorder: Recorder, number: int) -> None:
+        self.recorder, self.number, self._started = recorder, number, time.monotonic()
+        self.wanted = recorder.options.every_call or number in recorder.plan.focus
+        self.graphs = 0
+        self.graph_breaks: list[str] = []
+        self.modes = Settings()  # at the start of the frame that Dynamo is tracing
+        self.compiled = self._announced = False
+        self._watch: ResultWatch | None = None
+
+    @cached_property
+    def ref(self) -> events.CallRef:
+        return events.CallRef(self._started, self.recorder.outbox.process, self.number, self.recorder.running_line())
+
+    def run(self, subject: Subject, action: Callable[[], Any], args: Any, kwargs: Any, observed: bool = True) -> Any:
+        self._subject, self._args, self._kwargs = subject, args, kwargs
+        recorder = self.recorder
+        if subject.function.sampler.wants_next() or self.wanted:
+            with recorder.guarded(self):
+                if not is_capturing() and recorder.has_room():
+                    self._announce(exact=True)
+        try:
+            result = action()
+        except Exception as error:
+            with recorder.guarded(self):
+                self._report_failure(error)
+            raise
+        if self._announced or self.compiled:
+            with recorder.guarded(self):
+                self._report_result(result, observed)
+        return result
+
+    def before_tracing(self) -> None:
+        """Note the state that Dynamo is about to change, and take a snapshot if this call has none."""
+        function, first = self._subject.function, not self.compiled
+        self.compiled, self.modes = True, with_current_modes(self.modes)
+        self.recorder.global_state.look()
+        function.compilations += first
+        if (
+            first
+            and not self._announced
+            and (function.compilations <= _EVERY_COMPILATION or function.rare_events.allows())
+        ):
+            self._announce(exact=False)
+
+    def _announce(self, exact: bool) -> None:
+        subject, function, outbox = self._subject, self._subject.function, self.recorder.outbox
+        if compat.graphs.is_of_compiled_autograd():  # its Python is torch's own
+            return None
+        self._announced, template = True, subject.template(anew=not exact)
+        try:
+            if function.too_large or isinstance(template, str):
+                raise Unsupported(function.too_large or str(template))
+            pickled = PickledCall(self.recorder.project, subject.callee, self._args, self._kwargs, subject.export)
+        except Exception as error:
+            function.too_large = reason = exceptions.as_reason(error)
+            function.sampler.recorded(float("inf"))
+            return outbox.post(events.CallStarted(self.ref, function.name, template, reason))
+        rng = rng_state()
+
+        def event(store: Store) -> events.CallStarted:
+            return events.CallStarted(self.ref, function.name, template, pickled.save(store, rng, exact))
+
+        function.sampler.recorded(cost_of_snapshot(pickled.nbytes))
+        outbox.post_with_data(event, pickled.nbytes)
+        if exact:
+            self._watch = ResultWatch([subject.callee, self._args, self._kwargs, pickled.tensors], rng)
+        return None
+
+    def _report_failure(self, error: Exception) -> None:
+        failure = None
+        if not compat.watching.is_control_flow(error):
+            failure = self.recorder.describe(error, self._subject.site().stage)
+        if failure and not self._announced and self._subject.function.rare_events.allows():
+            self._announce(exact=False)
+        if self._announced:
+            self.recorder.outbox.post(self._ended(failure))
+
+    def _report_result(self, result: Any, observed: bool) -> None:
+        outbox, watch = self.recorder.outbox, self._watch
+        owner = getattr(self._subject.callee, "__self__", self._subject.callee)
+        # Only now, when lazy layers have their weights. Dynamo leaves some of these out of its graphs.
+        tensors = tensors_in("", [self._args, self._kwargs, owner if isinstance(owner, torch.nn.Module) else None])
+        kind = next(filter(None, map(unsupported_kind, tensors.values())), None)
+        if kind or any("sparse" in reason.lower() for reason in self.graph_breaks):  # in a global, or made on the way
+            outbox.post(events.CallRefused(self.ref, f"{kind or 'a sparse tensor'} is not supported"))
+        try:
+            if watch and observed:
+                return outbox.post_with_data(
+                    lambda store: self._ended(watch.observe(result, store)), watch.nbytes(result)
+                )
+        except Exception:
+            outbox.post(self._ended(None))
+            raise
+        outbox.post(self._ended(None))
+
+    def _ended(self, result: Divergence | Any) -> events.CallEnded:
+        return events.CallEnded(
+            self.ref,
+            result,
+            self.compiled,
+            self.graphs,
+            next(iter(self.graph_breaks), None),
+            compat.config.suppresses_errors(),
+        )

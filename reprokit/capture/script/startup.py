@@ -1,0 +1,152 @@
+"""What a process of the user's program does as it starts: note the files that it changes, and wait for torch.
+
+Nothing here imports torch, so the program's own settings and imports come first, as they would without reprokit.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from typing import TYPE_CHECKING, Any
+
+from reprokit.core.paths import CHANGING_EVENTS, INBOX, OUTPUT_FILES, WRITING, belongs_to_a_tool, is_inside
+
+if TYPE_CHECKING:
+    from reprokit.capture.script.recorder import Recorder
+
+_MOST_FILES = 1000  # that one process notes
+_LOAD_THE_COMPILER_LATE = (("torch.export", "export"), ("torch._inductor", "aoti_compile_and_package"))
+
+installed_path: list[str] = []  # sys.path before the program adds to it
+_inbox = ""
+_noted: set[str] = set()
+
+
+def start() -> None:
+    global _inbox
+    if _inbox or not os.path.isdir(inbox := os.environ.get(INBOX, "")):
+        return
+    _inbox, installed_path[:] = inbox, filter(None, sys.path)
+    if "REPROKIT_REDIRECT" in os.environ:
+        from reprokit.worker import redirect
+
+        redirect.install()
+    sys.addaudithook(_audit)
+    after_import("torch", _watch_saving)
+    for module, name in _LOAD_THE_COMPILER_LATE:
+        after_import(module, functools.partial(_load_the_compiler_first, module, name))
+    after_import("torch._dynamo", _watch_the_compiler)
+
+
+def after_import(name: str, callback: Callable[[], None]) -> None:
+    if name in sys.modules:
+        callback()
+    else:
+        sys.meta_path.insert(0, _AfterImport(name, callback))
+
+
+class _AfterImport:
+    """A finder that leaves the finding to the others, and calls back once the module has run."""
+
+    def __init__(self, name: str, callback: Callable[[], None]) -> None:
+        self.name, self.callback, self.finding = name, callback, False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self.name or self.finding:
+            return None
+        self.finding = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self.finding = False
+        if spec and spec.loader:
+            spec.loader.exec_module = functools.partial(self._execute, spec.loader)
+        return spec
+
+    def _execute(self, loader: Any, module: Any) -> None:
+        del loader.exec_module
+        loader.exec_module(module)
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+        self.callback()
+
+
+def _load_the_compiler_first(module_name: str, name: str) -> None:
+    """The recorder comes with Dynamo, which this function imports only once it has been called."""
+    module = sys.modules[module_name]
+    function = getattr(module, name)
+
+    @functools.wraps(function)
+    def loading(*args: Any, **kwargs: Any) -> Any:
+        importlib.import_module("torch._dynamo")
+        watching = recorder()
+        return watching.exports.around(name, function, args, kwargs) if watching else function(*args, **kwargs)
+
+    setattr(module, name, loading)
+
+
+def _watch_the_compiler() -> None:
+    try:
+        from reprokit.capture.script.recorder import Recorder
+        from reprokit.worker import compat
+
+        compat.dynamo.never_compile(_audit)
+        recorder: Recorder = Recorder.of_inbox(_inbox, installed_path)
+        recorder.install().__enter__()
+        _recorders.append(recorder)
+    except Exception as error:  # the program goes on unobserved, and the supervisor says why
+        _note("problem", f"{sys.executable} cannot be observed ({type(error).__name__}: {error})")
+
+
+_recorders: list[Recorder] = []
+
+
+def recorder() -> Recorder | None:
+    return _recorders[0] if _recorders else None
+
+
+def _watch_saving() -> None:
+    """torch.save opens its file in C++, which raises no audit event."""
+    with contextlib.suppress(KeyError, AttributeError):
+        writer = sys.modules["torch.serialization"]._open_zipfile_writer_file
+        opening = writer.__init__
+
+        def noting(self: Any, name: Any) -> None:
+            _audit("open", (name, "wb", os.O_WRONLY))
+            opening(self, name)
+
+        writer.__init__ = noting
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if event == "open":
+        _note_file("changed" if args[2] & WRITING else "opened", args[0])
+    elif event in CHANGING_EVENTS:
+        for position in CHANGING_EVENTS[event]:
+            _note_file("changed", args[position], must_be_new=event == "os.mkdir")
+
+
+def _note_file(how: str, file: Any, must_be_new: bool = False) -> None:
+    if not isinstance(file, str | bytes | os.PathLike):
+        return
+    with contextlib.suppress(OSError, ValueError):  # the current folder is gone, or the name is invalid
+        name = os.path.basename(file := os.fsdecode(file))
+        if how == "opened" and name.endswith(".pyc") and (source := name.partition(".")[0] + ".py") in OUTPUT_FILES:
+            name, file = source, os.path.join(os.path.dirname(os.path.dirname(file)), source)
+        if (how == "opened" and name not in OUTPUT_FILES) or (must_be_new and os.path.lexists(file)):
+            return
+        path = os.path.abspath(file)
+        if not (belongs_to_a_tool(path) or is_inside(path, _inbox)) and (how == "opened" or len(_noted) < _MOST_FILES):
+            _note(how, path)
+
+
+def _note(what: str, text: str) -> None:
+    if (entry := f"{what} {text}\0") not in _noted:
+        _noted.add(entry)
+        with contextlib.suppress(OSError), open(os.path.join(_inbox, f"files-{os.getpid()}"), "ab") as log:
+            log.write(os.fsencode(entry))

@@ -1,0 +1,43 @@
+"""From a target to its diagnosis. Printed graphs and programs differ only in where their cases come from."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+from reprokit.core.classification import Diagnosis
+from reprokit.core.environment import case_env
+from reprokit.core.errors import CannotTest, Unreadable
+from reprokit.core.outcome import INDUCTOR
+from reprokit.core.progress import Progress
+from reprokit.diagnose.overrides import check_device
+from reprokit.diagnose.printed import examine_graphs
+from reprokit.diagnose.program.examination import examine_program
+from reprokit.diagnose.tester import Tester
+from reprokit.pool.client import Client
+from reprokit.read.target import Target
+
+# Seconds spent on running a healthy case again. Whoever minifies it, or bisects its passes, has seen it fail.
+CHECKING_PATIENCE, HUNTING_PATIENCE = 2, 8
+
+
+def diagnose(client: Client, target: Target, progress: Progress, *, every_stage: bool, patience: float) -> Diagnosis:
+    """Test a target. `patience` is the seconds to spend on a failure that may show only sometimes."""
+    options, fork_server = client.options, client.pool.fork_server(case_env())
+    if INDUCTOR in options.selected(options.backend or INDUCTOR):
+        fork_server.start_warming()
+    if options.device and (client.has_gpu or not (every_stage and options.only_fake)):
+        check_device(client, options.device)
+    if target.graphs:
+        try:
+            return examine_graphs(Tester(client, progress, every_stage, patience), target)
+        except Unreadable as error:
+            if target.script is None:
+                raise
+            progress.step(f"{error} It is trusted, so it is run instead.")
+    elif options.graph or options.symbols or options.inputs or options.default_symbol is not None:
+        raise CannotTest(
+            f"--graph, --sym, --default-sym and --input are for printed graphs, and {target.name} is run as a script."
+        )
+    target = target.as_script(Path(tempfile.mkdtemp(dir=client.pool.scratch)))
+    return examine_program(Tester(client, progress, every_stage, patience), target)

@@ -1,0 +1,85 @@
+"""What the tests of a target's graphs and calls have shown so far, and the diagnosis that follows from it."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from reprokit.core.classification import Classification, Diagnosis, merged, precedence
+from reprokit.core.outcome import Kind
+
+_MOST_CASES = 256  # of healthy tables, kept for --dump-graphs and render
+
+
+@dataclass(frozen=True)
+class Tested:
+    position: Any  # sorts as the target ran or printed its graphs
+    where: str
+    table: Classification
+    size: dict[str, int] | None = None  # of the call's graph, where the case is only one function of it
+
+
+@dataclass
+class Findings:
+    tested: list[Tested] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)  # each is a reason not to call the target healthy
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def add(self, position: Any, where: str, table: Classification, size: dict[str, int] | None = None) -> None:
+        outcomes = (
+            replace(o, divergences=tuple(replace(d, where=where) for d in o.divergences)) for o in table.outcomes
+        )
+        table = replace(table, outcomes=tuple(outcomes))
+        if table.case and (table.case.is_snapshot or not (table.findings or len(self.tested) < _MOST_CASES)):
+            table = replace(table, case=None)
+        for outcome in (outcome for outcome in table.outcomes if outcome.sensitive):
+            self.doubt_rounding(where, outcome.stage, "an output")
+        with self._lock:
+            self.tested.append(Tested(position, where, table, size))
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def doubt(self, text: str) -> None:
+        if text not in self.doubts:
+            self.doubts.append(text)
+
+    def doubt_rounding(self, where: str, stage: str, what: str) -> None:
+        self.doubt(
+            f"in {where}, {what} of {stage} is far from eager's, but rounding alone moves it as far, so a fault "
+            "would not be seen. Test it on better conditioned inputs, or give --rtol and --atol."
+        )
+
+    @property
+    def first(self) -> Tested | None:
+        """Return the entry with the verdict. Of those that tie, one with a case can become a repro."""
+
+        def rank(entry: Tested) -> Any:
+            assert entry.table.verdict
+            return precedence(entry.table.verdict), entry.table.case is None, entry.position
+
+        return min((entry for entry in list(self.tested) if entry.table.verdict), key=rank, default=None)
+
+    def blames_compiler(self, up_to: Any = None) -> bool:
+        return any(e.table.blames_compiler and (up_to is None or e.position <= up_to) for e in list(self.tested))
+
+    def shows(self, *kinds: Kind) -> bool:
+        return any(d.kind in kinds for entry in list(self.tested) for d in entry.table.findings)
+
+    def diagnosis(self, calls: int, graphs: int) -> Diagnosis:
+        first, entries = self.first, sorted(self.tested, key=lambda entry: entry.position)
+        tables = [entry.table for entry in sorted(entries, key=lambda entry: entry.table.case is None)]
+        return Diagnosis(
+            first.table if first else merged(tables),
+            first.where if first else None,
+            calls,
+            graphs,
+            [*self.notes, *self.doubts[0 if first else 1 :]],
+            first.size if first else None,
+            [entry.table for entry in entries if entry is not first and entry.table.findings],
+            [table.case for table in ([first.table] if first else tables) if table.case],
+            unanswered=next(iter(self.doubts), None),
+        )

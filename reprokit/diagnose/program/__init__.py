@@ -1,0 +1,1 @@
+"""Run the user's program once, and put every question to what it has recorded."""

@@ -1,0 +1,331 @@
+"""Test whole calls, for what no graph shows: Dynamo's own work, the Python between graphs, and exports."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, field, replace
+
+from reprokit.core.case import Case
+from reprokit.core.classification import Classification
+from reprokit.core.errors import Unsupported
+from reprokit.core.events import CallRef
+from reprokit.core.observation import Observation, Snapshot
+from reprokit.core.outcome import (
+    EAGER,
+    EXPORTING,
+    FAKE,
+    JUDGING,
+    Divergence,
+    Kind,
+    Outcome,
+    is_compiling,
+    same_failure,
+    uses_dynamo,
+)
+from reprokit.core.render import repro as render
+from reprokit.core.replay_jobs import Compared, CompareWithEager, RealResult
+from reprokit.diagnose.ladder import classify, untested
+from reprokit.diagnose.overrides import apply_overrides
+from reprokit.diagnose.program import explain
+from reprokit.diagnose.program.coverage import Ledger
+from reprokit.diagnose.program.recording import RecordedGraph, Recording, WholeCall
+from reprokit.diagnose.tester import Tester
+
+_SHORT_FUNCTION = 10  # ops
+_TAPED_PLACES = 3
+_GROSS = 30  # times what rounding explains: a whole call piles up the rounding of all its graphs
+
+
+@dataclass
+class CallChecks:
+    tester: Tester
+    recording: Recording
+    ledger: Ledger
+    covered: set[CallRef] = field(default_factory=set)  # calls whose real results were compared
+    _faithful: set[str] = field(default_factory=set)  # functions of which a replay has matched the real call
+    _taped: set[str] = field(default_factory=set)
+
+    def check(self, calls: list[WholeCall]) -> None:
+        """Test calls of one function."""
+        usable = []
+        for call in calls:
+            call.tested = True
+            if reason := _why_not_replayable(call):
+                self.ledger.left_out(call.call, reason)
+                self._not_replayed(call, reason)
+            else:
+                usable.append(call)
+        answers = self._compare([call for call in usable if isinstance(call.result, Observation)])
+        for call in usable:
+            if self.tester.findings.blames_compiler(up_to=(call.call, float("inf"))):
+                break
+            try:
+                if call.failure:
+                    self._check_failure(call, call.failure)
+                elif call.ended:
+                    self._check_result(call, answers.get(call))
+            except Unsupported as error:
+                self._not_replayed(call, str(error))
+
+    def _not_replayed(self, call: WholeCall, reason: str) -> None:
+        findings = self.tester.findings
+        has_graph_failure = any(other.failure and other.call == call.call for _, other in self.recording.graph_calls())
+        if call.failure and not (call.is_presumed or has_graph_failure):
+            findings.doubt(f"{call.call} fails ({call.failure.message}), and cannot be replayed to say why: {reason}")
+        elif isinstance(call.template, Case) and call.template.settings.backend in EXPORTING:
+            findings.doubt(f"the call at {call.call.where} cannot be tested: {reason}")
+        elif not call.failure:
+            findings.note(f"the Python around the graphs of the call at {call.call.where} was not tested: {reason}")
+
+    def _case(self, call: WholeCall, with_history: bool = False) -> Case:
+        case = explain.with_history(call, self.recording.whole_calls.values()) if with_history else call.case()
+        backward = self.tester.client.options.backward
+        if backward is None:
+            own = [graph for graph, other in self.recording.graph_calls() if other.call == call.call]
+            unwatched = any(isinstance(g.template, str) and g.found_in == call.call for g in self.recording.graphs)
+            backward = any(graph.reached for graph in own) or (unwatched and self.recording.saw_backward)
+        return case.with_settings(backward=backward and case.settings.grad_mode == "enable_grad")
+
+    def _first_stage(self, case: Case) -> str | None:
+        """Return the earliest stage that is wanted and that sees the call's Python."""
+        backend = case.settings.backend
+        wanted = is_compiling if backend in EXPORTING else uses_dynamo
+        return next(filter(wanted, self.tester.client.options.selected(backend)), None)
+
+    def _add(self, call: WholeCall, table: Classification) -> None:
+        graphs = (graph.case([other]) for graph, other in self.recording.graph_calls() if other.call == call.call)
+        size = max((case.measure() for case in graphs), key=lambda size: size["ops"], default=None)
+        self.tester.findings.add(call.position, str(call.call), table, size)
+
+    def _eager(self, case: Case) -> tuple[Case, Outcome]:
+        """Replay a call. One that makes its own backward pass leaves nothing for another."""
+        eager = self.tester.client.run(case, EAGER)
+        if eager.divergence and eager.divergence.phase == "backward" and case.settings.backward:
+            return self._eager(case.with_settings(backward=False))
+        return case, eager
+
+    # Calls that failed
+
+    def _check_failure(self, call: WholeCall, failure: Divergence) -> None:
+        tester = self.tester
+        verdicts = [entry.table.verdict for entry in list(tester.findings.tested) if entry.position[0] == call.call]
+        if any(verdict and verdict.stage != FAKE and verdict.kind in explain.FAILURES for verdict in verdicts):
+            return None  # one of its graphs shows it
+        tester.progress.step(f"{call.call} fails; looking for the function at fault")
+        case, eager = self._eager(self._case(call))
+        stage = self._first_stage(case)
+        if case.settings.backend in EXPORTING and failure.stage in tester.client.options.selected(failure.stage):
+            stage = failure.stage if not self._fails(case, stage, eager) else stage
+        if eager.divergence:
+            seen = eager.divergence
+        elif stage is None:
+            return self._test_ops_between_graphs(call, case, needed=True)
+        else:
+            seen = replace(failure, stage=stage)
+        history = self._case(call, with_history=not eager.divergence).with_settings(backward=case.settings.backward)
+        table = explain.first_that_shows(
+            tester, explain.variants_of_call(tester, history, seen), seen, bool(eager.divergence)
+        )
+        self.ledger.compared(call.call)
+        if table and table.verdict:
+            self._add(call, table)
+        elif eager.divergence and failure.exception != seen.exception and seen.exception not in failure.detail:
+            raise Unsupported(f"in eager it fails in another way ({seen.message})")
+        elif not call.is_presumed or self._fails(history, seen.stage, eager):
+            self._add(call, explain.bare_finding(tester, case.settings.backend, seen))
+        return None
+
+    def _fails(self, case: Case, stage: str | None, eager: Outcome) -> Divergence | None:
+        if stage is None or stage == EAGER:
+            return eager.divergence
+        return self.tester.client.run(case, stage, eager).divergence
+
+    # Calls that returned
+
+    def _compare(self, calls: list[WholeCall]) -> dict[WholeCall, Compared]:
+        client = self.tester.client
+        answers: dict[WholeCall, Compared] = {}
+        by_settings: dict[str, list[WholeCall]] = {}
+        for call in calls:
+            if self._first_stage(call.case()):
+                by_settings.setdefault(replace(call.case(), calls=()).digest, []).append(call)
+        for alike in by_settings.values():
+            case, options = alike[-1].case(alike[:-1]), client.options
+            run = replace(
+                client.stage_run(case), stage=str(self._first_stage(case)), rtol=options.rtol, atol=options.atol
+            )
+            results = tuple(RealResult(call.result) for call in alike if isinstance(call.result, Observation))
+            with contextlib.suppress(Unsupported):
+                answers.update(zip(alike, client.case_job(case, CompareWithEager(run, results)) or (), strict=False))
+        return answers
+
+    def _check_result(self, call: WholeCall, answer: Compared | None) -> None:
+        real = [d for d in answer.divergences if not d.is_warning and not 0 < d.severity < _GROSS] if answer else []
+        if answer and not answer.doubt:
+            self.ledger.compared(call.call)
+            self.covered.add(call.call)
+            if not real:
+                self._faithful.add(call.function)
+        elif answer and answer.doubt:
+            self.ledger.left_out(call.call, answer.doubt)
+        if call.compiled or real:
+            case, eager = self._eager(self._case(call))
+            if not self._replay_compiled(call, case, eager):
+                if real and not eager.divergence:
+                    self._explain_difference(call, real[0])
+                self._test_ops_between_graphs(call, case, needed=False)
+
+    def _replay_compiled(self, call: WholeCall, case: Case, eager: Outcome) -> bool:
+        """Trace the call again in a worker, and tell whether that has shown an error."""
+        tester, backend = self.tester, case.settings.backend
+        stage = (
+            backend
+            if backend in EXPORTING and backend in tester.client.options.selected(backend)
+            else self._first_stage(case)
+        )
+        if stage is None or not tester.is_new(case):
+            return False
+        outcome = tester.client.run(case, stage, eager)
+        seen = outcome.divergence
+        if eager.divergence and not seen:
+            raise Unsupported(f"it fails when replayed ({eager.message})")
+        if seen and seen.kind == Kind.ERROR and not call.suppresses_errors:
+            raise Unsupported(f"Dynamo cannot trace its snapshot ({seen.message})")
+        table = untested(tester.client, None, backend).with_outcome(eager).with_outcome(outcome)
+        if seen and not seen.is_warning:
+            tester.progress.step(f"{call.call} diverges; looking for the function at fault")
+            variants = explain.variants_of_call(tester, case, seen)
+            table = explain.first_that_shows(tester, variants, seen, bool(eager.divergence)) or table
+        if backend in EXPORTING:
+            self.ledger.compared(call.call)
+        if backend in EXPORTING or (seen and not seen.is_warning):
+            self._add(call, table)
+        return bool(seen and not seen.is_warning)
+
+    def _explain_difference(self, call: WholeCall, seen: Divergence) -> None:
+        """The real result differs from eager's, and tracing this call alone does not show why."""
+        tester, history = self.tester, self._case(call, with_history=True)
+        backend = history.settings.backend
+        if (table := self.explain(call.call, seen)) or (table := self.explain(call.call, replace(seen, stage=backend))):
+            return self._add(call, table)
+        if backend in EXPORTING or (
+            call.function in self._faithful and call.graphs == 1 and not self.recording.graph_break
+        ):
+            # All of its Python was traced, so it has read nothing that a snapshot lacks.
+            stage = backend if backend in EXPORTING else seen.stage
+            return self._add(call, explain.bare_finding(tester, backend, replace(seen, stage=stage)))
+        text = f"{call.call} differs from its replay in eager ({seen.message}), and no compilation in a worker does"
+        if call.function in self._faithful and seen.severity:
+            return tester.findings.doubt(f"{text}. Either a guard is missing, or it reads something that changes.")
+        return tester.findings.note(f"{text}; it may read something outside its arguments")
+
+    def explain(self, ref: CallRef, seen: Divergence) -> Classification | None:
+        """Look for a function of this call that shows the failure, given its earlier calls."""
+        call, tester = self.recording.whole_calls.get(ref), self.tester
+        if (
+            call is None
+            or _why_not_replayable(call)
+            or seen.stage not in tester.client.options.selected(call.case().settings.backend)
+        ):
+            return None
+        history = self._case(call, with_history=True)
+        if seen.phase == "backward":
+            history = history.with_settings(backward=True)
+        cases = list(explain.variants_of_call(tester, history, seen))
+        if render.uses_inductor(history, seen.stage) and len(history.calls) > 1:
+            cases = [variant for case in cases for variant in (case, case.with_settings(graph_caches=True))]
+        table = explain.first_that_shows(tester, cases, seen)
+        return table if table and table.verdict else None
+
+    # In the place of graphs
+
+    def _test_ops_between_graphs(self, call: WholeCall, case: Case, needed: bool) -> None:
+        """Give the stages that need no Dynamo all ops of a call, for the first few places where graphs lack some."""
+        client, backend = self.tester.client, case.settings.backend
+        stages = client.options.selected(backend)
+        if backend not in EXPORTING:
+            stages = tuple(stage for stage in stages if stage in (FAKE, *JUDGING))
+        is_wanted = needed or backend in EXPORTING or call.graph_break
+        is_new = call.call.where not in self._taped and len(self._taped) < _TAPED_PLACES
+        if not (stages and is_wanted and (is_new or needed)) or not (
+            client.has_gpu or client.options.device in (None, "cpu")
+        ):
+            return
+        self._taped.add(call.call.where)
+        with contextlib.suppress(Unsupported):
+            if taped := explain.tape(self.tester, case):
+                taped = apply_overrides(taped, client.options)
+                if (eager := client.run(taped, EAGER)).status == "ok":
+                    table = untested(client, taped, backend).with_outcome(eager)
+                    for stage in (stage for stage in stages if stage not in (EAGER, backend)):
+                        run = taped.with_settings(backward=False) if stage == FAKE else taped
+                        table = table.with_outcome(client.run(run, stage, eager))
+                    self.ledger.compared(call.call)
+                    return self.tester.findings.add(call.position, str(call.call), table)
+        if needed:
+            raise Unsupported("Dynamo fails on it, and its ops cannot be recorded without Dynamo")
+        return None
+
+    def in_place_of_graph(self, ref: CallRef, reason: str) -> None:
+        """Test the call in which a graph was found that cannot be written out."""
+        call, tester = self.recording.whole_calls.get(ref), self.tester
+        if call is None or _why_not_replayable(call):
+            raise Unsupported(reason)
+        case, eager = self._eager(self._case(call))
+        if eager.divergence and not call.failure:
+            raise Unsupported(reason)
+        table = classify(tester.client, case, every_stage=tester.every_stage, eager=eager)
+        if verdict := table.verdict:
+            if table.blames_compiler and verdict.kind == Kind.ERROR and not call.failure and verdict.phase == "forward":
+                raise Unsupported(reason)
+            variants = explain.variants_of_call(tester, case, verdict)
+            smaller = explain.first_that_shows(tester, variants, verdict, bool(eager.divergence))
+            table = smaller if smaller and smaller.verdict else table
+        self.ledger.compared(ref)
+        self._add(call, table)
+
+    def count_as_healthy(self, graph: RecordedGraph, reason: str) -> None:
+        """Enter a graph whose real results agree with eager, though no worker can compile it."""
+        call = self.recording.whole_calls.get(graph.found_in)
+        template = graph.template if isinstance(graph.template, Case) or not call else call.template
+        if isinstance(template, Case):
+            backend, where = template.settings.backend, graph.found_in.where
+            table = untested(self.tester.client, None, backend).with_outcome(Outcome(EAGER, "ok"))
+            self.tester.findings.add(
+                (graph.found_in, 0), str(graph.found_in), table.with_outcome(Outcome(backend, "ok"))
+            )
+            self.tester.findings.note(f"only the real results of the call at {where} were compared: {reason}")
+
+    def in_public_terms(self, ref: CallRef, table: Classification) -> Classification:
+        """A graph spells torch.func in private calls. A short function that fails the same way reads far better."""
+        call, verdict = self.recording.whole_calls.get(ref), table.verdict
+        assert verdict and table.case
+        nodes = table.case.graph.nodes
+        uses_transforms = any("_functorch" in n.target for n in nodes) and not any(
+            n.op == "flex_attention" for n in nodes
+        )
+        if (
+            self.tester.every_stage
+            or not (uses_transforms and table.blames_compiler and call)
+            or _why_not_replayable(call)
+        ):
+            return table
+        eager_fails, carried = bool(table.outcome(EAGER).divergence), table.case.setup
+        for case in explain.functions(self.tester, self._case(call)):
+            if case.program.ops <= _SHORT_FUNCTION and all(s.role != "definition" or s in carried for s in case.setup):
+                found = self.tester.run(
+                    case := apply_overrides(case, self.tester.client.options), verdict.stage, eager_fails
+                )
+                if found and same_failure(found, verdict):
+                    return self.tester.classify(case)
+        return table
+
+
+def _why_not_replayable(call: WholeCall) -> str | None:
+    return (
+        call.template
+        if isinstance(call.template, str)
+        else None
+        if isinstance(call.snapshot, Snapshot)
+        else call.snapshot
+    )

@@ -1,0 +1,209 @@
+"""What it means when a program hangs, dies or fails: which call is at fault, and whether the compiler is."""
+
+from __future__ import annotations
+
+import re
+import time
+from dataclasses import replace
+
+from reprokit.core import events
+from reprokit.core.case import Case
+from reprokit.core.errors import Cancelled, CannotTest
+from reprokit.core.inbox import Phase, Status
+from reprokit.core.outcome import EAGER, Divergence, Kind
+from reprokit.diagnose.program.explain import bare_finding
+from reprokit.diagnose.program.launch import Launch
+from reprokit.diagnose.program.recording import GraphCall, Item, Recording
+from reprokit.diagnose.tester import Tester
+from reprokit.pool.client import FIRST_TIMEOUT, death_as_divergence
+
+START_UP = 120  # seconds that a script may take to its next compiled call, beyond the timeout
+_PATIENCE_BY_DEFAULT = 6  # timeouts, where the user has set none
+
+
+class Endings:
+    def __init__(self, tester: Tester, launch: Launch, recording: Recording) -> None:
+        self.tester, self.launch, self.recording = tester, launch, recording
+        self.missed_call: int | None = None  # in which the program died, unrecorded
+        self._silence: Divergence | None = None
+        self._overdue: set[tuple[int, float]] = set()
+        self._backward_failures: list[tuple[GraphCall, Divergence]] = []
+        self._accounted: list[events.BackwardFailed] = []
+
+    # While it runs
+
+    def look_for_hangs(self) -> bool:
+        """Presume that an overdue call hangs, and tell whether there is a new one for workers to try."""
+        options, now = self.tester.client.options, time.monotonic()
+        timeout, statuses, found = options.timeout or FIRST_TIMEOUT, self.recording.statuses(), False
+        for process, status in statuses.items():
+            if status.phase == Phase.OUTSIDE or now - status.since < timeout or not self.recording.is_alive(process):
+                continue
+            hang = Divergence(EAGER, Kind.TIMEOUT, f"no result after {timeout:g} s")
+            if (process, status.since) not in self._overdue:
+                self._overdue.add((process, status.since))
+                found |= self._blame(process, status, hang, is_presumed=True)
+            elif now - status.since > timeout + FIRST_TIMEOUT and options.timeout:  # its start-up does not count
+                self._blame(process, status, hang, is_presumed=False)
+                self.launch.stop()
+        longest = START_UP + timeout * (1 if options.timeout else _PATIENCE_BY_DEFAULT)
+        last_sign = max([self.recording.last_heard, *(status.since for status in statuses.values())])
+        is_idle = all(status.phase == Phase.OUTSIDE for status in statuses.values())
+        if is_idle and now - last_sign > longest and not self.launch.target.command:
+            self.recording.last_heard = now
+            if options.timeout or not self.launch.changed_file():
+                message = f"it made no compiled call for {longest:g} s; --timeout waits longer"
+                self._silence = Divergence(EAGER, Kind.TIMEOUT, message)
+                self.launch.stop()
+        return found
+
+    def account_for_backward_failures(self) -> None:
+        for event in self.recording.others:
+            if isinstance(event, events.BackwardFailed) and event not in self._accounted:
+                self._accounted.append(event)
+                self._blame_backward(None, event.failure)
+
+    def _blame(self, process: int, status: Status, failure: Divergence, is_presumed: bool) -> bool:
+        if status.phase == Phase.BACKWARD:
+            return self._blame_backward(process, replace(failure, phase="backward"))
+        items: list[Item] = [call for _, call in self.recording.graph_calls() if call.graph == status.graph]
+        items += self.recording.whole_calls.values()
+        running = [item for item in items if item.call.process == process and (item.ended is None or item.is_presumed)]
+        for item in running:
+            item.fail(failure, is_presumed)
+        if not (running or is_presumed):
+            self.missed_call = status.calls - 1
+        return bool(running)
+
+    def _blame_backward(self, process: int | None, failure: Divergence) -> bool:
+        """A backward pass also runs the user's own code, so only workers or an uncompiled run can say whose it is."""
+        if self.tester.client.options.backward is False:
+            return False
+        pairs = [(graph, call) for graph, call in self.recording.graph_calls() if process in (None, call.call.process)]
+        latest = {graph: call for graph, call in pairs if graph.differentiable}
+        calls = [call for _, call in pairs if call.in_backward] or list(latest.values())[-4:]
+        for graph, call in pairs:
+            if call in calls:
+                graph.reached |= graph.reached or graph.differentiable
+                call.fail(failure, is_presumed=True)
+                self._backward_failures.append((call, failure))
+        return bool(calls)
+
+    # Once it has ended
+
+    def account_for_the_end(self) -> None:
+        """Blame the calls that were running when their processes ended."""
+        launch, ending = self.launch, self.launch.ending
+        assert ending
+        if ending.killed_from_outside and not launch.was_stopped:
+            raise CannotTest(f"{launch.target.name} was ended by {ending.cause}. If memory ran out, free some.")
+        if problem := self.recording.event(events.MachineProblem):
+            self.tester.findings.doubt(problem.message)
+        for process, status in self.recording.statuses().items():
+            if status.phase != Phase.OUTSIDE and not launch.was_stopped:
+                # Programs end their own threads and children in the middle of a call.
+                is_sure = (
+                    process == launch.pid and bool(ending.status) and not self.recording.event(events.ScriptFailed)
+                )
+                self._blame(process, status, death_as_divergence(EAGER, ending), is_presumed=not is_sure)
+                if (
+                    not is_sure
+                    and ending.status
+                    and status.phase == Phase.FORWARD
+                    and not self._has_failed_item(process)
+                ):
+                    self.missed_call = status.calls - 1
+
+    def _has_failed_item(self, process: int) -> bool:
+        items: list[Item] = [*(call for _, call in self.recording.graph_calls()), *self.recording.whole_calls.values()]
+        return any(item.failure and item.call.process == process for item in items)
+
+    def _failure(self, launch: Launch, recording: Recording) -> tuple[Divergence, str] | None:
+        if failed := recording.event(events.ScriptFailed):
+            return failed.failure, failed.where
+        if launch.ending and launch.ending.status and not launch.was_stopped:
+            message = f"it ends with {launch.ending.cause}"
+            return Divergence(EAGER, Kind.CRASH, message, exception=launch.ending.cause), launch.target.name
+        return None
+
+    def may_rerun(self, question: str) -> bool:
+        """Announce another run, or note what stays unanswered without one."""
+        name = self.launch.target.name
+        if (changed := self.launch.changed_file()) and not self.tester.client.options.rerun:
+            self.tester.findings.note(
+                f"{name} changed {changed}, so it was not run again to learn {question}; --rerun allows that"
+            )
+            return False
+        self.tester.progress.step(f"running {name} again, to learn {question}")
+        self.tester.findings.note(f"{name} was run again, to learn {question}")
+        return True
+
+    def judge_failure(self) -> str | None:
+        """Decide whose fault it is that the program failed. Return why its later calls were not tested, if so."""
+        findings, failed = self.tester.findings, self._failure(self.launch, self.recording)
+        failure, where = failed or (self._silence, self.launch.target.name)
+        if failure is None:
+            return None
+        early = f"the script ended early at {where} ({failure.message}); later calls were not tested"
+        first = findings.first
+        is_explained = first and first.table.verdict and not first.table.verdict.is_warning
+        if not failed or is_explained or findings.doubts or self._was_outside_the_options():
+            return early
+        fails = f"{where} fails ({failure.message}), though no call that was compared diverges"
+        if not self.may_rerun("whether it also fails without the compiler"):
+            findings.doubt(f"{fails}. It changed files, so it was not run without the compiler; --rerun allows that.")
+        elif not self._fails_uncompiled(failure):
+            self._blame_the_compiler(f"{fails}, and it does not without the compiler. --every-call compares all calls.")
+        return early
+
+    def _was_outside_the_options(self) -> bool:
+        """Tell whether a call failed in a stage that the user has left out."""
+        return (
+            bool(self.tester.findings.tested)
+            and any(call.failure for call in self.recording.whole_calls.values())
+            and (self.tester.client.options.only_fake or bool(self.tester.client.options.judge))
+        )
+
+    def _fails_uncompiled(self, failure: Divergence) -> bool:
+        client, first = self.tester.client, self.launch
+        with Launch(client, first.target, replace(first.plan, all_uncompiled=True), lambda line: None) as launch:
+            recording = Recording(client, launch.inbox)
+            deadline = time.monotonic() + FIRST_TIMEOUT + 10 * first.seconds
+            while not launch.has_ended(0.1) and time.monotonic() < deadline:
+                if client.cancelled():
+                    raise Cancelled
+        recording.take_parcels()
+        again = self._failure(launch, recording)
+        return again is not None and again[0].exception == failure.exception
+
+    def _blame_the_compiler(self, otherwise: str) -> None:
+        graphs = {call: graph for graph, call in self.recording.graph_calls()}
+        for call, failure in self._backward_failures[-1:]:
+            if (graph := graphs.get(call)) and graph.runs_backend and isinstance(graph.template, Case):
+                stage = graph.template.settings.backend
+                table = bare_finding(self.tester, stage, replace(failure, stage=stage))
+                return self.tester.findings.add(call.position, str(call.call), table)
+        return self.tester.findings.doubt(otherwise)
+
+    def why_no_call(self) -> str:
+        name, failed = self.launch.target.name, self._failure(self.launch, self.recording)
+        has_gpu = self.tester.client.has_gpu  # which raises if torch itself is the problem
+        if problems := self.launch.noted("problem"):
+            return problems[0]
+        failure, where = failed or (self._silence, name)
+        if failure is None and self.launch.target.command:
+            return f"{name} made no compiled call. A Python is not seen if it has -I, -E or -S, or loses PYTHONPATH."
+        if failure is None:
+            return f"{name} ended before it called a model. Make it reach a compiled call."
+        text = f"{where} fails before any model is called: {failure.message}."
+        if failure.exception in ("ModuleNotFoundError", "ImportError"):
+            return f"{text} Install what it imports for the Python that runs reprokit."
+        if not has_gpu and any(word in failure.message for word in ("CUDA", "NVIDIA")):
+            return f"{text} It needs a CUDA device and this machine has none: run it on one that has."
+        if re.search(r"\b(LOCAL_)?RANK\b|\bWORLD_SIZE\b", failure.message):
+            return f"{text} If it is a script for torchrun, use: torchrun --nproc-per-node N -m reprokit ..."
+        if failure.exception == "EOFError":
+            return f"{text} It gets no standard input: let it read a file."
+        if failure.exception == "SystemExit":
+            return f"{text} If it needs arguments, put them after --."
+        return f"{text} Make it run {'without reprokit' if self.launch.target.command else 'under plain python'} first."

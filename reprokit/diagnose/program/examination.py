@@ -1,0 +1,254 @@
+"""Watch one run of a program, and test its recordings as they come."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from reprokit.core import events
+from reprokit.core.case import Case
+from reprokit.core.classification import Diagnosis
+from reprokit.core.environment import available_cores, available_memory
+from reprokit.core.errors import FULL_DISK, Cancelled, CannotTest, Unsupported
+from reprokit.core.inbox import MOST_UNTESTED_BYTES, Plan
+from reprokit.core.jobs import DescribeMachine
+from reprokit.core.outcome import EXPORTING, Kind, is_compiling
+from reprokit.diagnose.findings import Findings
+from reprokit.diagnose.program.call_checks import CallChecks
+from reprokit.diagnose.program.coverage import Ledger
+from reprokit.diagnose.program.endings import Endings
+from reprokit.diagnose.program.graph_checks import GraphChecks
+from reprokit.diagnose.program.launch import Launch, plan_for
+from reprokit.diagnose.program.recording import RecordedGraph, Recording, WholeCall
+from reprokit.diagnose.tester import Tester
+from reprokit.pool.client import MAX_JOBS
+from reprokit.read.target import Target
+
+SECONDS_TO_FINISH = 45  # that a script which has changed no file gets, once its verdict is known
+_POLL_SECONDS = 0.1
+_SECONDS_BETWEEN_ROUNDS = 2
+_OVERWRITTEN = "overwritten by a subsequent run"  # as torch refuses an old output of a CUDA graph
+
+
+def examine_program(tester: Tester, target: Target) -> Diagnosis:
+    plan = plan_for(tester.client, target)
+    tester.progress.step(f"running {target.name}")
+    if target.live:
+        # A compiler that crashes would take the caller with it, so workers meet it first.
+        run = _Examination(tester, target, replace(plan, runs_backends=False)).watch()
+        if tester.findings.first or not run.wants_real_backends():
+            return run.conclude()
+    run = _Examination(tester, target, plan).watch()
+    if not tester.findings.blames_compiler() and (missed := run.calls_that_were_missed()):
+        numbers, question = missed
+        if run.endings.may_rerun(question):
+            tester.findings = Findings(notes=tester.findings.notes)
+            run = _Examination(
+                replace(tester, _digests=set()), target, replace(plan, focus=numbers), quiet=True
+            ).watch()
+    return run.conclude()
+
+
+class _Examination:
+    def __init__(self, tester: Tester, target: Target, plan: Plan, quiet: bool = False) -> None:
+        self.tester, self.client, self.target = tester, tester.client, target
+        self.launch = Launch(self.client, target, plan, (lambda line: None) if quiet else tester.progress.target_output)
+        self.recording, self.ledger = Recording(self.client, self.launch.inbox), Ledger()
+        self.endings = Endings(tester, self.launch, self.recording)
+        self.whole_calls = CallChecks(tester, self.recording, self.ledger)
+        self.graphs: dict[RecordedGraph, GraphChecks] = {}
+        self._verdict_since: float | None = None
+        self._gpu_is_free: bool | None = None
+
+    def watch(self) -> _Examination:
+        with self.launch as launch:
+            last_round = 0.0
+            while not launch.has_ended(_POLL_SECONDS):
+                if self.client.cancelled():
+                    raise Cancelled
+                if self.recording.untested_bytes < MOST_UNTESTED_BYTES:
+                    self._take_news()
+                is_due = time.monotonic() - last_round > _SECONDS_BETWEEN_ROUNDS
+                if (self.endings.look_for_hangs() or (is_due and self._has_room())) and self._test(final=False):
+                    last_round = time.monotonic()
+                self._stop_if_pointless()
+        self._take_news()
+        self.endings.account_for_the_end()
+        self._test(final=True)
+        self._test_what_graphs_lack()
+        return self
+
+    def _take_news(self) -> None:
+        self.recording.take_parcels()
+        if gave_up := self.recording.event(events.GaveUp):
+            raise CannotTest(gave_up.message)
+        self.endings.account_for_backward_failures()
+
+    def _has_room(self) -> bool:
+        """Tell whether workers can run beside the program without taking memory that it may need."""
+        if self.client.options.every_call:
+            return True
+        cases = [
+            graph.case(graph.calls[:1]) for graph in self.recording.graphs if graph.calls and graph not in self.graphs
+        ]
+        if 16 * max((case.measure()["input_bytes"] for case in cases), default=0) > available_memory():
+            return False
+        if self._gpu_is_free is None and any(case.uses_cuda for case in cases):
+            self._gpu_is_free = self.client.job(DescribeMachine(True), gpu=True).free_gpu_share >= 0.75
+        return self._gpu_is_free is not False
+
+    def _stop_if_pointless(self) -> None:
+        launch, findings = self.launch, self.tester.findings
+        if self.recording.event(events.Stopped) or findings.shows(Kind.TIMEOUT):
+            return launch.stop()
+        if findings.blames_compiler() and self._verdict_since is None:
+            self._verdict_since = time.monotonic()
+            assert findings.first
+            self.tester.progress.step(f"found {findings.first.table.verdict}; {self.target.name} is still running")
+        if self._verdict_since and time.monotonic() - self._verdict_since > SECONDS_TO_FINISH:
+            self._verdict_since = float("inf")
+            if not (self.target.command or launch.changed_file()):
+                findings.note("the script had changed no file, and was stopped once its verdict was known")
+                launch.stop()
+        return None
+
+    # Testing
+
+    def _test(self, final: bool) -> bool:
+        """Test what is ready, graphs first since they explain whole calls. Tell whether there was anything."""
+        for graph in self.recording.graphs:
+            if isinstance(graph.template, Case) and graph.calls and graph not in self.graphs:
+                self.graphs[graph] = GraphChecks(self.tester, graph, self.ledger, self.whole_calls)
+        graphs = [checks for checks in self.graphs.values() if checks.has_work(final)]
+        self._side_by_side([partial(self._check_graph, checks, final) for checks in graphs])
+        functions: dict[str, list[WholeCall]] = {}
+        waiting = {call.call for _, call in self.recording.graph_calls() if not call.tested}
+        for call in self.recording.whole_calls.values():
+            if not call.tested and (final or (call.ended and call.call not in waiting)):
+                functions.setdefault(call.function, []).append(call)
+        self._side_by_side([partial(self.whole_calls.check, calls) for calls in functions.values()])
+        if (graphs or functions) and not final:
+            cases = [entry.table.case for entry in self.tester.findings.tested]
+            cases += [graph.case(checks.calls_in_use()) for graph, checks in self.graphs.items()]
+            self.recording.forget_tested({key for case in cases if case for key in case.data_keys()})
+        return bool(graphs or functions)
+
+    def _check_graph(self, checks: GraphChecks, final: bool) -> None:
+        graph, tester = checks.graph, self.tester
+        if not tester.every_stage and tester.findings.blames_compiler(up_to=graph.calls[0].position):
+            for call in graph.calls:
+                call.tested = True
+            return
+        if not checks.is_compared:
+            tester.progress.step(f"checking graph {list(self.graphs).index(graph) + 1} of {len(self.graphs)}")
+        checks.check(final)
+
+    def _side_by_side(self, tasks: list[Callable[[], None]]) -> None:
+        # Each task runs several stages at once itself.
+        width = max(1, min(self.client.options.jobs or available_cores(), MAX_JOBS) // 4)
+        if width == 1 or len(tasks) < 2:
+            for task in tasks:
+                task()
+            return
+        with ThreadPoolExecutor(width) as threads:
+            try:
+                list(threads.map(lambda task: task(), tasks))
+            finally:
+                threads.shutdown(wait=False, cancel_futures=True)
+
+    def _test_what_graphs_lack(self) -> None:
+        findings, recording = self.tester.findings, self.recording
+        was_refused = any(_OVERWRITTEN in line for line in self.launch.last_lines)
+        for graph in recording.graphs:
+            checks = self.graphs.get(graph)
+            if checks and not findings.blames_compiler():
+                checks.check_reuse(was_refused)
+            reason = graph.template if isinstance(graph.template, str) else checks and checks.unsupported
+            if not reason and graph.was_called and not (checks and checks.is_compared):
+                reason = recording.not_recorded.get(graph.found_in, "none of its calls could be recorded")
+            if reason and graph.found_in not in recording.refused and not findings.blames_compiler():
+                self._test_through_its_call(graph, reason, bool(checks and checks.is_compared))
+        for call, reason in recording.refused.items():
+            findings.doubt(f"the call at {call.where} cannot be tested: {reason}")
+        self.tester.look_for_rare_failures()
+
+    def _test_through_its_call(self, graph: RecordedGraph, reason: str, is_compared: bool) -> None:
+        try:
+            self.whole_calls.in_place_of_graph(graph.found_in, reason)
+        except Unsupported:
+            if is_compared or (graph.runs_backend and graph.found_in in self.whole_calls.covered):
+                self.whole_calls.count_as_healthy(graph, reason)
+            else:
+                self.tester.findings.doubt(f"the call at {graph.found_in.where} cannot be tested: {reason}")
+
+    # Concluding
+
+    def _backends(self) -> set[str]:
+        items: list[RecordedGraph | WholeCall] = [*self.recording.graphs, *self.recording.whole_calls.values()]
+        return {item.template.settings.backend for item in items if isinstance(item.template, Case)}
+
+    def wants_real_backends(self) -> bool:
+        options = self.client.options
+        return not options.device and any(backend in options.selected(backend) for backend in self._backends())
+
+    def calls_that_were_missed(self) -> tuple[frozenset[int], str] | None:
+        """Return the unrecorded calls that may be at fault, and the question that they would answer."""
+        if self.endings.missed_call is not None:
+            number = self.endings.missed_call
+            return frozenset({number}), f"what happens in call {number + 1}, which was not in the sample"
+        poisoned = min((checks.poisoned for checks in self.graphs.values() if checks.poisoned), default=None)
+        if poisoned is None or (before := frozenset(range(max(poisoned.number - 4, 0), poisoned.number))) <= {
+            call.call.number for _, call in self.recording.graph_calls()
+        }:
+            return None
+        return before, f"whether the calls before {poisoned} made the NaN or infinity in its inputs"
+
+    def conclude(self) -> Diagnosis:
+        findings, recording, options = self.tester.findings, self.recording, self.client.options
+        statuses = recording.statuses().values()
+        if not (calls := sum(status.calls for status in statuses)):
+            raise CannotTest(self.endings.why_no_call())
+        if any(status.disk_full for status in statuses) and not findings.first:
+            raise CannotTest(FULL_DISK)
+        for problem in self.launch.noted("problem"):
+            findings.doubt(problem)
+        incomplete = self.endings.judge_failure()
+        compiles = any(is_compiling(stage) for backend in self._backends() for stage in options.selected(backend))
+        if not findings.first and findings.doubts and not findings.tested:
+            raise CannotTest(findings.doubts[0])
+        has_graphs = recording.graphs or self._backends() & set(EXPORTING)
+        if not findings.tested or (compiles and not findings.first and not has_graphs):
+            reason = f" ({recording.graph_break[1]})" if recording.graph_break else ""
+            raise CannotTest(
+                f"Dynamo captured no graph{reason}, so nothing was compiled and nothing can be compared. "
+                "TORCH_LOGS=graph_breaks tells more."
+            )
+        findings.notes[:0] = [event.text for event in recording.others if isinstance(event, events.Note)]
+        if not findings.first:
+            self._note_limits(calls, incomplete)
+        for call, reason in recording.not_recorded.items():
+            self.ledger.left_out(call, reason)
+        return replace(
+            findings.diagnosis(calls, sum(graph.was_called or bool(graph.calls) for graph in recording.graphs) or 1),
+            incomplete=incomplete,
+            opened={Path(path) for sort in ("opened", "changed") for path in self.launch.noted(sort)},
+            coverage=self.ledger.coverage(calls),
+        )
+
+    def _note_limits(self, calls: int, incomplete: str | None) -> None:
+        findings, recording = self.tester.findings, self.recording
+        if recording.event(events.Stopped):
+            findings.note(f"calls after the first {calls} were not tested")
+        if incomplete:
+            findings.note(incomplete)
+        if recording.graph_break:
+            findings.note(
+                f"the call at {recording.graph_break[0].where} has a graph break ({recording.graph_break[1]}); "
+                "what Dynamo leaves out of its graphs runs uncompiled"
+            )
+        if self.client.options.backward is None and not recording.saw_backward:
+            findings.note("the target runs no backward pass, so gradients were not tested; --backward adds one")

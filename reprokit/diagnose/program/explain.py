@@ -1,0 +1,123 @@
+"""Find a case that shows alone what a call showed in the program."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from reprokit.core.case import KEEPS_THE_GRAPH, Case
+from reprokit.core.classification import Classification
+from reprokit.core.graph import Graph
+from reprokit.core.outcome import EAGER, ON_PURPOSE, Across, Divergence, Kind, Outcome, same_failure
+from reprokit.core.render import repro as render
+from reprokit.core.replay_jobs import SourceOfCall, TapeCall
+from reprokit.core.tensors import Recorded
+from reprokit.diagnose.ladder import untested
+from reprokit.diagnose.overrides import apply_overrides
+from reprokit.diagnose.program.recording import GraphCall, RecordedGraph, WholeCall
+from reprokit.diagnose.tester import Tester
+
+_MOST_REPEATS = 2048
+FAILURES = (Kind.ERROR, Kind.CRASH, Kind.TIMEOUT)
+
+
+def first_that_shows(
+    tester: Tester, cases: Iterable[Case], seen: Divergence, eager_fails: bool = False
+) -> Classification | None:
+    """Classify the first case with this failure, or else the first whose results differ in some other way."""
+    fallback: Case | None = None
+    on_purpose: list[Case] = []
+    found, tried = None, set()
+    for case in (apply_overrides(case, tester.client.options) for case in cases):
+        if case.digest in tried:
+            continue
+        tried.add(case.digest)
+        found = tester.run(case, seen.stage, eager_fails)
+        if found is None or found.is_warning != seen.is_warning:
+            continue
+        if found.gist == ON_PURPOSE:
+            # A helper that only passes the answer on, as a bool, shows nothing.
+            if found.kind != Kind.VALUES or (found.probe and found.probe.tolerance):
+                on_purpose.append(case)
+        elif case.settings.second_backward and found.gist != seen.gist:
+            continue  # that pass is a guess, and most backends refuse one in their own way
+        elif same_failure(found, seen, Across.COMPILERS):
+            return tester.classify(case)
+        elif not found.exception:  # inside a model, a wrong shape or a lost mutation may have surfaced as wrong values
+            fallback = fallback or case
+    # The whole call came last, and it alone tells whether asking is_compiling() is the cause.
+    if on_purpose and found and found.gist == ON_PURPOSE:
+        fallback = fallback or on_purpose[0]
+    return tester.classify(fallback) if fallback else None
+
+
+def bare_finding(tester: Tester, backend: str, *seen: Divergence) -> Classification:
+    """Make the table of a failure that only the program itself has shown."""
+    table = untested(tester.client, None, backend).with_outcome(Outcome(EAGER, "ok"))
+    return table.with_outcome(Outcome.diverged(*(replace(divergence, line=None) for divergence in seen)))
+
+
+def variants_of_graph(graph: RecordedGraph, call: GraphCall, seen: Divergence) -> Iterator[Case]:
+    """Yield a graph's call alone, and then with more and more of what surrounded it."""
+    alone, at = graph.case([call]), graph.calls.index(call)
+    history = graph.case([other for other in graph.calls[: at + 1] if other.exact or other is call][-8:])
+    if seen.phase == "backward":
+        alone, history = alone.with_settings(backward=True), history.with_settings(backward=True)
+    yield alone
+    yield history
+    if seen.phase == "backward" and seen.kind in FAILURES:  # as for a gradient penalty
+        yield from (alone.with_settings(second_backward=how) for how in KEEPS_THE_GRAPH)
+    data = [cotangent.data for cotangent in call.cotangents.values() if isinstance(cotangent.data, Recorded)]
+    if seen.kind == Kind.GRADIENTS and (scale := float(f"{max((max(d.high, -d.low) for d in data), default=0):.1g}")):
+        yield from (alone.with_settings(cotangent_scale=signed) for signed in (scale, -scale))
+    if render.uses_inductor(alone, seen.stage):
+        yield history.with_settings(graph_caches=True)
+    if len(history.calls) <= call.index < _MOST_REPEATS:  # a backend may count its calls
+        yield replace(alone, calls=alone.calls * (call.index + 1))
+
+
+def variants_of_call(tester: Tester, whole: Case, seen: Divergence) -> Iterator[Case]:
+    """Yield the ops of a snapshot's last call as a graph, and then the functions that it enters, smallest first."""
+    if seen.kind in FAILURES and (taped := tape(tester, whole)):
+        yield taped
+        if seen.phase == "backward":
+            yield from (taped.with_settings(backward=True, second_backward=how) for how in KEEPS_THE_GRAPH)
+    yield from functions(tester, whole)
+
+
+def tape(tester: Tester, whole: Case) -> Case | None:
+    last = replace(whole, calls=whole.calls[-1:])
+
+    def events_of(stop_at: int) -> list[Any]:
+        job = TapeCall(tester.client.stage_run(last.with_settings(backward=False)), last, stop_at)
+        events: list[Any] = []
+        tester.client.case_job(last, job, events.append)
+        return events
+
+    events = events_of(0)
+    if events and type(events[-1]) is int:  # this op never returned
+        events = events_of(events[-1])
+    return next((event for event in events if isinstance(event, Case) and isinstance(event.program, Graph)), None)
+
+
+def functions(tester: Tester, whole: Case) -> list[Case]:
+    """Return the source of the last call's functions, each with its earlier calls too. The whole call comes last."""
+    events: list[Any] = []
+    job = SourceOfCall(tester.client.stage_run(whole.with_settings(backward=False)), whole)
+    tester.client.case_job(whole, job, events.append)
+    written: list[tuple[int, bool, Case]] = [event for event in events if isinstance(event, tuple)]
+    last = len(whole.calls) - 1
+    cases = []
+    for index, is_whole, case in written:
+        if index == last:
+            earlier = {
+                at: other.calls[0] for at, _, other in reversed(written) if at < last and other.program == case.program
+            }
+            size = sum(len(statement.text) for statement in case.setup) + case.size[0]
+            cases.append(((is_whole, size), case.with_calls([*(earlier[at] for at in sorted(earlier)), *case.calls])))
+    return [case for _, case in sorted(cases, key=lambda entry: entry[0])]
+
+
+def with_history(call: WholeCall, calls: Iterable[WholeCall]) -> Case:
+    return call.case([other for other in calls if other.function == call.function and other.call < call.call][-64:])

@@ -1,0 +1,272 @@
+"""What a program has reported so far, put together from the events in its inbox."""
+
+from __future__ import annotations
+
+import fcntl
+import pickle
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from reprokit.core import events
+from reprokit.core.case import Call, Case
+from reprokit.core.events import CallRef
+from reprokit.core.graph import Ref, leaves
+from reprokit.core.inbox import EVENT, STATUS, Status
+from reprokit.core.observation import Observation, Snapshot
+from reprokit.core.outcome import Divergence
+from reprokit.core.replay_jobs import RealResult
+from reprokit.core.tensors import Recorded, Tensor
+from reprokit.pool.client import Client
+
+_FIRST_KEPT, _LAST_KEPT = 3, 2  # calls that stay at hand once they are tested, for failures that need a history
+_SECONDS_TO_BACKWARD = 15
+
+
+@dataclass(eq=False)
+class Item:
+    """A recorded call, of a graph or of a whole function."""
+
+    call: CallRef
+    order: int  # 0 for the whole call
+    result: Observation | Divergence | None = None
+    ended: float | None = None  # when the supervisor heard of it
+    is_presumed: bool = False  # its failure is a guess, which only a worker can make a finding
+    tested: bool = False
+
+    @property
+    def position(self) -> tuple[CallRef, int]:
+        return self.call, self.order
+
+    @property
+    def failure(self) -> Divergence | None:
+        return self.result if isinstance(self.result, Divergence) else None
+
+    def fail(self, failure: Divergence, is_presumed: bool) -> None:
+        self.result, self.is_presumed, self.tested, self.ended = failure, is_presumed, False, time.monotonic()
+
+
+@dataclass(eq=False, kw_only=True)
+class GraphCall(Item):
+    graph: int
+    index: int
+    values: Call
+    exact: bool
+    turned_non_finite: bool = False
+    awaits_backward: bool = False
+    in_backward: bool = False
+    cotangents: dict[int, Tensor] = field(default_factory=dict)
+
+    @property
+    def is_settled(self) -> bool:
+        if self.ended is None or self.failure:
+            return self.ended is not None
+        waits = self.awaits_backward and time.monotonic() - self.ended < _SECONDS_TO_BACKWARD
+        return not (self.in_backward or waits)
+
+    @property
+    def real(self) -> RealResult | None:
+        if not (isinstance(self.result, Observation) and self.exact):
+            return None
+        return RealResult(self.result, self.cotangents if self.result.gradients else {})
+
+
+@dataclass(eq=False, kw_only=True)
+class WholeCall(Item):
+    function: str
+    template: Case | str
+    snapshot: Snapshot | str
+    compiled: bool = False
+    suppresses_errors: bool = False
+    graphs: int = 0
+    graph_break: str | None = None
+
+    def case(self, earlier: list[WholeCall] | None = None) -> Case:
+        assert isinstance(self.template, Case)
+        snapshots = [call.snapshot for call in [*(earlier or ()), self] if isinstance(call.snapshot, Snapshot)]
+        return replace(self.template, calls=tuple((snapshot, None, None, snapshot.tensors) for snapshot in snapshots))
+
+
+@dataclass(eq=False)
+class RecordedGraph:
+    """All compilations of one graph under the same settings, in whatever process."""
+
+    template: Case | str
+    found_in: CallRef
+    runs_backend: bool
+    calls: list[GraphCall] = field(default_factory=list)
+    mutated: set[str] = field(default_factory=set)
+    differentiable: set[int] = field(default_factory=set)
+    reached: set[int] = field(default_factory=set)  # outputs that a backward pass has come through
+    reuses_outputs: bool = False
+    was_called: bool = False
+
+    def case(self, calls: list[GraphCall]) -> Case:
+        assert isinstance(self.template, Case)
+        graph = self.template.graph
+        unreached = {graph.outputs[index] for index in self.differentiable - self.reached if self.reached}
+        case = self.template.with_calls([call.values for call in calls]).with_settings(
+            backward=bool(self.reached),
+            no_gradient=tuple(sorted(out.name for out in unreached if isinstance(out, Ref))),
+        )
+        # Autograd forbids changing a leaf in place. Any other input becomes one, so that its gradient can be read.
+        return case.map_tensors(lambda name, tensor: replace(tensor, leaf=tensor.leaf or name not in self.mutated))
+
+
+class Recording:
+    def __init__(self, client: Client, inbox: Path) -> None:
+        self.client, self.inbox = client, inbox
+        self.graphs: list[RecordedGraph] = []
+        self.whole_calls: dict[CallRef, WholeCall] = {}
+        self.refused: dict[CallRef, str] = {}
+        self.not_recorded: dict[CallRef, str] = {}
+        self.graph_break: tuple[CallRef, str] | None = None
+        self.others: list[Any] = []  # events about the program as a whole
+        self.untested_bytes = 0
+        self.compilations = 0
+        self.last_heard = time.monotonic()
+        self._graphs: dict[int, RecordedGraph] = {}
+        self._graph_calls: dict[tuple[int, int], GraphCall] = {}
+
+    def take_parcels(self) -> None:
+        self.client.store.folder.mkdir(parents=True, exist_ok=True)
+        for parcel in sorted(self.inbox.glob("parcel-*")):
+            event = pickle.loads((parcel / EVENT).read_bytes())
+            for file in (file for file in parcel.iterdir() if file.name != EVENT):
+                if not (kept := self.client.store.path(file.name)).exists():
+                    self.untested_bytes += file.stat().st_size
+                    shutil.move(file, kept)
+            shutil.rmtree(parcel)
+            self.last_heard = time.monotonic()
+            self._take(event)
+
+    def statuses(self) -> dict[int, Status]:
+        files = {int(file.name.partition("-")[2]): file.read_bytes() for file in self.inbox.glob("status-*")}
+        return {pid: Status(*STATUS.unpack(data)) for pid, data in files.items() if len(data) == STATUS.size}
+
+    def is_alive(self, process: int) -> bool:
+        with (self.inbox / f"status-{process}").open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    def event(self, kind: type[Any]) -> Any:
+        return next((event for event in self.others if isinstance(event, kind)), None)
+
+    @property
+    def saw_backward(self) -> bool:
+        return self.event(events.BackwardSeen) is not None
+
+    def graph_calls(self) -> Iterator[tuple[RecordedGraph, GraphCall]]:
+        return ((graph, call) for graph in self.graphs for call in graph.calls)
+
+    def graph_with_id(self, number: int) -> RecordedGraph | None:
+        return self._graphs.get(number)
+
+    def forget_tested(self, still_needed: set[str]) -> None:
+        """Drop all but the first and last calls of each graph and function, and the data that only they had."""
+        for graph in self.graphs:
+            graph.calls = _thinned(graph.calls)
+        self._graph_calls = {(call.graph, call.index): call for _, call in self.graph_calls()}
+        functions: dict[str, list[WholeCall]] = {}
+        for whole in self.whole_calls.values():
+            functions.setdefault(whole.function, []).append(whole)
+        self.whole_calls = {whole.call: whole for calls in functions.values() for whole in _thinned(calls)}
+        items: list[Item] = [*self._graph_calls.values(), *self.whole_calls.values()]
+        self.client.store.keep_only(still_needed.union(*map(_data_keys, items)))
+        self.untested_bytes = 0
+
+    def _cleaned(self, template: Case | str) -> Case | str:
+        """Leave out the statements that only restate what a new process starts with."""
+        if isinstance(template, str):
+            return template
+        return replace(template, setup=tuple(s for s in template.setup if s not in self.client.default_state))
+
+    def _take(self, event: Any) -> None:
+        match event:
+            case events.CallStarted(call, function, template, snapshot):
+                function, template = f"{function} {call.process}", self._cleaned(template)
+                self.whole_calls[call] = WholeCall(call, 0, function=function, template=template, snapshot=snapshot)
+            case events.CallEnded(call, result, compiled, graphs, graph_break):
+                self.graph_break = self.graph_break or (graph_break and (call, graph_break)) or None
+                if whole := self.whole_calls.get(call):
+                    whole.result, whole.ended, whole.is_presumed, whole.tested = result, time.monotonic(), False, False
+                    whole.compiled, whole.graphs, whole.graph_break = compiled, graphs, graph_break
+                    whole.suppresses_errors = event.suppresses_errors
+            case events.CallRefused(call, reason):
+                if reason not in self.refused.values():
+                    self.refused[call] = reason
+            case events.NotRecorded(call, reason):
+                self.not_recorded[call] = reason
+            case events.GraphFound(number, call, template, runs_backend):
+                self._found(number, RecordedGraph(self._cleaned(template), call, runs_backend))
+            case events.GraphCalled(number, index, call, order, values, exact) if number in self._graphs:
+                self._abandon(number, index)
+                made = GraphCall(call, order, graph=number, index=index, values=values, exact=exact)
+                self._graph_calls[number, index] = made
+                self._graphs[number].calls.append(made)
+            case events.GraphAbandoned(number, index):
+                self._abandon(number, index)
+            case events.GraphReturned(number) | events.BackwardStarted(number) | events.BackwardEnded(number):
+                if number in self._graphs:
+                    self._update(self._graphs[number], self._graph_calls.get((number, event.index)), event)
+            case events.OutputReused(number):
+                self._graphs[number].reuses_outputs = True
+            case events.GpusChosen(visible):
+                self.client.chosen_gpus = visible
+            case _ if event not in self.others:
+                self.others.append(event)
+
+    def _found(self, number: int, graph: RecordedGraph) -> None:
+        self.compilations += 1
+        digest = isinstance(graph.template, Case) and graph.template.digest
+        same = (known for known in self.graphs if isinstance(known.template, Case) and known.template.digest == digest)
+        self._graphs[number] = next(same, graph)
+        if self._graphs[number] is graph:
+            self.graphs.append(graph)
+
+    def _abandon(self, number: int, index: int) -> None:
+        if call := self._graph_calls.pop((number, index), None):
+            self._graphs[number].calls.remove(call)
+
+    def _update(self, graph: RecordedGraph, call: GraphCall | None, event: Any) -> None:
+        if isinstance(event, events.GraphReturned):
+            graph.was_called = True
+            graph.mutated |= event.mutated
+            graph.differentiable |= event.differentiable
+            if call:
+                call.result, call.ended, call.is_presumed, call.tested = event.result, time.monotonic(), False, False
+                call.awaits_backward, call.turned_non_finite = bool(event.differentiable), event.turned_non_finite
+        elif isinstance(event, events.BackwardEnded):
+            graph.reached |= event.cotangents.keys()
+            if call:
+                call.awaits_backward = call.in_backward = False
+                call.cotangents = event.cotangents
+                if isinstance(call.result, Observation) and event.gradients:
+                    call.result.gradients, call.tested = event.gradients, False
+        elif call:
+            call.in_backward = True
+
+
+def _thinned(calls: list[Any]) -> list[Any]:
+    middle = calls[_FIRST_KEPT:-_LAST_KEPT]
+    dropped = {id(call) for call in middle if call.tested and not call.failure}
+    return [call for call in calls if id(call) not in dropped]
+
+
+def _data_keys(item: Item) -> set[str]:
+    held: list[Any] = [*item.result.tensors_by_kind().values()] if isinstance(item.result, Observation) else []
+    keys = set()
+    if isinstance(item, GraphCall):
+        held += [item.values, item.cotangents]
+    elif isinstance(item, WholeCall) and isinstance(item.snapshot, Snapshot):
+        held.append(item.snapshot.tensors)
+        keys.add(item.snapshot.key)
+    return keys | {
+        leaf.data.key for leaf in leaves(held) if isinstance(leaf, Tensor) and isinstance(leaf.data, Recorded)
+    }

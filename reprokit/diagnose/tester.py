@@ -1,0 +1,62 @@
+"""The tests that every case gets, wherever it comes from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from reprokit.core.case import Case
+from reprokit.core.classification import Classification
+from reprokit.core.errors import Unsupported
+from reprokit.core.outcome import EAGER, Divergence, Outcome
+from reprokit.core.progress import Progress
+from reprokit.diagnose.findings import Findings
+from reprokit.diagnose.ladder import classify, retry_if_healthy
+from reprokit.diagnose.repeats import REPEAT_NOTE, classify_with_repeats
+from reprokit.pool.client import Client
+
+
+@dataclass
+class Tester:
+    client: Client
+    progress: Progress
+    every_stage: bool  # else a reduction may follow, and only the first error is wanted
+    patience: float
+    findings: Findings = field(default_factory=Findings)
+    _digests: set[str] = field(default_factory=set)
+
+    def is_new(self, case: Case) -> bool:
+        """Tell whether this is the first time that the case comes up. Ranks and recompilations repeat graphs."""
+        known = case.digest in self._digests
+        self._digests.add(case.digest)
+        return not known
+
+    def down_the_ladder(self, case: Case, eager: Outcome) -> Classification:
+        """Classify a case, with calls added that show what a compiler has baked in."""
+        if not (self.every_stage or self.client.spreads):
+            self.client.spreads = True
+            self.client.warm_up_workers(case)
+        table = classify_with_repeats(self.client, case, eager, self.every_stage)
+        if table.verdict and table.verdict.call >= len(case.calls):
+            self.findings.note(REPEAT_NOTE)
+        return table
+
+    def classify(self, case: Case) -> Classification:
+        return classify(self.client, case, every_stage=self.every_stage)
+
+    def run(self, case: Case, stage: str, eager_fails: bool = False) -> Divergence | None:
+        """Return how one stage diverges, provided that eager does as it is expected to."""
+        try:
+            eager = self.client.run(case, EAGER)
+            if bool(eager.divergence) != eager_fails:
+                return None
+            return eager.divergence if stage == EAGER else self.client.run(case, stage, eager).divergence
+        except Unsupported:
+            return None
+
+    def look_for_rare_failures(self) -> None:
+        """If nothing was found, share the patience among the cases."""
+        entries = [entry for entry in self.findings.tested if entry.table.case]
+        for entry in entries:
+            if not self.findings.first:
+                table = retry_if_healthy(self.client, entry.table, self.patience / len(entries))
+                self.findings.tested[self.findings.tested.index(entry)] = replace(entry, table=table)

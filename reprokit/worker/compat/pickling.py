@@ -1,0 +1,48 @@
+"""Torch's objects that do not pickle, or that would bring the compiler's state along."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from typing import Any
+
+import torch
+
+from reprokit.worker.compat.operators import operator_path
+
+
+def reduce_torch_object(value: Any) -> Any:
+    """Return what pickle is to make of this value, or None if nothing special is needed."""
+    kind = type(value)
+    if kind is types.FunctionType and vars(value).get("_torchdynamo_wrapper_id") == id(value):
+        inner = vars(value)["_torchdynamo_orig_callable"]
+        return (_disabled if vars(value).get("_torchdynamo_disable") else _same), (inner,)
+    if issubclass(kind, torch._dynamo.eval_frame.OptimizedModule):
+        is_disabled = isinstance(value.dynamo_ctx, torch._dynamo.eval_frame.DisableContext)
+        return (_disabled if is_disabled else _same), (value._orig_mod,)
+    if kind is torch._library.custom_ops.CustomOpDef:
+        return _custom_op, (value._qualname,)
+    if kind.__module__.startswith("torch.") and not issubclass(kind, type) and (path := operator_path(value)):
+        return _operator, (path,)
+    if kind is torch._ops._OpNamespace or value is torch.ops:
+        return _operator, (value.__name__,)
+    if kind.__name__ == "JITFunction" and kind.__module__.startswith("triton."):
+        return sys.modules["triton"].jit, (value.fn,)
+    return None
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _disabled(value: Any) -> Any:
+    return torch.compiler.disable(value)
+
+
+def _custom_op(name: str) -> Any:
+    return torch._library.custom_ops.OPDEFS[name]
+
+
+def _operator(path: str) -> Any:
+    return functools.reduce(getattr, path.split(".")[1:], torch)

@@ -1,0 +1,105 @@
+"""Compare what a call really returned in the user's program with eager on the state before that call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from reprokit.core.errors import Unsupported
+from reprokit.core.jobs import Running
+from reprokit.core.observation import Observation, same_state
+from reprokit.core.replay_jobs import OTHER_RANDOM_NUMBERS, Compared, CompareWithEager, RealResult
+from reprokit.core.store import Store
+from reprokit.worker import channel, compat, exceptions
+from reprokit.worker.numerics.compare import Comparison
+from reprokit.worker.numerics.repeatability import keep_what_repeats
+from reprokit.worker.numerics.reruns import measure_noise
+from reprokit.worker.numerics.rounding import Tolerance, count_non_finite
+from reprokit.worker.observe import restore_rng
+from reprokit.worker.program import Program, RunFailed
+from reprokit.worker.snapshot import thaw
+from reprokit.worker.stages import retire_if_tainted
+
+
+class _AsItWasCalled(Program):
+    """Runs each call with the generators and the cotangents that it really had."""
+
+    results: tuple[RealResult, ...]
+
+    def make_args(self, make: Callable[..., Any], call: int = 0) -> Any:
+        args = make(call) if self.runnable.varies else make()
+        restore_rng(self.results[self._call].seen.rng_before)
+        return args
+
+    def run(self, fn: Callable[..., Any], call: int) -> None:
+        self._call = call
+        returned: list[Any] = []
+
+        def keeping(*args: Any) -> Any:
+            returned.append(fn(*args))
+            return returned[0]
+
+        super().run(keeping, call)
+        pairs = [(returned[0][at], cotangent) for at, cotangent in self.results[call].cotangents.items()]
+        if pairs := [(out, thaw(cotangent, self.store).to(out)) for out, cotangent in pairs if out.requires_grad]:
+            torch.autograd.backward(*map(list, zip(*pairs, strict=True)))
+
+
+@CompareWithEager.handler
+def compare_with_eager(request: CompareWithEager) -> list[Compared]:
+    job, modes = request.run, compat.modes.mode_state()
+    program = _AsItWasCalled(job.runnable, job.store)
+    program.results = request.results
+    program.namespace["make_args"] = partial(program.make_args, program.namespace["make_args"])
+    answers = []
+    for call in range(len(request.results)):
+        channel.emit(Running(call, "forward"))
+        try:
+            answers.append(_compare(request, program, call))
+        except RunFailed as failure:
+            answers.append(Compared(doubt=f"it fails when replayed in eager ({exceptions.as_reason(failure.error)})"))
+        except Unsupported as error:
+            answers.append(Compared(doubt=str(error)))
+    retire_if_tainted(job, modes)
+    return answers
+
+
+def _compare(request: CompareWithEager, program: Program, call: int) -> Compared:
+    job, expected = request.run, program.observe(program.model(), call)
+    poisoned = any(map(count_non_finite, expected.inputs.values())) and any(
+        map(count_non_finite, expected.outputs.values())
+    )
+    excused: list[str] = []
+    measure = partial(measure_noise, program, call, alone=job.alone)
+    comparison = Comparison(
+        job.stage, Tolerance(job.rtol, job.atol), measure, lambda path, gross: excused.extend([path] if gross else [])
+    )
+    actual = _thawed(request.results[call].seen, expected, job.store)
+    if job.runnable.is_source and keep_what_repeats(expected, program, call):
+        expected.aliases = {}
+    random = expected.uses_rng
+    same_draws = not random or (bool(actual.rng_before) and same_state(expected.rng_after, actual.rng_after))
+    found = comparison.divergences(expected, actual, numeric=same_draws)
+    # Two generators can move equally far and still give other numbers.
+    if random and (not same_draws or any(divergence.severity for divergence in found)):
+        return Compared(tuple(d for d in found if not d.severity), OTHER_RANDOM_NUMBERS)
+    return Compared(tuple(found), None, next(iter(excused), None), poisoned)
+
+
+def _thawed(seen: Observation, expected: Observation, store: Store) -> Observation:
+    """Load the recorded tensors, each onto the device of its counterpart."""
+
+    def loaded(tensors: dict[str, Any], counterparts: dict[str, Any]) -> dict[str, Any]:
+        wanted = {path: other for path, other in counterparts.items() if path in tensors and other is not None}
+        return {path: thaw(tensors[path], store).to(other.device) for path, other in wanted.items()}
+
+    return replace(
+        seen,
+        outputs=loaded(seen.outputs, expected.outputs),
+        inputs=loaded(seen.inputs, expected.inputs),
+        gradients=loaded(seen.gradients, expected.gradients),
+    )

@@ -1,0 +1,66 @@
+"""Results that differ from run to run when they should not, and results that do not when they should."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from reprokit.core.observation import Observation
+from reprokit.core.outcome import FROZEN, FROZEN_SEEDS, Divergence, Kind, Probe
+from reprokit.worker.numerics.rounding import Tolerance, judge
+from reprokit.worker.program import Program, RunFailed
+
+
+def keep_what_repeats(expected: Observation, program: Program, call: int) -> bool:
+    """Take out what a second eager run does not repeat, such as a clock's reading. Tell whether there was any."""
+    try:
+        again = program.observe(program.model(), call)
+    except RunFailed:
+        return False
+    unsteady = [
+        (facts, key)
+        for name in ("form", "scalars", "input_form")
+        for facts in [getattr(expected, name)]
+        for key, fact in facts.items()
+        if getattr(again, name).get(key) != fact
+    ]
+    for kind, tensors in expected.tensors_by_kind().items():
+        for path, tensor in tensors.items():
+            other = again.tensor(kind, path)
+            if tensor is not None and (
+                other is None or other.shape != tensor.shape or judge(tensor, other, Tolerance())
+            ):
+                unsteady.append((tensors, path))
+    for held, key in unsteady:
+        del held[key]
+    return bool(unsteady)
+
+
+def frozen_random_numbers(program: Program, compiled: Callable[..., Any], call: int, stage: str) -> list[Divergence]:
+    """Find an output that most seeds change in eager, and none when compiled."""
+
+    def outputs(fn: Callable[..., Any], seed: int) -> dict[str, torch.Tensor]:
+        return program.observe(lambda *args: torch.manual_seed(seed) and fn(*args), call, forward_only=True).outputs
+
+    with contextlib.suppress(RunFailed):
+        model = program.model()
+        first, second = outputs(model, 0), outputs(model, 1)
+        random = {path for path, tensor in first.items() if not _equal(tensor, second.get(path))}
+        frozen = {path: tensor for path, tensor in outputs(compiled, 0).items() if path in random}
+        for seed in range(1, FROZEN_SEEDS):
+            again = outputs(compiled, seed) if frozen else {}
+            frozen = {path: tensor for path, tensor in frozen.items() if _equal(tensor, again.get(path))}
+        for path in frozen:
+            runs = [outputs(model, seed)[path] for seed in range(FROZEN_SEEDS)]
+            distinct = sum(not any(_equal(run, other) for other in runs[:at]) for at, run in enumerate(runs))
+            if distinct >= FROZEN_SEEDS // 2:
+                message = f"{path} is random in eager, and the same for every seed when compiled"
+                return [Divergence(stage, Kind.VALUES, message, gist=FROZEN, probe=Probe(path))]
+    return []
+
+
+def _equal(tensor: torch.Tensor, other: torch.Tensor | None) -> bool:
+    return other is not None and torch.equal(tensor, other)

@@ -1,0 +1,126 @@
+"""Open the snapshot of a call that the user's program made."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import io
+import linecache
+import marshal
+import pickle
+import random
+import sys
+import tempfile
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from reprokit.core.observation import Snapshot
+from reprokit.core.outcome import EXPORT
+from reprokit.core.store import Store
+from reprokit.core.tensors import Recorded, Tensor
+from reprokit.worker import compat
+from reprokit.worker.snapshot import LARGE_TENSOR, load
+
+
+class LeftOut:
+    """Stands for an object that a snapshot cannot hold. A replay that uses it fails, and then proves nothing."""
+
+
+@dataclass(frozen=True)
+class Export:
+    """How a model was exported. A snapshot of a call holds this, so that a replay can export it again."""
+
+    model: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    options: dict[str, Any]
+    inductor_configs: dict[str, Any] | None = None  # not None for AOTInductor
+
+
+@functools.cache
+def local_module(name: str, file: str | None, package: str | None) -> types.ModuleType:
+    """Make an empty module in the place of one of the user's. Loading a snapshot fills it."""
+    module = sys.modules[name] = types.ModuleType(name)
+    vars(module).update({"__file__": file} if file else {}, __package__=package)
+    return module
+
+
+@functools.cache
+def _code(data: bytes) -> Any:
+    """Load equal code as one object, so that Dynamo's cache serves later snapshots as it served later calls."""
+    return marshal.loads(data)
+
+
+@dataclass
+class LoadedCall:
+    callee: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    export: Export | None
+    tensors: list[torch.Tensor]
+    leaves: list[torch.Tensor]  # where the gradient of each tensor arrives
+
+
+def load_call(snapshot: Snapshot, store: Store) -> LoadedCall:
+    """Make the objects of a snapshot anew, and put Python's and NumPy's generators as they were."""
+    storages: dict[str | None, torch.Tensor] = {}
+    leaves = [_restored(spec, storages, store) for spec in snapshot.tensors]
+    with torch.enable_grad():
+        tensors = [leaf if spec.leaf else leaf.clone() for leaf, spec in zip(leaves, snapshot.tensors, strict=True)]
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: Any) -> Any:
+            match key:
+                case ("tensor", position):
+                    return tensors[position]
+                case ("globals", *identity):
+                    return vars(local_module(*identity))
+                case ("code", data):
+                    return _code(data)
+            return LeftOut()
+
+    unpickler = Unpickler(io.BytesIO(store.get(snapshot.key)))
+    callee, args, kwargs, export, python_state, numpy_state = unpickler.load()
+    while (batch := unpickler.load()) is not None:
+        for tensor, gradient, attributes in batch:
+            vars(tensor).update(attributes)
+            if isinstance(gradient, torch.Tensor):
+                tensor.grad = gradient
+    names, notebook_cells = unpickler.load()
+    linecache.cache.update(notebook_cells)
+    for identity, _, _ in names:
+        local_module(*identity)
+    for identity, callables, modules in names:
+        loaded = {name: sys.modules[module] for name, module in modules.items() if module in sys.modules}
+        vars(local_module(*identity)).update(loaded | callables)
+    random.setstate(python_state)
+    if numpy_state:
+        importlib.import_module("numpy.random").set_state(numpy_state)
+    return LoadedCall(callee, args, kwargs, export, tensors, leaves)
+
+
+def _restored(spec: Tensor, storages: dict[str | None, torch.Tensor], store: Store) -> torch.Tensor:
+    assert isinstance(spec.data, Recorded)
+    if spec.storage not in storages:
+        stored = load(store, spec.data.key, spec.dtype)
+        storages[spec.storage] = stored.to(spec.device, copy=stored.nbytes < LARGE_TENSOR)
+    storage = storages[spec.storage].untyped_storage()
+    tensor = storages[spec.storage].new_empty(0).set_(storage, spec.offset, spec.shape, spec.stride)
+    tensor = tensor.conj() if spec.conjugate else tensor
+    return (
+        torch.nn.Parameter(tensor, spec.requires_grad) if spec.parameter else tensor.requires_grad_(spec.requires_grad)
+    )
+
+
+def exported_again(call: LoadedCall, stage: str) -> Any:
+    """Export the model as the program did, and return what then runs."""
+    how = call.export
+    assert how
+    program = torch.export.export(how.model, how.args, how.kwargs, **how.options)
+    if stage == EXPORT:
+        return program.module()
+    with tempfile.TemporaryDirectory() as folder:
+        return compat.inductor.packaged(program, f"{folder}/model.pt2", how.inductor_configs)
