@@ -147,7 +147,7 @@ def config_entries():
 
 
 def main(request):
-    defaults = forked(lambda: [statement.text for statement in describe_defaults(DescribeDefaults())[0]])
+    defaults = forked(lambda: [statement.text for statement in describe_defaults(DescribeDefaults())])
     results = {"precision": precision_trips(defaults, request["mixes"]), "looks": [forked(effects_of_looking)]}
     import torch._dynamo
     import torch._inductor.config  # noqa: F401
