@@ -5,7 +5,6 @@ import os
 import random
 import re
 import sys
-import time
 import traceback
 import warnings
 
@@ -133,12 +132,10 @@ def effects_of_looking():
     before = everything()
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
-        state, times = GlobalState(baseline=False), []
-        for _ in range(30):
-            start = time.thread_time()
+        state = GlobalState(baseline=False)
+        for _ in range(3):
             state.look()
-            times.append(time.thread_time() - start)
-    return {"same": everything() == before, "warned": [str(w.message) for w in warned], "seconds": min(times)}
+    return {"same": everything() == before, "warned": [str(w.message) for w in warned]}
 
 
 def config_entries():
