@@ -83,6 +83,7 @@ def report_of(client: Client, diagnosis: Diagnosis) -> Report:
         list(diagnosis.notes),
         client.machine,
         coverage=diagnosis.coverage,
+        blame=diagnosis.table.blame,
         ignored=client.options.ignore,
     )
     if not report.fails:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from reprokit.core.blame import Blame, Inspection
 from reprokit.core.case import Case
-from reprokit.core.outcome import EAGER, FAKE, Divergence, Outcome
+from reprokit.core.graph import Graph, Node
+from reprokit.core.outcome import BUILTIN_STAGES, DYNAMO, EAGER, FAKE, NUMERIC_KINDS, Divergence, Outcome
 
 
 def precedence(divergence: Divergence) -> tuple[bool, int]:
@@ -36,6 +38,31 @@ class Classification:
         """Tell whether the verdict is an error of a compiling stage, so that nothing later can take its place."""
         return self.verdict is not None and precedence(self.verdict) == (False, 0)
 
+    @property
+    def inspection(self) -> Inspection:
+        return Inspection.total(outcome.inspection for outcome in self.outcomes if outcome.inspection)
+
+    @property
+    def blame(self) -> Blame | None:
+        """Return the step of the compiler that explains a verdict of wrong numbers, if one clearly does."""
+        verdict = self.verdict
+        if not (verdict and verdict.kind in NUMERIC_KINDS and self.blames_compiler) or verdict.stage == DYNAMO:
+            return None
+        needs_inductor = verdict.stage not in BUILTIN_STAGES[:-1]
+        fitting = [s for s in self.inspection.suspects if s.is_clear and (needs_inductor or s.precedes_inductor)]
+        # The fault of a forward pass spoils the backward pass too.
+        return max(fitting, key=lambda suspect: (suspect.phase == "forward", suspect.error), default=None)
+
+    @property
+    def blamed_nodes(self) -> list[Node]:
+        if not (self.blame and self.case and isinstance(self.case.program, Graph)):
+            return []
+        return [node for line, node in enumerate(self.case.program.nodes) if line in self.blame.lines]
+
+    def with_inspection(self, inspection: Inspection) -> Classification:
+        *earlier, last = (replace(outcome, inspection=None) for outcome in self.outcomes)
+        return replace(self, outcomes=(*earlier, replace(last, inspection=inspection)))
+
     def outcome(self, stage: str) -> Outcome:
         return next(outcome for outcome in self.outcomes if outcome.stage == stage)
 
@@ -48,10 +75,11 @@ class Coverage:
     calls: int = 0
     compared: int = 0
     not_compared: tuple[tuple[str, int], ...] = ()  # each reason, with its number of calls
+    inspection: Inspection = field(default_factory=Inspection)
 
     def as_json(self) -> dict[str, object]:
         rest = [{"reason": reason, "calls": calls} for reason, calls in self.not_compared]
-        return {"calls": self.calls, "compared": self.compared, "not_compared": rest}
+        return {"calls": self.calls, "compared": self.compared, "not_compared": rest, **self.inspection.as_json()}
 
 
 @dataclass

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+from reprokit.core.blame import Blame, Inspection
 from reprokit.core.case import Case, Settings, Source, Statement
 from reprokit.core.graph import Build, Code, Device, Graph, Location, Node, Ref
 from reprokit.core.outcome import Divergence, FakeRun, Outcome, Probe
@@ -14,7 +15,7 @@ _CLASSES: dict[str, Any] = {
     cls.__name__: cls
     for cls in (
         *(Case, Settings, Source, Statement, Build, Code, Device, Graph, Location, Node, Ref),
-        *(Divergence, Outcome, Probe, Filled, Literal, Mark, Random, Recorded, Tensor),
+        *(Blame, Inspection, Divergence, Outcome, Probe, Filled, Literal, Mark, Random, Recorded, Tensor),
     )
 }
 

@@ -47,6 +47,13 @@ class Running:
     phase: str | None
 
 
+class Inspecting(Enum):
+    """Events around the exact comparisons. A crash between the two is not the compiler's."""
+
+    BEGINS = "begins"
+    ENDS = "ends"
+
+
 # The life of a worker
 
 
@@ -130,6 +137,14 @@ class ScaleData(Job[list[Recorded]]):
 
 
 @dataclass(frozen=True)
+class CastData(Job[list[Recorded]]):
+    """Give the values in float32."""
+
+    store: Store
+    entries: list[tuple[Recorded, str]]  # each with its dtype
+
+
+@dataclass(frozen=True)
 class CaptureSetup:
     """What it takes to turn live objects into cases."""
 
@@ -203,6 +218,7 @@ class StageRun:
     change: CompilerChange | None = None
     precedes_aot_autograd: bool = False  # it is Dynamo alone, which the target does not use so
     alone: bool = False  # no other query runs beside it
+    exact: bool = False  # compare graphs in float64, and kernels with their ops
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from enum import Enum
 
+from reprokit.core.blame import Inspection
 from reprokit.core.graph import Location
 
 EAGER, FAKE, DYNAMO, INDUCTOR = "eager", "fake", "dynamo", "inductor"
@@ -16,6 +17,7 @@ ON_PURPOSE = "is_compiling"  # the gist of a difference that the code itself ask
 FROZEN = "frozen random numbers"  # the gist of a result that no seed changes
 FROZEN_SEEDS = 24
 STRIDES = "strides"  # the one sort of warning
+MEAN_MAGNITUDE = ".double().abs().nan_to_num(0, 0, 0).mean()"  # a probe ends so to see a bias
 
 # A corrupt heap ends in any of these, by chance.
 _MEMORY_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS")
@@ -156,6 +158,7 @@ class Outcome:
     sensitive: bool = False  # an output is far from eager's, and rounding alone moves it as far
     uses_rng: bool = False
     non_finite: int = 0  # elements of eager's outputs and gradients
+    inspection: Inspection | None = None
 
     @classmethod
     def diverged(cls, *divergences: Divergence, seconds: float = 0.0) -> Outcome:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
 import reprokit
+from reprokit.core.blame import Blame
 from reprokit.core.case import Case, Source
 from reprokit.core.classification import Classification, Coverage, GraphAtFault
 from reprokit.core.error_table import ErrorTable
-from reprokit.core.graph import Location
+from reprokit.core.graph import Location, Node
 from reprokit.core.machine import Machine
 from reprokit.core.outcome import EAGER, FAKE, STRIDES, Divergence, FakeRun, Outcome, is_compiling
 
@@ -55,6 +57,7 @@ class Report:
     interrupted: bool = False
     coverage: Coverage | None = None
     ignored: tuple[str, ...] = ()  # sorts of warnings
+    blame: Blame | None = None
 
     @property
     def verdict(self) -> Divergence | None:
@@ -110,6 +113,8 @@ class Report:
             return []
         if self.reduction:
             return _origins(case, None)
+        if self.table and (nodes := self.table.blamed_nodes):
+            return _by_location(nodes)
         return [] if self.verdict.line is None else _origins(case, self.verdict.line)
 
     def as_json(self) -> dict[str, Any]:
@@ -123,6 +128,7 @@ class Report:
             ],
             "findings": list(map(finding_as_json, self.findings)),
             "source": [{"op": op, **asdict(location)} for op, location in self.origins],
+            "blame": self.blame and self.blame.as_json(),
             "graph_at_fault": self.graph_at_fault and self.graph_at_fault.at_fault,
             "partitioners_differ": self.graph_at_fault and self.graph_at_fault.partitioners_differ,
             "errors_along_graph": self.errors and {"of": self.errors.of, "ops": list(map(asdict, self.errors.rows))},
@@ -183,7 +189,10 @@ def _origins(case: Case, line: int | None) -> list[tuple[str, Location]]:
         left = [origin for origin in program.origins if origin.code in body or (words and words in origin.code)]
         by_likeness = sorted(program.origins, key=lambda origin: -SequenceMatcher(None, origin.code, body).ratio())
         return [("", origin) for origin in left or by_likeness[:1]]
-    nodes = list(program.all_nodes()) if line is None else program.nodes[line : line + 1]
+    return _by_location(program.all_nodes() if line is None else program.nodes[line : line + 1])
+
+
+def _by_location(nodes: Iterable[Node]) -> list[tuple[str, Location]]:
     by_location: dict[Location, list[str]] = {}
     for node in nodes:
         if node.location:

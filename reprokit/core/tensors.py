@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 Scalar = bool | int | float | complex
 Shape = tuple[int, ...]
+HALF_TYPES = ("float16", "bfloat16")
 MAX_LITERAL = 64  # elements that a repro writes out
 
 

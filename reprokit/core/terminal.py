@@ -117,6 +117,8 @@ def show(report: Report, console: Console | None = None) -> None:
         say("Verdict:", "none: fake tensors were propagated, and nothing real was compared", "bold yellow")
     elif report.table and not (report.findings or report.error):
         say("Verdict:", f"no divergence in {report.graphs} graph(s) over {report.calls} call(s)", "bold green")
+    if report.blame:
+        say("Blame:", str(report.blame))
     for label, text in (("Culprit:", report.culprit), ("Workaround:", report.workaround)):
         if text:
             say(label, text)
@@ -143,6 +145,8 @@ def show(report: Report, console: Console | None = None) -> None:
     if (coverage := report.coverage) and coverage.not_compared and not report.reduction:
         rest = "; ".join(f"{calls:,}: {reason}" for reason, calls in coverage.not_compared)
         say("Coverage:", f"{coverage.compared:,} of {counted(coverage.calls, 'call')} compared ({rest})")
+    for reason, graphs in coverage.inspection.graphs_left_out if coverage and not report.reduction else ():
+        say("Coverage:", f"{counted(graphs, 'graph')} not compared in float64: {reason}")
     for note in report.notes:
         say("Note:", note, "yellow")
     if reduction:

@@ -11,7 +11,7 @@ from reprokit.core.cut import Infos, keep, mutates
 from reprokit.core.error_table import ErrorTable, Row
 from reprokit.core.graph import Graph, Namer, Node, Ref
 from reprokit.core.jobs import MeasureErrors
-from reprokit.core.outcome import EAGER, Divergence, Kind, is_compiling
+from reprokit.core.outcome import EAGER, MEAN_MAGNITUDE, Divergence, Kind, is_compiling
 from reprokit.core.tensors import Filled, Tensor, contiguous_strides
 from reprokit.pool.client import Client
 
@@ -76,6 +76,7 @@ class _ErrorTracer:
 
     def _ancestors_of_the_wrong_output(self) -> list[Node]:
         graph, path = self.case.graph, self.verdict.probe.expression if self.verdict.probe else ""
+        path = path.removesuffix(MEAN_MAGNITUDE)
         wrong = {out.name for i, out in enumerate(graph.outputs) if isinstance(out, Ref) and f"outputs[{i}]" in path}
         names = graph.ancestors(wrong)
         return [node for node in self.nodes if node.name in names]

@@ -6,6 +6,7 @@ import threading
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from reprokit.core.blame import Inspection
 from reprokit.core.classification import Classification, Diagnosis, merged, precedence
 from reprokit.core.outcome import Kind
 
@@ -25,9 +26,11 @@ class Findings:
     tested: list[Tested] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # each is a reason not to call the target healthy
+    cut_from: dict[str, dict[str, int]] = field(default_factory=dict)  # by a case's digest, the size of its graph
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def add(self, position: Any, where: str, table: Classification, size: dict[str, int] | None = None) -> None:
+        size = size or self.cut_from.get(table.case.digest if table.case else "")
         outcomes = (
             replace(o, divergences=tuple(replace(d, where=where) for d in o.divergences)) for o in table.outcomes
         )
@@ -62,6 +65,10 @@ class Findings:
             return precedence(entry.table.verdict), entry.table.case is None, entry.position
 
         return min((entry for entry in list(self.tested) if entry.table.verdict), key=rank, default=None)
+
+    @property
+    def inspection(self) -> Inspection:
+        return Inspection.total(entry.table.inspection for entry in list(self.tested))
 
     def blames_compiler(self, up_to: Any = None) -> bool:
         return any(e.table.blames_compiler and (up_to is None or e.position <= up_to) for e in list(self.tested))

@@ -28,7 +28,9 @@ def untested(client: Client, case: Case | None, backend: str) -> Classification:
     return Classification(case, tuple(Outcome(stage, "skipped") for stage in stages), client.options.match)
 
 
-def classify(client: Client, case: Case, *, every_stage: bool = True, eager: Outcome | None = None) -> Classification:
+def classify(
+    client: Client, case: Case, *, every_stage: bool = True, eager: Outcome | None = None, exact: bool = True
+) -> Classification:
     """Without `every_stage`, stages after the verdict are skipped."""
     table = untested(client, case, case.settings.backend)
     eager = eager or client.run(case, EAGER)
@@ -36,6 +38,7 @@ def classify(client: Client, case: Case, *, every_stage: bool = True, eager: Out
     if eager.divergence and eager.divergence.kind != Kind.ERROR:
         return table  # nothing can be compared with a run that crashes or hangs
     stages = [stage for stage in client.options.selected(case.settings.backend) if stage != EAGER]
+    exact &= client.options.rtol is None and client.options.atol is None  # the user's tolerances decide alone
     decided, blamed = threading.Event(), threading.Event()
     # Where a stage may take very long, it is not waited for once an earlier one has given the verdict.
     patience = usual_timeout(case, eager) if unrolling(case) > 1 and not client.options.timeout else math.inf
@@ -48,7 +51,7 @@ def classify(client: Client, case: Case, *, every_stage: bool = True, eager: Out
 
         try:
             for trial in range(client.options.repeat or 1):
-                outcome = client.run(case, stage, eager, Query(fresh=trial > 0, cancelled=unwanted))
+                outcome = client.run(case, stage, eager, Query(fresh=trial > 0, cancelled=unwanted, exact=exact))
                 if not all(divergence.is_warning for divergence in outcome.divergences):
                     break
         except Cancelled:

@@ -66,7 +66,7 @@ def examine_graphs(tester: Tester, target: Target) -> Diagnosis:
         findings.note("the file states no backward pass, so gradients were not tested; --backward adds one")
     compared = tested if findings.tested[0].table.outcome(EAGER).status != "skipped" else 0
     rest = (("it cannot be tested", len(problems)), ("there is no CUDA device", tested - compared))
-    coverage = Coverage(len(graphs), compared, tuple(entry for entry in rest if entry[1]))
+    coverage = Coverage(len(graphs), compared, tuple(entry for entry in rest if entry[1]), findings.inspection)
     return replace(findings.diagnosis(tested, tested), coverage=coverage)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from reprokit.core.case import Case
@@ -23,17 +23,22 @@ _MOST_SIZES = 3
 _LARGEST_INPUTS = 2**28
 
 
-def classify_with_repeats(client: Client, case: Case, eager: Outcome, every_stage: bool) -> Classification:
+def classify_with_repeats(
+    client: Client, case: Case, eager: Outcome, every_stage: bool, confirm: Callable[[Classification], Classification]
+) -> Classification:
     """The table's case keeps the added calls only if its verdict needs them."""
     compiles = any(map(uses_dynamo, client.options.selected(case.settings.backend)))
     if not compiles or eager.divergence or len(case.distinct_calls) > 1 or not isinstance(case.program, Graph):
-        return classify(client, case, every_stage=every_stage, eager=eager)
+        return confirm(classify(client, case, every_stage=every_stage, eager=eager))
     added = [
         next(filter(lambda other: _runs(client, other), others), None)
         for others in (_new_values(client, case), _new_sizes(client, case))
     ]
     longer = replace(case, calls=(*case.calls, *(other.calls[0] for other in added if other)))
     table = classify(client, longer, every_stage=every_stage, eager=eager)
+    table = confirm(table)
+    if table.case is not longer:
+        return table
     if not table.verdict or table.verdict.call < len(case.calls):
         return replace(table, case=case)
     return replace(table, case=replace(longer, calls=longer.calls[: table.verdict.call + 1]))

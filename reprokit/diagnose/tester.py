@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from reprokit.core.case import Case
 from reprokit.core.classification import Classification
 from reprokit.core.errors import Unsupported
 from reprokit.core.outcome import EAGER, Divergence, Outcome
 from reprokit.core.progress import Progress
+from reprokit.diagnose.confirm import confirm_suspects
 from reprokit.diagnose.findings import Findings
 from reprokit.diagnose.ladder import classify, retry_if_healthy
 from reprokit.diagnose.repeats import REPEAT_NOTE, classify_with_repeats
@@ -35,13 +37,20 @@ class Tester:
         if not (self.every_stage or self.client.spreads):
             self.client.spreads = True
             self.client.warm_up_workers(case)
-        table = classify_with_repeats(self.client, case, eager, self.every_stage)
+        table = classify_with_repeats(self.client, case, eager, self.every_stage, self._confirmed)
         if table.verdict and table.verdict.call >= len(case.calls):
             self.findings.note(REPEAT_NOTE)
         return table
 
     def classify(self, case: Case) -> Classification:
-        return classify(self.client, case, every_stage=self.every_stage)
+        return self._confirmed(classify(self.client, case, every_stage=self.every_stage))
+
+    def _confirmed(self, table: Classification) -> Classification:
+        if not table.inspection.suspects:
+            return table
+        self.progress.step("an exact comparison has a suspect; testing its ops alone")
+        alone = partial(classify, self.client, every_stage=self.every_stage, exact=False)
+        return confirm_suspects(self.client, self.findings, table, alone)
 
     def run(self, case: Case, stage: str, eager_fails: bool = False) -> Divergence | None:
         """Return how one stage diverges, provided that eager does as it is expected to."""

@@ -50,6 +50,8 @@ class Probes(Recorder, Protocol):
     def failing_line(self, case: Case) -> int | None:
         """Return the line at which eager fails, or None if it does not."""
 
+    def in_float32(self, case: Case) -> Case: ...
+
     def behaves_as_before(self, case: Case) -> bool: ...
 
 
@@ -58,6 +60,7 @@ class Context:
     probes: Probes
     failure: Divergence | None = None  # as the best case shows it
     device_pinned: bool = False
+    blamed: frozenset[str] = frozenset()  # the nodes that an exact comparison points at
     sweep: int = 0
     rejected: dict[Hashable, Answer] = field(default_factory=dict)
     accepted: dict[str, Chunk] = field(default_factory=dict)  # each search's latest success in this sweep

@@ -99,6 +99,7 @@ class Minification:
             self.oracle,
             replace(failure, call=failure.call - first),
             device_pinned=self.client.options.device is not None,
+            blamed=frozenset(node.name for node in table.blamed_nodes),
         )
         self.reducer = Reducer(case, self.oracle.test, context, self.client.jobs_for(case), self._on_answer)
         in_eager = table.outcome(EAGER).divergence
@@ -233,6 +234,7 @@ class Minification:
                 verified, self.rate = self.writer.verify(step.case, step.failure, self.explanation, self.rate)
             if verified:
                 self.report.table = ladder.result()
+                self.report.blame = self.report.table.blame or self.report.blame
                 self.report.graph_at_fault = find_graph_at_fault(self.client, self.report.table)
                 self._describe(step, verified=True)
                 return
@@ -255,7 +257,9 @@ class Minification:
         if not any(same_failure(found, step.failure) for found in table.outcome(step.failure.stage).divergences):
             table = table.with_outcome(Outcome.diverged(step.failure))  # it shows only sometimes
         # The verdict is what the repro shows, whatever else the ladder finds in the smaller case.
-        return replace(table, pinned=step.failure)
+        # In a case this small, no other step can be the cause.
+        suspects = tuple(replace(suspect, is_clear=True) for suspect in table.inspection.suspects)
+        return replace(table.with_inspection(replace(table.inspection, suspects=suspects)), pinned=step.failure)
 
     def _describe(self, step: Step, verified: bool) -> None:
         assert step.failure

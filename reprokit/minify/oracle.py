@@ -10,11 +10,11 @@ from typing import Any
 from reprokit.core.case import Case
 from reprokit.core.classification import Classification
 from reprokit.core.errors import OutOfMemory, Unsupported
-from reprokit.core.observation import ValueInfo
 from reprokit.core.outcome import EAGER, FAKE, Divergence, Kind, Outcome, ladder, same_failure
 from reprokit.minify.edit import Answer, Trial
 from reprokit.minify.state import Journal
 from reprokit.pool.client import Client, Query
+from reprokit.pool.recorder import ValueRecorder
 
 # A search for any difference would slide towards the edge of rounding, and the repro with it.
 _CLEAR_SEVERITY = 8
@@ -22,10 +22,11 @@ _FIXED_COST = 10  # what any compilation costs, in ops
 _SLOWER_AT_MOST, _SHORTEST_TIMEOUT = 5, 60
 
 
-class Oracle:
+class Oracle(ValueRecorder):
     def __init__(self, client: Client, table: Classification, journal: Journal) -> None:
         assert table.verdict and table.case
-        self.client, self.store, self.journal = client, client.store, journal
+        super().__init__(client)
+        self.journal = journal
         self.pinned = table.verdict
         self.trials = 1  # more for a failure that shows only sometimes
         self.others: dict[Any, Divergence] = {}
@@ -34,7 +35,6 @@ class Oracle:
         self._first_seconds, self._first_ops = table.outcome(self.pinned.stage).seconds, table.case.program.ops
         self._previous_stage = self._stage_before(table)
         self._eager_outcomes: dict[str, Outcome | None] = {}
-        self._values: tuple[str, dict[str, ValueInfo]] = ("", {})
         self._lock = threading.Lock()
 
     def timeout(self, case: Case) -> float:
@@ -141,14 +141,6 @@ class Oracle:
         return eager is not None and (eager.divergence and eager.divergence.signature) == self._eager_signature
 
     # Probes for the passes
-
-    def values(self, case: Case) -> dict[str, ValueInfo]:
-        if self._values[0] != case.digest:
-            self._values = (case.digest, self.client.describe_values(case))
-        return self._values[1]
-
-    def record(self, case: Case, wanted: dict[str, int]) -> list[dict[str, Any]] | None:
-        return self.client.record_values(case, wanted)
 
     def failing_line(self, case: Case) -> int | None:
         eager = self._eager(case)

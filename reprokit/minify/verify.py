@@ -88,7 +88,8 @@ class ReproWriter:
         return bool(shown) or self._refuse("it does not show the failure under plain python", runs[0]), rate
 
     def _refuse(self, reason: str, run: PlainRun) -> bool:
-        self.problem = f"{reason} (status {run.status}{': ' * bool(run.last_line)}{run.last_line})"
+        ending = f"status {run.status}: {run.last_line}" if run.last_line else f"status {run.status}"
+        self.problem = f"{reason} ({ending})"
         return False
 
 

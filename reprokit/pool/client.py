@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from reprokit.core.blame import Inspection
 from reprokit.core.case import Case, Source, Statement, recurrent_nodes
 from reprokit.core.environment import LARGE_MODEL, available_cores, available_memory, case_env
 from reprokit.core.errors import CannotTest, OutOfMemory
@@ -26,6 +27,7 @@ from reprokit.core.jobs import (
     DescribeValues,
     FailsOnFakes,
     FindNonFinite,
+    Inspecting,
     IsolateFake,
     Job,
     LowerToAten,
@@ -89,6 +91,7 @@ class Query:
     cancelled: Callable[[], bool] = lambda: False
     change: CompilerChange | None = None
     on_event: Callable[[Any], None] = _ignore
+    exact: bool = False  # look into the compilation too, if it is Inductor's
 
 
 @dataclass
@@ -185,7 +188,19 @@ class Client:
             return query(True)
 
     def _run(self, case: Case, stage: str, eager: Outcome | None, query: Query, alone: bool) -> Outcome:
-        job = replace(self.stage_run(case, stage, eager, query.pinned), change=query.change, alone=alone)
+        """Run the stage. If an exact comparison ends the worker, run it again without them."""
+        if not (query.exact and isinstance(case.program, Graph) and render.uses_inductor(case, stage)):
+            return self._run_once(case, stage, eager, replace(query, exact=False), alone)
+        events: list[Any] = []
+        outcome = self._run_once(case, stage, eager, replace(query, on_event=events.append), alone)
+        if [event for event in events if isinstance(event, Inspecting)][-1:] != [Inspecting.BEGINS]:
+            return outcome
+        gap = Inspection(graphs_left_out=((f"its run in float64 did not end well ({outcome.message})", 1),))
+        return replace(self._run_once(case, stage, eager, replace(query, exact=False), alone), inspection=gap)
+
+    def _run_once(self, case: Case, stage: str, eager: Outcome | None, query: Query, alone: bool) -> Outcome:
+        job = self.stage_run(case, stage, eager, query.pinned)
+        job = replace(job, change=query.change, alone=alone, exact=query.exact)
         inductor = render.uses_inductor(case, stage)
         timeout = self.options.timeout or query.timeout or usual_timeout(case, eager) * unrolling(case)
         # A backend or op that the user defined may keep state, and a crash may come from an earlier case's damage.

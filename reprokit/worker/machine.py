@@ -6,7 +6,7 @@ import platform
 
 import torch
 
-from reprokit.core.jobs import DescribeMachine, FindDifferingConfig, SaveData, ScaleData
+from reprokit.core.jobs import CastData, DescribeMachine, FindDifferingConfig, SaveData, ScaleData
 from reprokit.core.machine import Machine
 from reprokit.core.store import replacing
 from reprokit.core.tensors import Recorded
@@ -39,6 +39,11 @@ def save_data(job: SaveData) -> None:
 @ScaleData.handler
 def scale_data(job: ScaleData) -> list[Recorded]:
     return [record(load(job.store, data.key, dtype) * job.factor, job.store) for data, dtype in job.entries]
+
+
+@CastData.handler
+def cast_data(job: CastData) -> list[Recorded]:
+    return [record(load(job.store, data.key, dtype).float(), job.store) for data, dtype in job.entries]
 
 
 @FindDifferingConfig.handler

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from reprokit.core.blame import Inspection
 from reprokit.core.environment import available_cores
 from reprokit.core.errors import Unsupported
 from reprokit.core.jobs import RunCompiled, RunEager, Running, StageRun, WarmUp
@@ -33,6 +34,8 @@ from reprokit.core.outcome import (
 )
 from reprokit.worker import channel, compat
 from reprokit.worker.numerics.compare import Comparison
+from reprokit.worker.numerics.exact.inspection import inspect
+from reprokit.worker.numerics.exact.recording import Recording
 from reprokit.worker.numerics.repeatability import frozen_random_numbers, keep_what_repeats
 from reprokit.worker.numerics.reruns import measure_noise
 from reprokit.worker.numerics.rounding import Tolerance, count_non_finite
@@ -87,7 +90,7 @@ def _run_compiled(job: StageRun) -> Outcome:
         with compat.config.eager_random_numbers():
             outcome = _Run(job, program, numeric=True).outcome()
         if found := [*(replace(d, aligned_rng=d.gist != FROZEN) for d in outcome.divergences), *warnings]:
-            outcome = Outcome.diverged(*found)
+            outcome = replace(Outcome.diverged(*found), inspection=outcome.inspection)
         # An error may be of that setting, which the user did not choose.
         if outcome.divergence and outcome.divergence.kind == Kind.ERROR:
             outcome = _Run(job, program, numeric=True).outcome()
@@ -105,8 +108,15 @@ class _Run:
         self.builds = 0
         self.has_checkpoint = self.sensitive = False
         self.note: str | None = None
+        self.recording = Recording() if job.exact and numeric else None
+        self.inspections: list[Inspection] = []
 
     def outcome(self) -> Outcome:
+        with self.recording.watching() if self.recording else contextlib.nullcontext():
+            outcome = self._outcome()
+        return replace(outcome, inspection=Inspection.total(self.inspections)) if self.recording else outcome
+
+    def _outcome(self) -> Outcome:
         compat.config.reset_compiler(self.job.runnable.graph_caches)
         compiled = eval(self.job.compile_call, self.program.namespace)
         warnings: list[Divergence] = []
@@ -152,6 +162,8 @@ class _Run:
         if in_eager and eager_raises:
             message = f"eager raises {in_eager.message}; compiled, it returns"
             return [replace(in_eager, stage=stage, kind=Kind.MISSING_ERROR, message=message)]
+        if self.recording:
+            self.inspections.append(inspect(self.recording, self.program, call))
         try:
             expected = self.program.observe(self.program.model(), call)
         except RunFailed as failure:

@@ -236,7 +236,7 @@ class _Examination:
             findings.diagnosis(calls, sum(graph.was_called or bool(graph.calls) for graph in recording.graphs) or 1),
             incomplete=incomplete,
             opened={Path(path) for sort in ("opened", "changed") for path in self.launch.noted(sort)},
-            coverage=self.ledger.coverage(calls),
+            coverage=replace(self.ledger.coverage(calls), inspection=self.tester.findings.inspection),
         )
 
     def _note_limits(self, calls: int, incomplete: str | None) -> None:

@@ -9,7 +9,7 @@ from functools import partial
 from reprokit.core.case import Case
 from reprokit.core.elements import rearranged
 from reprokit.core.store import Store
-from reprokit.core.tensors import Filled, Literal, Random, Recorded, Tensor, contiguous_strides
+from reprokit.core.tensors import HALF_TYPES, Filled, Literal, Random, Recorded, Tensor, contiguous_strides
 from reprokit.minify.edit import Context, Edit
 
 
@@ -112,6 +112,9 @@ def simplify_layouts(case: Case, context: Context) -> Iterator[Edit]:
 
 
 def simplify_dtypes(case: Case, context: Context) -> Iterator[Edit]:
+    used = {tensor.dtype for _, tensor in case.all_tensors()}
+    if halves := " and ".join(dtype for dtype in HALF_TYPES if dtype in used):
+        yield Edit(halves, partial(context.probes.in_float32, case), halves, halves)
     dtypes = dict.fromkeys(tensor.dtype for _, tensor in case.all_tensors() if tensor.dtype != "float32")
     for number, dtype in enumerate(dtypes):
 

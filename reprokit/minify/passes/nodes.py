@@ -44,6 +44,7 @@ def follow_clues(case: Case, context: Context) -> Iterator[Edit]:
         return [name for name in order if name in names]
 
     named = {order[failure.line]} if failure.line is not None and failure.line < len(order) else set()
+    named = named or graph.by_name.keys() & context.blamed
     if failure.op and not named:
         named = set([node.name for node in graph.nodes if node.op == failure.op.rpartition(".")[2]][:_NEARBY])
     if named:

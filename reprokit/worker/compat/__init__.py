@@ -6,6 +6,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from reprokit.worker.compat import (
     aot,
     autograd,
+    compilation,
     config,
     dynamo,
     fakes,
@@ -27,6 +28,7 @@ __all__ = [
     "TorchDispatchMode",
     "aot",
     "autograd",
+    "compilation",
     "config",
     "dynamo",
     "fakes",

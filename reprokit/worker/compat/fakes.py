@@ -31,6 +31,11 @@ def fake_mode(fallback: bool = True, shape_env: bool = False) -> Any:
     return mode
 
 
+def size_hint(size: Any) -> int:
+    """Return the value that a size had while it was traced, or 1 if it depends on data."""
+    return int(size.node.hint or 1) if isinstance(size, torch.SymInt) else size
+
+
 def to_fakes(mode: Any, values: Any, symbolic: bool = False) -> Any:
     stand_ins: dict[int, torch.Tensor] = {}
 

@@ -134,3 +134,16 @@ def is_collective(target: str) -> bool:
 def fake_process_group_backend() -> str:
     importlib.import_module("torch.testing._internal.distributed.fake_pg")  # which registers it
     return "fake"
+
+
+def is_overload(func: Any) -> bool:
+    return isinstance(func, OpOverload)
+
+
+def result_count(op: Any) -> int:
+    return len(op._schema.returns)
+
+
+def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    named = named_arguments(op, args, kwargs)
+    return [named.get(a.name) for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]

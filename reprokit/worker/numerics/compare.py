@@ -9,7 +9,8 @@ from typing import Any
 
 from reprokit.core.observation import Observation
 from reprokit.core.outcome import NUMERIC_KINDS, Divergence, Kind, Probe
-from reprokit.worker.numerics.rounding import UNBOUNDED, Mismatch, NoiseEstimate, Tolerance, judge
+from reprokit.worker.numerics.estimate import NoiseEstimate
+from reprokit.worker.numerics.rounding import UNBOUNDED, Mismatch, Tolerance, judge
 
 NoiseEstimates = dict[tuple[Kind, str], NoiseEstimate]  # by kind and path
 _LARGE = 100  # times the floor of rounding: 0.2% in float32
@@ -81,7 +82,7 @@ class Comparison:
                     kind,
                     f"{path}{' after the call' if kind is Kind.MUTATION else ''}: {mismatch.summary}",
                     phase="backward" if kind == Kind.GRADIENTS else "forward",
-                    probe=Probe(path, (mismatch.rtol, mismatch.atol)),
+                    probe=Probe(path + mismatch.seen_by, (mismatch.rtol, mismatch.atol)),
                     severity=mismatch.severity,
                 )
         return found

@@ -6,8 +6,9 @@ import contextlib
 
 from reprokit.core.jobs import MeasureErrors, Running
 from reprokit.worker import channel, compat
+from reprokit.worker.numerics.estimate import NoiseEstimate
 from reprokit.worker.numerics.reruns import measure_noise
-from reprokit.worker.numerics.rounding import NoiseEstimate, Tolerance, judge
+from reprokit.worker.numerics.rounding import Tolerance, judge
 from reprokit.worker.program import Program, RunFailed
 
 

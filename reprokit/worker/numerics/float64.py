@@ -40,15 +40,20 @@ class _Float64(TorchFunctionMode):
 
 
 @contextlib.contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+@contextlib.contextmanager
 def float64_ops(narrow: list[torch.Tensor]) -> Iterator[None]:
     """Run ops in float64 inside this context. The `narrow` tensors are widened each time that an op reads them."""
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        with _Float64(narrow):
-            yield
-    finally:
-        torch.set_default_dtype(default)
+    with default_dtype(torch.float64), _Float64(narrow):
+        yield
 
 
 def widen_in_place(args: Any) -> Any:

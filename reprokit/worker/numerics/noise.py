@@ -12,6 +12,7 @@ import torch
 from reprokit.worker import compat
 from reprokit.worker.numerics.float64 import WIDER
 
+NOISY_RUNS = 6
 # Honest float32 kernels differ by a few ulps. Half types compute in float32 and round once.
 _ULPS = 8
 _MOST_ULPS_OF_A_SUM = 64  # beyond 4096 terms, kernels add in blocks
@@ -131,6 +132,8 @@ class RoundingNoiseMode(compat.TorchDispatchMode):
         multiplies = name in _PRODUCTS or _FUSED_PRODUCTS.search(name)
         spread = _TF32_EPS if multiplies and _may_use_tf32(name, operand) else eps
         moved = operand + operand.abs() * (self._uniform(operand) * spread + self._sign * eps)
+        if spread > eps:  # Triton cuts the bits off, which shrinks every product
+            moved *= 1 + self._sign * spread / 2
         # Kernels may rely on the layout that they were handed.
         same_layout = torch.empty_strided(operand.shape, operand.stride(), dtype=operand.dtype, device=operand.device)
         return same_layout.copy_(torch.where(moved.isfinite(), moved, operand))
@@ -149,7 +152,7 @@ class RoundingNoiseMode(compat.TorchDispatchMode):
             return None
         source, dim = (args[0].flatten(), 0) if named["dim"] is None else (args[0], named["dim"])
         positions = torch.arange(source.shape[dim], device=source.device)
-        order = positions.flip(0) if self._run == 0 else self._uniform(positions).argsort()
+        order = positions.flip(0) if self._run % 2 == 0 else self._uniform(positions).argsort()
         result = func(source.index_select(dim, order).reshape(args[0].shape), *args[1:], **kwargs)
         return order.take(result) if name.startswith("arg") else (result[0], order.take(result[1]))
 

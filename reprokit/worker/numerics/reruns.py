@@ -14,11 +14,9 @@ from reprokit.core.outcome import Kind
 from reprokit.worker import compat
 from reprokit.worker.numerics.compare import NoiseEstimates, add_run
 from reprokit.worker.numerics.float64 import float64_ops, widen_in_place
-from reprokit.worker.numerics.noise import RoundingNoiseMode
+from reprokit.worker.numerics.noise import NOISY_RUNS, RoundingNoiseMode
 from reprokit.worker.program import Program, RunFailed
 from reprokit.worker.snapshot import LARGE_TENSOR
-
-_NOISY_RUNS = 6
 
 
 def measure_noise(
@@ -39,7 +37,7 @@ def measure_noise(
         return outputs
 
     # An op may refuse a mode or float64. Each run that works narrows the doubt.
-    for run in range(_NOISY_RUNS * (3 if reseed else 1)):
+    for run in range(NOISY_RUNS * (3 if reseed else 1)):
         mode = RoundingNoiseMode(run)
         with torch.autograd.set_multithreading_enabled(False), contextlib.suppress(RunFailed):
             noisy = partial(with_noise, mode, run + 1)
@@ -48,6 +46,8 @@ def measure_noise(
     needs_gradients = any(kind == Kind.GRADIENTS for kind, _ in estimates)
     with contextlib.suppress(RunFailed, Unsupported, *([OutOfMemory] if alone else [])):
         _add_float64_run(program, call, estimates, set() if needs_gradients else unchanged)
+    for estimate in estimates.values():
+        estimate.is_complete = True
     yield
 
 

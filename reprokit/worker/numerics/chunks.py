@@ -1,0 +1,53 @@
+"""Walk through tensors in float64, a piece at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+_SAMPLE = 2**16
+_CHUNK_SIZE = 2**18
+
+
+def flat(tensor: torch.Tensor) -> torch.Tensor:
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
+
+
+def wide(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor.long()
+
+
+def chunks(first: torch.Tensor, second: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+    """Yield two flat tensors in widened chunks.
+
+    A comparison makes several float64 copies, of what may be a model's largest tensor.
+    """
+    length = _CHUNK_SIZE * (1 if first.is_cpu else 16)
+    for start in range(0, len(first), length):
+        part = slice(start, start + length)
+        yield part, wide(first[part]), wide(second[part])
+
+
+def magnitude(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.abs().nan_to_num(0, 0, 0)
+
+
+def same(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return (first == second) | (first.isnan() & second.isnan())
+
+
+def typical_magnitude(values: torch.Tensor) -> float:
+    """Return the lower quartile, since masks fill up to half a tensor with huge numbers."""
+    sample = magnitude(values[:: max(len(values) // _SAMPLE, 1) | 1].double())
+    sample = sample[sample > 0]
+    return float(sample.kthvalue((len(sample) - 1) // 4 + 1).values) if sample.numel() else 0.0
+
+
+def mean_magnitude(values: torch.Tensor) -> tuple[float, float]:
+    """Return the mean size of the finite elements, and how many of them really count towards it."""
+    total = squares = 0.0
+    for start in range(0, len(values), 16 * _CHUNK_SIZE):
+        sizes = magnitude(values[start : start + 16 * _CHUNK_SIZE].double())
+        total, squares = total + float(sizes.sum()), squares + float(sizes.dot(sizes))
+    return total / max(len(values), 1), total * total / squares if squares else 0.0

@@ -1,0 +1,116 @@
+"""Run both exact comparisons on what a call has just compiled."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+
+from reprokit.core.blame import Blame, Inspection
+from reprokit.core.environment import available_memory
+from reprokit.core.graph import Location
+from reprokit.core.jobs import Inspecting, Running
+from reprokit.worker import channel, compat, exceptions, user_files
+from reprokit.worker.numerics.estimate import floor_of
+from reprokit.worker.numerics.exact.frozen import FrozenGraph, Op
+from reprokit.worker.numerics.exact.graphs import GraphComparison
+from reprokit.worker.numerics.exact.kernels import KernelComparison
+from reprokit.worker.numerics.exact.recording import NO_MEMORY, GraphRun, KernelRun, Recording
+from reprokit.worker.numerics.exact.suspects import Suspect
+from reprokit.worker.observe import restore_rng, rng_state
+from reprokit.worker.program import Program
+
+_MOST_OPS = 8
+_COPIES = 6  # of its largest value, that the comparison of one op may hold
+_CLEAR = 10  # times the floor of rounding
+
+_log = logging.getLogger(__name__)
+
+
+def inspect(recording: Recording, program: Program, call: int) -> Inspection:
+    graph_runs, kernel_runs = recording.take()
+    if not kernel_runs:
+        return Inspection()
+    modes, generators = compat.modes.mode_state(), rng_state()
+    channel.emit(Inspecting.BEGINS)
+    channel.emit(Running(call, "forward"))
+    with warnings.catch_warnings(), user_files.protected():
+        warnings.simplefilter("ignore")
+        parts = [_check_kernels(kernel_runs.pop(0), program) for _ in range(len(kernel_runs))]
+        parts += [_check_graph(recording, run, program) for run in graph_runs if run.lowered]
+    if compat.modes.mode_state() != modes:
+        os._exit(1)  # a graph that failed halfway has left a mode on, so the stage is run again without this
+    restore_rng(generators)
+    if program.runnable.cuda:
+        torch.cuda.empty_cache()
+    channel.emit(Running(call, None))
+    channel.emit(Inspecting.ENDS)
+    whole = Inspection.total(parts)
+    return replace(whole, suspects=tuple(replace(suspect, call=call) for suspect in whole.suspects))
+
+
+def _check_kernels(run: KernelRun, program: Program) -> Inspection:
+    comparison, suspects = KernelComparison(run), []
+    try:
+        _require_memory(run.lowered.graph, keeps_all=False)
+        suspects = comparison.suspects()
+    except Exception as error:
+        comparison.left_out[_reason(error)] += len(run.written) - comparison.compared
+    left_out = tuple((+comparison.left_out).items())
+    return Inspection(0, comparison.compared, _blames(suspects, program), (), left_out)
+
+
+def _check_graph(recording: Recording, run: GraphRun, program: Program) -> Inspection:
+    comparison = GraphComparison(recording, run)
+    try:
+        _require_memory(run.graph, keeps_all=comparison.backward)
+        suspects = comparison.suspects()
+    except Exception as error:
+        return Inspection(graphs_left_out=((_reason(error), 1),))
+    floor = max(map(floor_of, {t.dtype for t in _examples(run.graph) if t.is_floating_point()}), default=1.0)
+    is_repeatable = not any(op.is_random for lowered in run.lowered for op in lowered.graph.ops)
+    suspects = [replace(one, is_clear=is_repeatable and one.error > _CLEAR * floor) for one in suspects]
+    return Inspection(1, 0, _blames(suspects, program))
+
+
+def _reason(error: Exception) -> str:
+    _log.info("an exact comparison failed", exc_info=error)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return NO_MEMORY
+    return f"it does not run in float64 ({exceptions.as_reason(error)})"
+
+
+def _examples(graph: FrozenGraph) -> list[torch.Tensor]:
+    values = (compat.graphs.example_value(op.node) for op in graph.ops if not op.is_view)
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _require_memory(graph: FrozenGraph, keeps_all: bool) -> None:
+    """A GPU refuses what does not fit, but on a CPU the kernel would kill some process, perhaps the user's."""
+    sizes = [8 * math.prod(map(compat.fakes.size_hint, t.shape)) for t in _examples(graph) if t.device.type == "cpu"]
+    if _COPIES * max(sizes, default=0) + (2 * sum(sizes) if keeps_all else 0) > available_memory() // 2:
+        raise MemoryError
+
+
+def _blames(suspects: list[Suspect], program: Program) -> tuple[Blame, ...]:
+    """Return one for each kind of suspect. A faulty lowering is in every layer, and the worst of them will do."""
+    by_kind: dict[tuple[object, ...], Blame] = {}
+    for suspect in sorted(suspects, key=lambda suspect: suspect.error):
+        names = tuple(dict.fromkeys(op.label for op in suspect.ops))[-_MOST_OPS:]
+        lines = _lines(suspect.ops, program) or _lines(suspect.neighbours, program)
+        blame = Blame(suspect.level, suspect.name, names, lines, suspect.error, suspect.is_clear, suspect.phase)
+        by_kind[suspect.level, suspect.phase, names] = blame
+    return tuple(by_kind.values())
+
+
+def _lines(ops: Iterable[Op], program: Program) -> tuple[int, ...]:
+    """Return the statements of `forward` that the ops come from."""
+    frames = (Location.all_in(op.node.meta.get("stack_trace") or "") for op in ops)
+    outermost = (next((frame for frame in stack if frame.file == program.filename), None) for stack in frames)
+    lines = {program.statement_at(frame.line) for frame in outermost if frame}
+    return tuple(sorted(line for line in lines if line is not None and line >= 0))

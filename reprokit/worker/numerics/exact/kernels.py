@@ -1,0 +1,155 @@
+"""Compare each buffer that a kernel wrote with its own ops in float64, on the buffers that the kernel read."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from reprokit.core.blame import KERNEL, LOWERING
+from reprokit.worker import compat
+from reprokit.worker.numerics.chunks import chunks, flat, magnitude
+from reprokit.worker.numerics.estimate import NoiseEstimate
+from reprokit.worker.numerics.exact.frozen import FrozenGraph, Node
+from reprokit.worker.numerics.exact.interpreter import Execute, as_it_is, in_float64, interpret
+from reprokit.worker.numerics.exact.recording import KernelRun, copies
+from reprokit.worker.numerics.exact.suspects import Suspect
+from reprokit.worker.numerics.float64 import WIDER
+from reprokit.worker.numerics.noise import NOISY_RUNS, RoundingNoiseMode
+from reprokit.worker.numerics.rounding import Tolerance, judge
+
+RANDOM = "its ops draw random numbers"
+NOT_RUNNABLE = "its ops do not run outside the compiler"
+INTERNAL = "it is an operator's private state"
+
+_ROUNDED_ONCE = 0.75  # ulps of a half type, in norm. Rounding a result to it gives about 0.25.
+_ABOVE_NOISE = 2.5
+_CLEAR = 10  # times what noise explains
+_HALF_TYPES = (torch.float16, torch.bfloat16)
+
+
+class KernelComparison:
+    def __init__(self, run: KernelRun) -> None:
+        self.run, self.graph = run, run.lowered.graph
+        self.inputs = dict(zip(self.graph.inputs, run.inputs, strict=True))
+        self.compared, self.left_out = 0, Counter(run.left_out)
+
+    def suspects(self) -> list[Suspect]:
+        in_order = sorted(self.run.written, key=self.graph.position.__getitem__)
+        with torch.no_grad():
+            return [found for _, nodes in itertools.groupby(in_order, self._maker) for found in self._check([*nodes])]
+
+    def _maker(self, node: Node) -> Node:
+        op = self.graph.by_node[node]
+        return op.args[0] if op.name == "getitem" else node
+
+    def _check(self, nodes: list[Node]) -> Iterator[Suspect]:
+        region = self.graph.region(nodes, self.run.written)
+        if any(op.is_random for op in region.ops):
+            self.left_out[RANDOM] += len(nodes)
+            return
+        try:
+            exact = self._evaluate(region, in_float64)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            self.left_out[NOT_RUNNABLE] += len(nodes)
+            return
+        for position, (node, want) in enumerate(zip(nodes, exact, strict=True)):
+            got = self.run.written[node]
+            if not torch.is_tensor(want) or want.shape != got.shape or _wide_dtype(want) != _wide_dtype(got):
+                self.left_out[INTERNAL] += 1
+                continue
+            self.compared += 1
+            if verdict := self._judge(region, position, want, got.to(want.device)):
+                yield self._suspect(region, node, *verdict)
+
+    def _judge(
+        self, region: FrozenGraph, position: int, exact: torch.Tensor, got: torch.Tensor
+    ) -> tuple[float, bool] | None:
+        """Return the error and whether it is clear, unless rounding explains it."""
+        expected = exact.to(got.dtype)
+        mismatch = judge(expected, got, Tolerance())
+        is_half = got.dtype in _HALF_TYPES
+        error = _relative_error(exact, got) if mismatch or is_half else 0.0
+        in_norm = is_half and error > _ROUNDED_ONCE * torch.finfo(got.dtype).eps
+        if not (mismatch or in_norm):
+            return None
+        estimate = NoiseEstimate(expected)
+        for number, results in enumerate(self._other_runs(region)):
+            if results is None or not torch.is_tensor(other := results[position]) or other.shape != exact.shape:
+                continue
+            estimate.add_run(other)
+            # The later runs exaggerate, so that no single element is missed.
+            in_norm &= number > 1 or error > _ABOVE_NOISE * _relative_error(exact, other)
+            if not ((mismatch := judge(expected, got, Tolerance(), estimate)) or in_norm):
+                return None
+        estimate.is_complete = True
+        mismatch = judge(expected, got, Tolerance(), estimate)
+        if not (mismatch or in_norm):
+            return None
+        return error, bool(mismatch and mismatch.severity > _CLEAR and estimate.runs > 2)
+
+    def _other_runs(self, region: FrozenGraph) -> Iterator[list[Any] | None]:
+        """Yield what other correct kernels might write, or None for a way that the ops refuse."""
+        # A kernel may read a value before it is rounded into the buffer that is seen here.
+        ways: list[tuple[Execute, Any]] = [(in_float64, contextlib.nullcontext()), (as_it_is, contextlib.nullcontext())]
+        ways += [(as_it_is, RoundingNoiseMode(run)) for run in range(NOISY_RUNS)]
+        for number, (execute, mode) in enumerate(ways):
+            try:
+                yield self._evaluate(region, execute, mode, unround=number if number != 1 else None)
+            except RuntimeError:
+                yield None
+
+    def _evaluate(self, region: FrozenGraph, execute: Execute, mode: Any = None, unround: int | None = None) -> Any:
+        widen, inputs = execute is in_float64, []
+        for node in region.inputs:
+            if node in self.inputs:
+                is_changed = node in self.graph.writers
+                value = self.inputs[node]
+                inputs += copies([_detached(value)], lambda _: True, widen) if is_changed else [value]
+            else:
+                value = self.run.written[node].to(compat.graphs.example_value(node).device)
+                inputs.append(value if unround is None else _unrounded(value, unround, widen))
+        with mode or contextlib.nullcontext():
+            return interpret(region, inputs, execute)
+
+    def _suspect(self, region: FrozenGraph, node: Node, error: float, is_clear: bool) -> Suspect:
+        ops, phase = [op for op in region.ops if op.is_call], self.run.lowered.phase
+        computing = [op for op in ops if not op.is_view] or ops
+        if replaced := [op for op in ops if compat.compilation.has_users_lowering(op.target)]:
+            return Suspect(LOWERING, replaced[0].label, replaced, computing, error, phase, is_clear)
+        kernels = self.run.lowered.kernels
+        name = next((kernels[op.node] for op in reversed(ops) if op.node in kernels), None)
+        return Suspect(KERNEL, kernels.get(node) or name or "call", computing, ops, error, phase, is_clear)
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, torch.Tensor) else value
+
+
+def _wide_dtype(tensor: torch.Tensor) -> torch.dtype:
+    return WIDER.get(tensor.dtype, tensor.dtype)
+
+
+def _unrounded(value: torch.Tensor, seed: int, widen: bool) -> torch.Tensor:
+    """Move each element within the interval that rounds to it, or by one step if its dtype stays."""
+    if value.dtype not in WIDER or value.is_complex():
+        return value
+    seeded = torch.Generator(value.device).manual_seed(seed)
+    steps = torch.rand(value.shape, generator=seeded, device=value.device, dtype=torch.float32).sub_(0.5)
+    moved = value.double() * steps.double().mul_(torch.finfo(value.dtype).eps * (1 if widen else 2)).add_(1)
+    return moved if widen else torch.empty_like(value).copy_(moved.where(moved.to(value.dtype).isfinite(), value))
+
+
+def _relative_error(exact: torch.Tensor, other: torch.Tensor) -> float:
+    error = norm = 0.0
+    for _, want, got in chunks(flat(exact), flat(other)):
+        if not want.is_floating_point():
+            want, got = want.double(), got.double()
+        error, norm = error + float(magnitude(got - want).square().sum()), norm + float(magnitude(want).square().sum())
+    return min((error / norm) ** 0.5, 1.0) if norm else float(error > 0)

@@ -1,0 +1,240 @@
+"""Record what Inductor makes of each graph, step by step, and what its kernels write in the first call."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from reprokit.core.environment import available_memory
+from reprokit.core.observation import RngState
+from reprokit.worker import compat
+from reprokit.worker.compat.compilation import POST_GRAD, Run
+from reprokit.worker.numerics.exact.frozen import FrozenGraph, Node
+from reprokit.worker.numerics.float64 import WIDER
+from reprokit.worker.observe import rng_state
+from reprokit.worker.snapshot import LARGE_TENSOR, unsupported_kind
+
+NO_NODE = "it holds no op's result, or cpp_wrapper hides it"
+OVERWRITTEN = "it is overwritten within one kernel call, or inside a CUDA graph"
+NO_MEMORY = "there is too little memory"
+
+
+@dataclass
+class Phase:
+    """A graph before some passes, and after each one that changed it."""
+
+    name: str
+    steps: list[tuple[str, FrozenGraph]]
+
+    def add(self, name: str, graph: FrozenGraph) -> None:
+        if not self.steps[-1][1].is_same(graph):
+            self.steps.append((name, graph))
+
+
+@dataclass
+class LoweredGraph:
+    """A forward or backward graph that Inductor generates kernels for."""
+
+    passes: Phase
+    buffers: dict[str, Node | None] = field(default_factory=dict)
+    kernels: dict[Node, str] = field(default_factory=dict)  # which one writes each node
+    compiled: Any = None
+
+    @property
+    def graph(self) -> FrozenGraph:
+        return self.passes.steps[-1][1]
+
+    @property
+    def phase(self) -> str:
+        return "backward" if compat.compilation.is_backward(self.compiled) else "forward"
+
+
+@dataclass
+class KernelRun:
+    lowered: LoweredGraph
+    inputs: list[Any]
+    written: dict[Node, torch.Tensor] = field(default_factory=dict)  # copies on the CPU
+    left_out: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass
+class GraphRun:
+    """The first call of what a backend made of one of Dynamo's graphs."""
+
+    graph: FrozenGraph
+    phases: list[Phase]  # but for the post-grad passes
+    function: Callable[..., Any]
+    inputs: list[Any]
+    mutated: set[int]
+    rng: RngState
+    grad_enabled: bool
+    lowered: list[LoweredGraph] = field(default_factory=list)  # those that the call ran
+
+
+def copies(values: Sequence[Any], mutated: Callable[[int], bool], widen: bool = False) -> list[Any]:
+    """Copy tensors with their layout and what they share. Large ones that stay as they are, as weights do, are not."""
+    storages: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+    objects: dict[int, torch.Tensor] = {}
+
+    def is_shared(position: int, tensor: torch.Tensor) -> bool:
+        differentiated = widen and tensor.requires_grad
+        return tensor.nbytes >= LARGE_TENSOR and not (mutated(position) or differentiated or tensor.storage_offset())
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        key = compat.tensors.storage_id(tensor), tensor.dtype
+        if key not in storages:
+            dtype = WIDER.get(tensor.dtype, tensor.dtype) if widen else tensor.dtype
+            storages[key] = tensor.new_empty(0).set_(tensor.untyped_storage()).to(dtype, copy=True)
+        flat = storages[key]
+        view = flat.new_empty(0).set_(flat.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+        return (view.conj() if tensor.is_conj() else view).requires_grad_(tensor.requires_grad)
+
+    result = []
+    with torch.inference_mode(False), torch.no_grad():
+        for position, value in enumerate(values):
+            if isinstance(value, torch.Tensor) and not unsupported_kind(value):
+                if id(value) not in objects:
+                    shared = is_shared(position, value)
+                    objects[id(value)] = value.detach().requires_grad_(value.requires_grad) if shared else copy(value)
+                value = objects[id(value)]
+            result.append(value)
+    return result
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.graph_runs: list[GraphRun] = []
+        self.kernel_runs: list[KernelRun] = []
+        self._by_graph: dict[Any, LoweredGraph] = {}
+        self._by_key: dict[str, LoweredGraph] = {}
+        self._has_run: set[str] = set()
+        self._phases: list[Phase] = []  # of the graph that the backend has now
+        self._open: tuple[Phase, Any] | None = None
+        self._room = available_memory() // 8
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with (
+            compat.watching.backend_calls(self._around_backend),
+            compat.compilation.passes(self._around_phase, self._around_pass),
+            compat.compilation.buffers_tapped(self._on_buffer),
+            compat.compilation.compiled_graphs(self._on_built),
+            compat.compilation.compiled_graph_calls(self._around_kernels),
+        ):
+            yield
+
+    def lowered(self, compiled: Any) -> LoweredGraph:
+        return self._by_key[compat.compilation.key_of(compiled)]
+
+    def take(self) -> tuple[list[GraphRun], list[KernelRun]]:
+        """Hand over the runs since the last time."""
+        runs, self.graph_runs, self.kernel_runs = (self.graph_runs, self.kernel_runs), [], []
+        self._room = available_memory() // 8
+        return runs
+
+    def _around_backend(self, call_backend: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        graph, phases = FrozenGraph.of(args[1]), list[Phase]()
+        mutated = {at for at, node in enumerate(graph.inputs) if compat.compilation.was_mutated_while_tracing(node)}
+        self._phases = phases
+        function = compat.watching.ready_to_call(call_backend(*args, **kwargs))
+        is_first = True
+
+        @functools.wraps(function, updated=())
+        def recorded(*inputs: Any) -> Any:
+            nonlocal is_first
+            if is_first:
+                is_first, kept = False, copies(inputs, mutated.__contains__)
+                run = GraphRun(graph, phases, function, kept, mutated, rng_state(), torch.is_grad_enabled())
+                self.graph_runs.append(run)
+            return function(*inputs)
+
+        return recorded if phases else function
+
+    def _around_phase(self, name: str, module: Any, run: Run) -> Any:
+        if self._open:  # a subgraph's
+            return run()
+        phase = Phase(name, [(name, FrozenGraph.of(module))])
+        self._open = phase, module
+        try:
+            result = run()
+        finally:
+            self._open = None
+        phase.add(name, FrozenGraph.of(result or module))
+        if name == POST_GRAD:
+            self._by_graph[module.graph] = LoweredGraph(phase)
+        else:
+            self._phases.append(phase)
+        return result
+
+    def _around_pass(self, name: str, run: Run) -> Any:
+        if not self._open:
+            return run()
+        phase, module = self._open
+        phase.add(phase.name, FrozenGraph.of(module))
+        result = run()
+        phase.add(name, FrozenGraph.of(module))
+        return result
+
+    def _on_buffer(self, graph: Any, name: str, node: Node | None, kernel: str) -> bool:
+        if not (lowered := self._by_graph.get(graph)):
+            return False
+        lowered.buffers[name] = node if node in lowered.graph.by_node else None
+        lowered.kernels[node] = kernel
+        return lowered.buffers[name] is not None
+
+    def _on_built(self, compiled: Any, graph: Any) -> None:
+        if lowered := self._by_graph.get(graph):
+            lowered.compiled = compiled
+            self._by_key[compat.compilation.key_of(compiled)] = lowered
+
+    def _around_kernels(self, run: Run, compiled: Any, inputs: list[Any]) -> Any:
+        key = compat.compilation.key_of(compiled)
+        if key in self._has_run or key not in self._by_key:
+            return run()
+        self._has_run.add(key)
+        lowered, mutated = self._by_key[key], compat.compilation.mutated_inputs(compiled)
+        for graph_run in self.graph_runs[-1:]:
+            graph_run.lowered.append(lowered)
+        # A backward graph may write over the activations that it is given.
+        reused = {at for at, node in enumerate(lowered.graph.inputs) if not node.name.startswith("primals")}
+        changing = mutated | (reused if lowered.phase == "backward" else set())
+        kernel_run = KernelRun(lowered, copies(inputs, changing.__contains__))
+        targets = {lowered.graph.inputs[at]: inputs[at] for at in mutated}
+        with compat.compilation.buffers_received(functools.partial(self._receive, kernel_run)):
+            outputs = run()
+        self._keep_results(kernel_run, outputs, targets)
+        self.kernel_runs.append(kernel_run)
+        return outputs
+
+    def _receive(self, run: KernelRun, name: str, value: Any) -> None:
+        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if not is_capturing and (node := run.lowered.buffers.get(name)):
+            self._keep(run, node, value)
+
+    def _keep_results(self, run: KernelRun, outputs: Any, mutated: dict[Node, torch.Tensor]) -> None:
+        graph = run.lowered.graph
+        for node, value in zip(graph.ops[-1].args[0], outputs, strict=False):
+            if isinstance(node, torch.fx.Node) and graph.owner[node].op != "placeholder" and node not in run.written:
+                self._keep(run, node, value)
+        for node, value in mutated.items():
+            for writer in graph.writers.get(node, [])[-1:]:
+                if graph.by_node[writer].args[:1] == (node,):
+                    self._keep(run, writer, value)
+        missing = [node for node in run.lowered.buffers.values() if node not in run.written]
+        run.left_out[NO_NODE] += missing.count(None)
+        run.left_out[OVERWRITTEN] += max(len(missing) - run.left_out.total(), 0)
+
+    def _keep(self, run: KernelRun, node: Node, value: Any) -> None:
+        if not isinstance(value, torch.Tensor) or unsupported_kind(value):
+            return
+        if value.nbytes > self._room:
+            run.left_out[NO_MEMORY] += 1
+        else:
+            self._room -= value.nbytes
+            run.written[node] = value.detach().to("cpu", copy=True)
