@@ -1,7 +1,7 @@
 """Check the models of zoo.py for false alarms, and minify a fault planted in each.
 
-A run is name:device:precision, then any of :pretrained, :random or :tiny; a :mode of torch.compile; and a :factor by
-which one layer is to be wrong, as in gpt2:cpu:float32:tiny:1.01.
+A run is name:device:precision, then any of :pretrained, :random or :tiny; a :mode of torch.compile; :inference; and a
+:factor by which one layer is to be wrong, in a :backend, :pass or :kernel, as in gpt2:cpu:float32:tiny:1.01:pass.
 """
 
 import argparse
@@ -19,14 +19,16 @@ from pathlib import Path
 import psutil
 
 ZOO = Path(__file__).with_name("zoo.py").absolute()
+OPTIONS = dict.fromkeys(("pretrained", "random", "tiny"), "--weights")
+OPTIONS |= dict.fromkeys(("backend", "pass", "kernel"), "--place")
 
 
 def script_arguments(run):
     name, device, precision, *rest = run.split(":")
     words = [name, device, precision]
     for word in rest:
-        option = "--weights" if word in ("pretrained", "random", "tiny") else "--fault" if "." in word else "--mode"
-        words += [option, word]
+        option = OPTIONS.get(word, "--fault" if "." in word else "--mode")
+        words += ["--inference"] if word == "inference" else [option, word]
     return words
 
 
@@ -43,7 +45,7 @@ def memory_of(process):
 def measure(run, cores=None):
     """Run reprokit and return its report, with the run's `peak_bytes` and, for a fault, the `planted_line`."""
     script, pinned = script_arguments(run), ["taskset", "-c", cores] if cores else []
-    planted, peak = "--fault" in script, 0
+    planted, peak = "--fault" in script and not {"pass", "kernel"} & set(script), 0
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
         command = ["minify", "-o", folder, "--stage", "planted"] if planted else ["check"]
         words = [*pinned, sys.executable, "-m", "reprokit", *command, ZOO, "--json", "--", *script]
@@ -67,6 +69,8 @@ def names_the_line(report):
 def row(run, report):
     found = [f"{finding['stage']}/{finding['kind']}: {finding['message']}" for finding in report["findings"]]
     result = report["error"] or "; ".join(found) or "nothing"
+    if blame := report["blame"]:
+        result += f"; blames the {blame['level']} {blame['name']}"
     if "after" in report and not report["error"]:
         line = f"{'names' if names_the_line(report) else 'MISSES'} {Path(report['planted_line']).name}"
         result = f"{report['before']['ops']} to {report['after']['ops']} ops; {line}"

@@ -7,6 +7,8 @@ import traceback
 import torch
 import transformers as hf
 from torch import nn
+from torch._inductor import lowering
+from torch._inductor.virtualized import ops
 
 MARK = 0.53125  # the first weight of the one layer that the faulty backend gets wrong
 PRODUCTS = ("linear", "addmm", "conv2d")
@@ -137,6 +139,37 @@ class PrintsTheLine(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def faulty_pass(factor):
+    """Scale the product in the middle of each graph, which is still there once a graph is cut down to it."""
+
+    def scale_a_product(graph):
+        aten = torch.ops.aten
+        products = [
+            n for n in graph.nodes if n.target in (aten.mm.default, aten.addmm.default, aten.convolution.default)
+        ]
+        for node in products[len(products) // 2 :][:1]:
+            with graph.inserting_after(node):
+                scaled = graph.call_function(aten.mul.Tensor, (node, factor))
+            scaled.meta = dict(node.meta)
+            node.replace_all_uses_with(scaled, lambda user, scaled=scaled: user is not scaled)
+
+    return scale_a_product
+
+
+def faulty_lowering(name, factor):
+    """Scale an op inside the kernels that it is fused into."""
+    return lowering.make_pointwise(lambda x: ops.mul(getattr(ops, name)(x), ops.constant(factor, torch.float32)))
+
+
+def plant(place, model, factor):
+    torch._inductor.config.fx_graph_cache = False  # its key covers neither fault
+    if place == "pass":
+        torch._inductor.config.post_grad_custom_post_pass = faulty_pass(factor)
+    else:
+        name = {"resnet": "relu", "lstm": "tanh"}.get(model, "rsqrt")
+        lowering.lowerings[getattr(torch.ops.aten, name).default] = faulty_lowering(name, factor)
+
+
 def loss_of(outputs):
     return getattr(outputs, "logits", outputs).float().square().mean()
 
@@ -158,20 +191,22 @@ def train(model, inputs, backend, device, dtype):
     step()
 
 
-def arguments():
+def arguments(words):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=[*MODELS, *LARGE])
     parser.add_argument("device")
     parser.add_argument("precision", choices=["float32", "bfloat16", "float16", "tf32"])
     parser.add_argument("--weights", choices=["pretrained", "random", "tiny"], default="pretrained")
     parser.add_argument("--mode", help="of torch.compile")
-    parser.add_argument("--fault", type=float, metavar="FACTOR", help="compile with a backend that scales one layer")
+    parser.add_argument("--fault", type=float, metavar="FACTOR", help="scale one layer or op")
+    parser.add_argument("--place", choices=["backend", "pass", "kernel"], default="backend", help="of the fault")
+    parser.add_argument("--inference", action="store_true", help="leave out the call with a backward pass")
     parser.add_argument("--where", action="store_true", help="only print the line that calls that layer's op")
-    return parser.parse_args()
+    return parser.parse_args(words)
 
 
-def main():
-    chosen = arguments()
+def main(words=None):
+    chosen = arguments(words)
     torch.set_float32_matmul_precision("high" if chosen.precision == "tf32" else "highest")
     torch.backends.cudnn.allow_tf32 = chosen.precision == "tf32"
     dtype = getattr(torch, chosen.precision, torch.float32)
@@ -182,9 +217,12 @@ def main():
     for name, value in inputs.items():
         if torch.is_tensor(value):
             inputs[name] = value.to(chosen.device, stored if value.is_floating_point() else None)
-    if chosen.fault:
+    backend = "inductor"
+    if chosen.fault and chosen.place == "backend":
         mark_a_deep_layer(model)
-    backend = faulty_backend(chosen.fault) if chosen.fault else "inductor"
+        backend = faulty_backend(chosen.fault)
+    elif chosen.fault:
+        plant(chosen.place, chosen.name, chosen.fault)
     if chosen.where:
         with PrintsTheLine():
             model(**inputs)
@@ -195,7 +233,7 @@ def main():
         train(model, inputs, backend, chosen.device, dtype)
     else:
         compiled = torch.compile(model, backend=backend, mode=chosen.mode)
-        if chosen.name not in LARGE:
+        if chosen.name not in LARGE and not chosen.inference:
             model.train()
             loss_of(compiled(**inputs)).backward()
         model.eval()

@@ -275,7 +275,12 @@ def check(
 @main.command(cls=WithScriptArguments)
 @target
 @writing
-@option("--level", type=click.Choice(["torch", "aten"]), default="torch", help="aten: go on in the ATen graph.")
+@option(
+    "--level",
+    type=click.Choice(["torch", "aten", "kernel"]),
+    default="torch",
+    help="aten: go on in the ATen graph. kernel: also write kernel.py.",
+)
 @option("--time-limit", type=POSITIVE, metavar="SECONDS", help="Then verify the best repro so far, and stop.")
 @flag("--resume", help="Go on with an unfinished run.")
 @flag("--bisect", help="Also find the compiler pass at fault, and a workaround.")

@@ -277,6 +277,20 @@ class MeasureErrors(CaseJob[dict[str, tuple[float, float, bool]]]):
 
 
 @dataclass(frozen=True)
+class ExtractKernel(CaseJob[str | None]):
+    """Give the text of kernel.py, if a generated kernel differs from its own ops."""
+
+    failure: Divergence
+
+
+@dataclass(frozen=True)
+class LaunchesAreValid(CaseJob[bool]):
+    """Tell whether the user's Triton kernels keep within their tensors, and fill what the case returns."""
+
+    reach: int  # how many bytes beyond a tensor a wrong launch may get
+
+
+@dataclass(frozen=True)
 class DescribeValues(CaseJob[None]):
     """Emit a ValueDescribed for each input and node. One at a time, since the next op may crash."""
 

@@ -35,6 +35,7 @@ class Reduction:
     irrelevant: tuple[str, ...] = ()
     rate: tuple[int, int] | None = None  # (failures, runs), for a failure that shows only sometimes
     has_recorded_values: bool = False
+    kernel: Path | None = None
     other_failures: list[Divergence] = field(default_factory=list)
 
 
@@ -153,6 +154,7 @@ class Report:
                 "verified": reduction.verified,
                 "complete": reduction.complete,
                 "repro": str(reduction.repro),
+                "kernel": reduction.kernel and str(reduction.kernel),
                 "needs": list(reduction.needs),
                 "does_not_matter": list(reduction.irrelevant),
                 "likely_cause": self.likely_cause and finding_as_json(self.likely_cause),

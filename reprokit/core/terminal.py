@@ -163,6 +163,8 @@ def show(report: Report, console: Console | None = None) -> None:
             f"{_near(str(reduction.repro))} ({state})"
             + (", with issue.md and test_repro.py" if reduction.verified else ""),
         )
+        if reduction.kernel:
+            say("Wrote", f"{_near(str(reduction.kernel))} (verified with plain python)")
 
 
 def _graded(finding: Divergence) -> str:

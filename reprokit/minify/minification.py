@@ -28,6 +28,7 @@ from reprokit.diagnose.ladder import classify
 from reprokit.minify import state
 from reprokit.minify.edit import Context
 from reprokit.minify.explain import Explanation, explain
+from reprokit.minify.kernel import write_kernel
 from reprokit.minify.oracle import Oracle
 from reprokit.minify.output import Output
 from reprokit.minify.passes import PHASES
@@ -237,6 +238,8 @@ class Minification:
                 self.report.blame = self.report.table.blame or self.report.blame
                 self.report.graph_at_fault = find_graph_at_fault(self.client, self.report.table)
                 self._describe(step, verified=True)
+                if self.request.level == "kernel":
+                    write_kernel(self.client, self.output, self.report, self.request.force)
                 return
             if index == len(history) - 1 > 0:
                 self.report.notes.append(f"the smallest case was set aside: {self.writer.problem}")

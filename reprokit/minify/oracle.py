@@ -5,11 +5,13 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from reprokit.core.case import Case
 from reprokit.core.classification import Classification
 from reprokit.core.errors import OutOfMemory, Unsupported
+from reprokit.core.jobs import LaunchesAreValid
 from reprokit.core.outcome import EAGER, FAKE, Divergence, Kind, Outcome, ladder, same_failure
 from reprokit.minify.edit import Answer, Trial
 from reprokit.minify.state import Journal
@@ -147,6 +149,11 @@ class Oracle(ValueRecorder):
         if eager is not None and eager.divergence is None:
             return None
         return (eager and eager.divergence and eager.divergence.line) or 0
+
+    def launches_are_valid(self, case: Case, reach: int) -> bool:
+        with suppress(Unsupported):
+            return bool(self.client.case_job(case, LaunchesAreValid(self.client.stage_run(case), reach)))
+        return False
 
     def behaves_as_before(self, case: Case) -> bool:
         return self._as_before(self._eager(case))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import wraps
 
 from reprokit.minify.edit import Pass
-from reprokit.minify.passes import arguments, layout, nodes, recurrent, settings, shapes, subgraphs, values
+from reprokit.minify.passes import arguments, launches, layout, nodes, recurrent, settings, shapes, subgraphs, values
 from reprokit.minify.passes import source as statements
 
 
@@ -45,5 +45,6 @@ PHASES: tuple[tuple[Pass, ...], ...] = (
     (values.randomise, values.plant),
     _changing_layouts(arguments.shorten_lists, arguments.drop_arguments, layout.simplify_layouts),
     _changing_layouts(shapes.shrink_everything, arguments.infer_sizes, shapes.shrink_sizes, shapes.drop_dimensions),
+    (launches.shrink_launches,),
     (values.write_literals, values.blank_halves, *_changing_layouts(layout.simplify_dtypes), settings.move_to_cpu),
 )

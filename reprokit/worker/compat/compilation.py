@@ -84,10 +84,13 @@ def constants_of(compiled: Any) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def buffers_tapped(on_buffer: Callable[[Any, str, Any, str], bool]) -> Iterator[None]:
+def buffers_tapped(
+    on_buffer: Callable[[Any, str, Any, str], bool], guard: Callable[[], contextlib.AbstractContextManager[None]]
+) -> Iterator[None]:
     """Have the generated wrapper hand each finished buffer to `buffers_received`. The kernels stay as they are.
 
     `on_buffer(FX graph, buffer, node, kernel)` says whether to. The node is None if the buffer holds no node's value.
+    This code runs inside `guard()`.
     """
     from torch._inductor.virtualized import V
 
@@ -99,6 +102,11 @@ def buffers_tapped(on_buffer: Callable[[Any, str, Any, str], bool]) -> Iterator[
         return run()
 
     def free_buffers(run: Run, scheduler: Any) -> None:
+        with guard():
+            tap_finished(scheduler)
+        run()
+
+    def tap_finished(scheduler: Any) -> None:
         lowering, current = V.graph, scheduler.current_node
         finished = {*scheduler.available_buffer_names, *(current.get_buffer_names() if current else ())}
         for name in sorted(finished - set(lowering.removed_buffers)):
@@ -113,7 +121,6 @@ def buffers_tapped(on_buffer: Callable[[Any, str, Any, str], bool]) -> Iterator[
             if on_buffer(lowering.graph, name, node, _extern_name(buffer) or kernel):
                 # A buffer that the same call went on to overwrite has lost its name by then.
                 lowering.wrapper_code.writeline(f"{TAP}{name!r}, locals().get({name!r}))")
-        run()
 
     with (
         _around("torch._inductor.codegen.wrapper.PythonWrapperCodegen.generate_kernel_call", launch),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -14,6 +15,7 @@ import torch
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils._pytree import tree_leaves
 
+from reprokit.worker.compat.patching import replacement
 from reprokit.worker.compat.paths import TORCH_FOLDER
 from reprokit.worker.compat.tensors import storage_id
 
@@ -147,3 +149,12 @@ def result_count(op: Any) -> int:
 def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     named = named_arguments(op, args, kwargs)
     return [named.get(a.name) for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+def triton_launches(around: Callable[[Any, Any, Any], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Put `around(launch, args, kwargs)` around each `kernel[grid](...)`."""
+
+    def watching(with_grid: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda kernel, grid: lambda *args, **kwargs: around(with_grid(kernel, grid), args, kwargs)
+
+    return replacement("triton.runtime.jit.KernelInterface.__getitem__", watching, needed_to="check a Triton launch")

@@ -30,7 +30,7 @@ _EXACT = frozenset(
     histc searchsorted bucketize nextafter _local_scalar_dense equal rand rand_like randn randn_like uniform normal
     bernoulli set resize""".split()  # noqa: SIM905
 )
-_UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _BREAKS_TIES = ("argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "nanmedian", "mode")
 _FUSED_SUMS = re.compile(r"(batch|layer|group|rms)_norm|softmax")
 _SUMS = ("sum", "mean", "var", "var_mean")
@@ -58,7 +58,7 @@ class RoundingNoiseMode(compat.TorchDispatchMode):
         if compat.operators.is_higher_order(func):
             return compat.tree_map_only(torch.Tensor, self._round_otherwise, func(*args, **kwargs))
         name = func.overloadpacket.__name__.removesuffix("_")
-        if name in _UNINITIALISED:
+        if name in UNINITIALISED:
             return self._fill(func(*args, **kwargs))
         if name in _BREAKS_TIES and (result := self._break_ties_otherwise(func, name, args, kwargs)) is not None:
             return result

@@ -28,7 +28,8 @@ class Op(NamedTuple):
     @property
     def name(self) -> str:
         """Return the bare name: `add` for `torch.add`, the method and `aten.add.Tensor`."""
-        return str(getattr(self.target, "__name__", self.target if isinstance(self.target, str) else "")).split(".")[0]
+        name = self.target if self.kind == "call_method" else getattr(self.target, "__name__", "")
+        return name.split(".")[0] if self.is_call else ""
 
     @property
     def label(self) -> str:

@@ -14,13 +14,12 @@ from typing import Any
 import torch
 
 from reprokit.core.blame import AOT_AUTOGRAD, DECOMPOSITION, PASS
-from reprokit.core.errors import Unsupported
 from reprokit.worker import compat
 from reprokit.worker.compat.compilation import JOINT, PRE_GRAD
 from reprokit.worker.numerics.exact.fingerprints import Fingerprint, Fingerprints, fingerprint, largest_distance
 from reprokit.worker.numerics.exact.frozen import FrozenGraph, Node, Op
 from reprokit.worker.numerics.exact.interpreter import in_float64, interpret
-from reprokit.worker.numerics.exact.recording import GraphRun, LoweredGraph, Phase, Recording, copies
+from reprokit.worker.numerics.exact.recording import GraphRun, Phase, Recording, copies
 from reprokit.worker.numerics.exact.suspects import Suspect
 from reprokit.worker.numerics.float64 import default_dtype
 from reprokit.worker.observe import restore_rng
@@ -85,7 +84,7 @@ class GraphComparison:
                 mutated = compat.compilation.mutated_inputs(compiled)
                 self.inputs[lowered.phase] = copies([_detached(value) for value in given], mutated.__contains__)
             with torch.no_grad():
-                return list(interpret(_last_runnable(lowered), given, in_float64, trace.note if inside else None))
+                return list(interpret(lowered.runnable_graph, given, in_float64, trace.note if inside else None))
 
         with compat.compilation.compiled_graph_calls(without_kernels):
             return self._call(self.run.function, trace)
@@ -198,13 +197,6 @@ class GraphComparison:
             whole = self._aten_level(JOINT, joint[-1]).results
             return self.backward and any(known.nearest(one) > NOTICED for one in whole if one)
         return False
-
-
-def _last_runnable(lowered: LoweredGraph) -> FrozenGraph:
-    for _, graph in reversed(lowered.passes.steps):
-        if not any(compat.compilation.is_lowering_pattern(op.target) for op in graph.ops):
-            return graph
-    raise Unsupported("its graph holds Inductor's IR")
 
 
 def _tolerance(error: float) -> float:

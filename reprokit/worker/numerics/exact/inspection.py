@@ -6,8 +6,9 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -25,6 +26,8 @@ from reprokit.worker.numerics.exact.suspects import Suspect
 from reprokit.worker.observe import restore_rng, rng_state
 from reprokit.worker.program import Program
 
+LinesOf = Callable[[list[Op]], tuple[int, ...]]
+
 _MOST_OPS = 8
 _COPIES = 6  # of its largest value, that the comparison of one op may hold
 _CLEAR = 10  # times the floor of rounding
@@ -33,16 +36,15 @@ _log = logging.getLogger(__name__)
 
 
 def inspect(recording: Recording, program: Program, call: int) -> Inspection:
-    graph_runs, kernel_runs = recording.take()
-    if not kernel_runs:
+    """Compare in a worker, which goes on afterwards as if nothing had happened."""
+    if not (recording.kernel_runs or recording.error):
+        recording.take()
         return Inspection()
     modes, generators = compat.modes.mode_state(), rng_state()
     channel.emit(Inspecting.BEGINS)
     channel.emit(Running(call, "forward"))
-    with warnings.catch_warnings(), user_files.protected():
-        warnings.simplefilter("ignore")
-        parts = [_check_kernels(kernel_runs.pop(0), program) for _ in range(len(kernel_runs))]
-        parts += [_check_graph(recording, run, program) for run in graph_runs if run.lowered]
+    with user_files.protected():
+        whole = compare_exactly(recording, partial(_lines, program))
     if compat.modes.mode_state() != modes:
         os._exit(1)  # a graph that failed halfway has left a mode on, so the stage is run again without this
     restore_rng(generators)
@@ -50,11 +52,22 @@ def inspect(recording: Recording, program: Program, call: int) -> Inspection:
         torch.cuda.empty_cache()
     channel.emit(Running(call, None))
     channel.emit(Inspecting.ENDS)
-    whole = Inspection.total(parts)
     return replace(whole, suspects=tuple(replace(suspect, call=call) for suspect in whole.suspects))
 
 
-def _check_kernels(run: KernelRun, program: Program) -> Inspection:
+def compare_exactly(recording: Recording, lines_of: LinesOf = lambda ops: ()) -> Inspection:
+    graph_runs, kernel_runs = recording.take()
+    if recording.error:
+        return Inspection(graphs_left_out=((_reason(recording.error, "its compilation could not be recorded"), 1),))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        parts = [_check_kernels(kernel_runs.pop(0), lines_of) for _ in range(len(kernel_runs))]
+        return Inspection.total(
+            [*parts, *(_check_graph(recording, run, lines_of) for run in graph_runs if run.lowered)]
+        )
+
+
+def _check_kernels(run: KernelRun, lines_of: LinesOf) -> Inspection:
     comparison, suspects = KernelComparison(run), []
     try:
         _require_memory(run.lowered.graph, keeps_all=False)
@@ -62,10 +75,10 @@ def _check_kernels(run: KernelRun, program: Program) -> Inspection:
     except Exception as error:
         comparison.left_out[_reason(error)] += len(run.written) - comparison.compared
     left_out = tuple((+comparison.left_out).items())
-    return Inspection(0, comparison.compared, _blames(suspects, program), (), left_out)
+    return Inspection(0, comparison.compared, _blames(suspects, lines_of), (), left_out)
 
 
-def _check_graph(recording: Recording, run: GraphRun, program: Program) -> Inspection:
+def _check_graph(recording: Recording, run: GraphRun, lines_of: LinesOf) -> Inspection:
     comparison = GraphComparison(recording, run)
     try:
         _require_memory(run.graph, keeps_all=comparison.backward)
@@ -75,14 +88,14 @@ def _check_graph(recording: Recording, run: GraphRun, program: Program) -> Inspe
     floor = max(map(floor_of, {t.dtype for t in _examples(run.graph) if t.is_floating_point()}), default=1.0)
     is_repeatable = not any(op.is_random for lowered in run.lowered for op in lowered.graph.ops)
     suspects = [replace(one, is_clear=is_repeatable and one.error > _CLEAR * floor) for one in suspects]
-    return Inspection(1, 0, _blames(suspects, program))
+    return Inspection(1, 0, _blames(suspects, lines_of))
 
 
-def _reason(error: Exception) -> str:
+def _reason(error: Exception, what: str = "it does not run in float64") -> str:
     _log.info("an exact comparison failed", exc_info=error)
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return NO_MEMORY
-    return f"it does not run in float64 ({exceptions.as_reason(error)})"
+    return f"{what} ({exceptions.as_reason(error)})"
 
 
 def _examples(graph: FrozenGraph) -> list[torch.Tensor]:
@@ -97,18 +110,18 @@ def _require_memory(graph: FrozenGraph, keeps_all: bool) -> None:
         raise MemoryError
 
 
-def _blames(suspects: list[Suspect], program: Program) -> tuple[Blame, ...]:
+def _blames(suspects: list[Suspect], lines_of: LinesOf) -> tuple[Blame, ...]:
     """Return one for each kind of suspect. A faulty lowering is in every layer, and the worst of them will do."""
     by_kind: dict[tuple[object, ...], Blame] = {}
     for suspect in sorted(suspects, key=lambda suspect: suspect.error):
         names = tuple(dict.fromkeys(op.label for op in suspect.ops))[-_MOST_OPS:]
-        lines = _lines(suspect.ops, program) or _lines(suspect.neighbours, program)
+        lines = lines_of(suspect.ops) or lines_of(suspect.neighbours)
         blame = Blame(suspect.level, suspect.name, names, lines, suspect.error, suspect.is_clear, suspect.phase)
         by_kind[suspect.level, suspect.phase, names] = blame
     return tuple(by_kind.values())
 
 
-def _lines(ops: Iterable[Op], program: Program) -> tuple[int, ...]:
+def _lines(program: Program, ops: list[Op]) -> tuple[int, ...]:
     """Return the statements of `forward` that the ops come from."""
     frames = (Location.all_in(op.node.meta.get("stack_trace") or "") for op in ops)
     outermost = (next((frame for frame in stack if frame.file == program.filename), None) for stack in frames)

@@ -122,10 +122,10 @@ class KernelComparison:
         ops, phase = [op for op in region.ops if op.is_call], self.run.lowered.phase
         computing = [op for op in ops if not op.is_view] or ops
         if replaced := [op for op in ops if compat.compilation.has_users_lowering(op.target)]:
-            return Suspect(LOWERING, replaced[0].label, replaced, computing, error, phase, is_clear)
+            return Suspect(LOWERING, replaced[0].label, replaced, computing, error, phase, is_clear, node)
         kernels = self.run.lowered.kernels
         name = next((kernels[op.node] for op in reversed(ops) if op.node in kernels), None)
-        return Suspect(KERNEL, kernels.get(node) or name or "call", computing, ops, error, phase, is_clear)
+        return Suspect(KERNEL, kernels.get(node) or name or "call", computing, ops, error, phase, is_clear, node)
 
 
 def _detached(value: Any) -> Any:

@@ -33,7 +33,7 @@ class Phase:
     steps: list[tuple[str, FrozenGraph]]
 
     def add(self, name: str, graph: FrozenGraph) -> None:
-        if not self.steps[-1][1].is_same(graph):
+        if not (self.steps and self.steps[-1][1].is_same(graph)):
             self.steps.append((name, graph))
 
 
@@ -49,6 +49,12 @@ class LoweredGraph:
     @property
     def graph(self) -> FrozenGraph:
         return self.passes.steps[-1][1]
+
+    @property
+    def runnable_graph(self) -> FrozenGraph:
+        """Return the last one that takes tensors throughout."""
+        is_ir = compat.compilation.is_lowering_pattern
+        return next(g for _, g in reversed(self.passes.steps) if not any(is_ir(op.target) for op in g.ops))
 
     @property
     def phase(self) -> str:
@@ -111,6 +117,7 @@ class Recording:
     def __init__(self) -> None:
         self.graph_runs: list[GraphRun] = []
         self.kernel_runs: list[KernelRun] = []
+        self.error: Exception | None = None
         self._by_graph: dict[Any, LoweredGraph] = {}
         self._by_key: dict[str, LoweredGraph] = {}
         self._has_run: set[str] = set()
@@ -123,7 +130,7 @@ class Recording:
         with (
             compat.watching.backend_calls(self._around_backend),
             compat.compilation.passes(self._around_phase, self._around_pass),
-            compat.compilation.buffers_tapped(self._on_buffer),
+            compat.compilation.buffers_tapped(self._on_buffer, self._own_work),
             compat.compilation.compiled_graphs(self._on_built),
             compat.compilation.compiled_graph_calls(self._around_kernels),
         ):
@@ -138,34 +145,48 @@ class Recording:
         self._room = available_memory() // 8
         return runs
 
+    @contextlib.contextmanager
+    def _own_work(self) -> Iterator[None]:
+        """Keep an error in here from passing for the compiler's."""
+        try:
+            yield
+        except Exception as error:
+            self.error = self.error or error
+
     def _around_backend(self, call_backend: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        graph, phases = FrozenGraph.of(args[1]), list[Phase]()
-        mutated = {at for at, node in enumerate(graph.inputs) if compat.compilation.was_mutated_while_tracing(node)}
-        self._phases = phases
-        function = compat.watching.ready_to_call(call_backend(*args, **kwargs))
-        is_first = True
+        phases = self._phases = []
+        with self._own_work():
+            graph = FrozenGraph.of(args[1])
+            mutated = {at for at, node in enumerate(graph.inputs) if compat.compilation.was_mutated_while_tracing(node)}
+        function, is_first = call_backend(*args, **kwargs), True
+        if not phases:  # Inductor has not seen it
+            return function
+        function = compat.watching.ready_to_call(function)
 
         @functools.wraps(function, updated=())
         def recorded(*inputs: Any) -> Any:
             nonlocal is_first
             if is_first:
-                is_first, kept = False, copies(inputs, mutated.__contains__)
-                run = GraphRun(graph, phases, function, kept, mutated, rng_state(), torch.is_grad_enabled())
-                self.graph_runs.append(run)
+                with self._own_work():
+                    is_first, kept = False, copies(inputs, mutated.__contains__)
+                    run = GraphRun(graph, phases, function, kept, mutated, rng_state(), torch.is_grad_enabled())
+                    self.graph_runs.append(run)
             return function(*inputs)
 
-        return recorded if phases else function
+        return recorded
 
     def _around_phase(self, name: str, module: Any, run: Run) -> Any:
         if self._open:  # a subgraph's
             return run()
-        phase = Phase(name, [(name, FrozenGraph.of(module))])
+        phase = Phase(name, [])
         self._open = phase, module
         try:
+            self._add_step(name)
             result = run()
+            self._open = phase, result or module
+            self._add_step(name)
         finally:
             self._open = None
-        phase.add(name, FrozenGraph.of(result or module))
         if name == POST_GRAD:
             self._by_graph[module.graph] = LoweredGraph(phase)
         else:
@@ -173,13 +194,17 @@ class Recording:
         return result
 
     def _around_pass(self, name: str, run: Run) -> Any:
-        if not self._open:
-            return run()
-        phase, module = self._open
-        phase.add(phase.name, FrozenGraph.of(module))
+        self._add_step(None)
         result = run()
-        phase.add(name, FrozenGraph.of(module))
+        self._add_step(name)
         return result
+
+    def _add_step(self, name: str | None) -> None:
+        """Note the graph if it has changed. What no named pass has done goes by the name of the phase."""
+        if self._open:
+            phase, module = self._open
+            with self._own_work():
+                phase.add(name or phase.name, FrozenGraph.of(module))
 
     def _on_buffer(self, graph: Any, name: str, node: Node | None, kernel: str) -> bool:
         if not (lowered := self._by_graph.get(graph)):
@@ -190,13 +215,29 @@ class Recording:
 
     def _on_built(self, compiled: Any, graph: Any) -> None:
         if lowered := self._by_graph.get(graph):
-            lowered.compiled = compiled
-            self._by_key[compat.compilation.key_of(compiled)] = lowered
+            with self._own_work():
+                lowered.compiled = compiled
+                self._by_key[compat.compilation.key_of(compiled)] = lowered
 
     def _around_kernels(self, run: Run, compiled: Any, inputs: list[Any]) -> Any:
+        started = None
+        with self._own_work():
+            started = self._start(compiled, inputs)
+        if started is None:
+            return run()
+        kernel_run, mutated = started
+        with compat.compilation.buffers_received(functools.partial(self._receive, kernel_run)):
+            outputs = run()
+        with self._own_work():
+            self._keep_results(kernel_run, outputs, mutated)
+            self.kernel_runs.append(kernel_run)
+        return outputs
+
+    def _start(self, compiled: Any, inputs: list[Any]) -> tuple[KernelRun, dict[Node, torch.Tensor]] | None:
+        """Begin to record a compiled graph's first call. Returns the inputs that it will change too."""
         key = compat.compilation.key_of(compiled)
         if key in self._has_run or key not in self._by_key:
-            return run()
+            return None
         self._has_run.add(key)
         lowered, mutated = self._by_key[key], compat.compilation.mutated_inputs(compiled)
         for graph_run in self.graph_runs[-1:]:
@@ -204,18 +245,14 @@ class Recording:
         # A backward graph may write over the activations that it is given.
         reused = {at for at, node in enumerate(lowered.graph.inputs) if not node.name.startswith("primals")}
         changing = mutated | (reused if lowered.phase == "backward" else set())
-        kernel_run = KernelRun(lowered, copies(inputs, changing.__contains__))
-        targets = {lowered.graph.inputs[at]: inputs[at] for at in mutated}
-        with compat.compilation.buffers_received(functools.partial(self._receive, kernel_run)):
-            outputs = run()
-        self._keep_results(kernel_run, outputs, targets)
-        self.kernel_runs.append(kernel_run)
-        return outputs
+        kept = copies(inputs, changing.__contains__)
+        return KernelRun(lowered, kept), {lowered.graph.inputs[at]: inputs[at] for at in mutated}
 
     def _receive(self, run: KernelRun, name: str, value: Any) -> None:
         is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         if not is_capturing and (node := run.lowered.buffers.get(name)):
-            self._keep(run, node, value)
+            with self._own_work():
+                self._keep(run, node, value)
 
     def _keep_results(self, run: KernelRun, outputs: Any, mutated: dict[Node, torch.Tensor]) -> None:
         graph = run.lowered.graph

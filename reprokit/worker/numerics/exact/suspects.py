@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from reprokit.worker.numerics.exact.frozen import Op
+from reprokit.worker.numerics.exact.frozen import Node, Op
 
 
 @dataclass(frozen=True)
@@ -16,3 +16,4 @@ class Suspect:
     error: float
     phase: str
     is_clear: bool = False
+    result: Node = None  # of a kernel: the value that it gets wrong
