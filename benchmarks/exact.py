@@ -5,6 +5,7 @@ A suspect is not yet a finding: `check` first makes its ops fail alone, which mo
 """
 
 import argparse
+import logging
 import multiprocessing
 import os
 import time
@@ -27,7 +28,7 @@ def measure(run):
     torch._inductor.config.fallback_random = True
     recording, start = Recording(), time.monotonic()
     with recording.watching():
-        zoo.main(script_arguments(run))
+        _optimizer = zoo.main(script_arguments(run))
         compiling = time.monotonic() - start
         found = compare_exactly(recording)
     return row(run, found, (time.monotonic() - start) / compiling - 1)
@@ -47,7 +48,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="+")
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("-v", action="store_true", help="print why a comparison failed")
     chosen = parser.parse_args()
+    logging.basicConfig()
+    logging.getLogger("reprokit").setLevel(logging.INFO if chosen.v else logging.WARNING)
     print("| Run | Graphs | Buffers | Time, of the script's | Suspects | Not compared |\n" + "|---" * 6 + "|")
     with multiprocessing.get_context("fork").Pool(chosen.jobs, maxtasksperchild=1) as processes:
         for line in processes.imap_unordered(measure, chosen.runs):

@@ -189,6 +189,7 @@ def train(model, inputs, backend, device, dtype):
     model.train()
     step()
     step()
+    return optimizer
 
 
 def arguments(words):
@@ -206,6 +207,7 @@ def arguments(words):
 
 
 def main(words=None):
+    """Run the script. Returns the optimizer, since its compiled step is emptied once it is collected."""
     chosen = arguments(words)
     torch.set_float32_matmul_precision("high" if chosen.precision == "tf32" else "highest")
     torch.backends.cudnn.allow_tf32 = chosen.precision == "tf32"
@@ -230,7 +232,7 @@ def main(words=None):
         model.forward = torch.compile(model.forward, backend=backend, mode=chosen.mode)
         model.generate(inputs["input_ids"], max_new_tokens=3, do_sample=False, pad_token_id=2)
     elif chosen.name == "training":
-        train(model, inputs, backend, chosen.device, dtype)
+        return train(model, inputs, backend, chosen.device, dtype)
     else:
         compiled = torch.compile(model, backend=backend, mode=chosen.mode)
         if chosen.name not in LARGE and not chosen.inference:

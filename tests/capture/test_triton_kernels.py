@@ -1,7 +1,9 @@
-"""The user's own Triton kernels travel in the repro, and are launched only with the layouts that they had."""
+"""The user's own Triton kernels travel in the repro, and are launched only within their tensors."""
 
 import pytest
 from conftest import ops_of, statuses
+
+from reprokit.core.graph import leaves
 
 pytestmark = pytest.mark.usefixtures("needs_cuda")
 
@@ -71,7 +73,17 @@ def test_the_kernel_goes_in_the_repro(user, launch):
     report = user.minify(script(user, launch, "launches_short"), stages=("launches_short",))
     assert ops_of(report) == ["empty_like", "triton_kernel"]
     assert "def scale(" in report.reduction.text and "def twice(" in report.reduction.text
-    assert report.reduction.after["input_bytes"] == 4 * 50 * 4
+    launch = report.table.case.graph.nodes[-1]
+    assert (report.reduction.after["input_bytes"], launch.kwargs["count"]) == (4, 1)
+    assert set(leaves(launch.args)) - {"BLOCK"} == {1}
+
+
+def test_a_launch_that_would_leave_its_tensors_is_not_tried(user):
+    source = script(user, "plain", "launches_short").replace("out, x.numel(),", "out, x.numel() - 1,")
+    report = user.minify(
+        source.replace("empty_like", "ones_like").replace("[-1] = 0", "[0] = 0"), stages=("launches_short",)
+    )
+    assert report.reduction.after["input_bytes"] >= 199 * 4
 
 
 def test_a_kernel_that_the_failure_does_not_need_is_left_out(user):

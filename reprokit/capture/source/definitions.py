@@ -179,6 +179,8 @@ class Definitions:
         if self.project.is_local(module.__name__):
             self.add("import types", "import")
             self.add(f"{alias} = types.SimpleNamespace()")
+        elif module.__name__.startswith("torch.ops"):  # a namespace of operators, which no import finds
+            self.add(f"{alias} = {module.__name__}")
         else:
             self.add(f"import {module.__name__}" + ("" if alias == module.__name__ else f" as {alias}"), "import")
 

@@ -167,8 +167,8 @@ def is_users(function: Any, depth: int = 4) -> bool:
     return any(is_users(value, depth - 1) for value in inner if inspect.isfunction(value))
 
 
-def was_mutated_while_tracing(placeholder: Any) -> bool:
-    example = placeholder.meta.get("example_value")
+def was_mutated_while_tracing(source: Any) -> bool:
+    example = source.meta.get("example_value")
     return isinstance(example, torch.Tensor) and (example.is_inference() or example._version > 0)
 
 

@@ -92,16 +92,23 @@ class GraphComparison:
     def _call(self, function: Callable[..., Any], trace: Trace) -> Trace:
         run, recorded = self.run, self.run.inputs
         leaves = copies(recorded if self.backward else list(map(_detached, recorded)), run.mutated.__contains__, True)
+        count = len(leaves) - len(run.attributes)
+        with _standing_in(run.attributes, leaves[count:]):
+            return self._call_on(function, leaves[:count], trace)
+
+    def _call_on(self, function: Callable[..., Any], leaves: list[Any], trace: Trace) -> Trace:
+        run, recorded = self.run, self.run.inputs
         restore_rng(run.rng)
         with torch.set_grad_enabled(run.grad_enabled):
             # A leaf that requires grad cannot be changed in place.
             inputs = [v.clone() if at in run.mutated and _is_live(v) else v for at, v in enumerate(leaves)]
             outputs = compat.tree_leaves(function(*inputs))
-        changed = [value for value, old in zip(inputs, recorded, strict=True) if not _shares_memory(value, old)]
+        after = zip([*inputs, *run.attributes], recorded, strict=True)
+        changed = [value for value, old in after if not _shares_memory(value, old)]
         trace.results = [fingerprint(value) for value in (*outputs, *changed)]
         if self.backward and (live := {at: out for at, out in enumerate(outputs) if _is_live(out)}):
             cotangents = [_cotangent(out, seed) for seed, out in live.items()]
-            wanted = list(filter(_is_live, leaves))
+            wanted = list(filter(_is_live, [*leaves, *run.attributes]))
             with torch.autograd.set_multithreading_enabled(False):
                 gradients = torch.autograd.grad(list(live.values()), wanted, cotangents, allow_unused=True)
             trace.results += map(fingerprint, gradients)
@@ -176,6 +183,7 @@ class GraphComparison:
         """Blame what no pass explains: the partitioner, a decomposition, or the rest of AOTAutograd."""
         graph, reference = self.run.graph, self._torch_level(self.run.graph, inside=True)
         wrong, direction = _first_wrong(graph, reference, compiled, error), "forward"
+        wrong = self._spoiled_operands(wrong, reference, compiled, error) or wrong
         if not wrong and self.backward:
             known, direction = Fingerprints(compiled.values.values()), "backward"
             lost = (n for n, one in reference.gradients.items() if one and known.nearest(one) > _tolerance(error))
@@ -189,6 +197,21 @@ class GraphComparison:
             return Suspect(DECOMPOSITION, str(original), wrong, [], error, direction)
         return Suspect(PASS, AOT_AUTOGRAD, wrong, [], error, direction)
 
+    def _spoiled_operands(self, ops: list[Op], reference: Trace, compiled: Trace, error: float) -> list[Op]:
+        """Return the operands that reach these ops wrong. Their decomposition may have had the right value midway."""
+        graph, lowered, known = (
+            self.run.graph,
+            self.run.lowered[0].runnable_graph,
+            Fingerprints(reference.values.values()),
+        )
+        traces = {op.node.stack_trace for op in ops}
+        read = (node for op in lowered.ops if op.node.stack_trace in traces for node in lowered.operands[op.node])
+        spoiled = {
+            n.stack_trace for n in read if (one := compiled.values.get(n)) and known.nearest(one) > _tolerance(error)
+        }
+        operands = (graph.by_node[node] for op in ops for node in graph.operands[op.node])
+        return [op for op in operands if op.is_call and op.node.stack_trace in spoiled - traces]
+
     def _partition_differs(self) -> bool:
         joint = [phase.steps[-1][1] for phase in self.run.phases if phase.name == JOINT]
         with contextlib.suppress(Exception):
@@ -197,6 +220,19 @@ class GraphComparison:
             whole = self._aten_level(JOINT, joint[-1]).results
             return self.backward and any(known.nearest(one) > NOTICED for one in whole if one)
         return False
+
+
+@contextlib.contextmanager
+def _standing_in(tensors: list[torch.Tensor], stand_ins: list[torch.Tensor]) -> Iterator[None]:
+    """Give these tensors other data for a while. Compiled code holds the objects themselves."""
+    real = [tensor.data for tensor in tensors]
+    try:
+        for tensor, stand_in in zip(tensors, stand_ins, strict=True):
+            tensor.data = stand_in.data
+        yield
+    finally:
+        for tensor, data in zip(tensors, real, strict=True):
+            tensor.data = data
 
 
 def _tolerance(error: float) -> float:

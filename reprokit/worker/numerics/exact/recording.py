@@ -76,7 +76,8 @@ class GraphRun:
     graph: FrozenGraph
     phases: list[Phase]  # but for the post-grad passes
     function: Callable[..., Any]
-    inputs: list[Any]
+    inputs: list[Any]  # the arguments, and then the attributes
+    attributes: list[torch.Tensor]  # tensors with a static address, which are no arguments
     mutated: set[int]
     rng: RngState
     grad_enabled: bool
@@ -157,7 +158,9 @@ class Recording:
         phases = self._phases = []
         with self._own_work():
             graph = FrozenGraph.of(args[1])
-            mutated = {at for at, node in enumerate(graph.inputs) if compat.compilation.was_mutated_while_tracing(node)}
+            held = [op for op in graph.ops if op.kind == "get_attr" and isinstance(op.target, torch.Tensor)]
+            sources, attributes = [*graph.inputs, *(op.node for op in held)], [op.target for op in held]
+            mutated = {at for at, node in enumerate(sources) if compat.compilation.was_mutated_while_tracing(node)}
         function, is_first = call_backend(*args, **kwargs), True
         if not phases:  # Inductor has not seen it
             return function
@@ -168,8 +171,10 @@ class Recording:
             nonlocal is_first
             if is_first:
                 with self._own_work():
-                    is_first, kept = False, copies(inputs, mutated.__contains__)
-                    run = GraphRun(graph, phases, function, kept, mutated, rng_state(), torch.is_grad_enabled())
+                    is_first, kept = False, copies([*inputs, *attributes], mutated.__contains__)
+                    run = GraphRun(
+                        graph, phases, function, kept, attributes, mutated, rng_state(), torch.is_grad_enabled()
+                    )
                     self.graph_runs.append(run)
             return function(*inputs)
 

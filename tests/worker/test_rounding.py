@@ -1,0 +1,92 @@
+"""What counts as rounding, on tensors whose noise is made by hand."""
+
+import pytest
+import torch
+
+from reprokit.worker.numerics.estimate import NoiseEstimate
+from reprokit.worker.numerics.exact.fingerprints import fingerprint, largest_distance
+from reprokit.worker.numerics.rounding import Tolerance, judge
+
+
+def values(count=1000, seed=0):
+    return torch.randn(count, generator=torch.Generator().manual_seed(seed))
+
+
+def judged(expected, actual, runs):
+    estimate = NoiseEstimate(expected)
+    for run in runs:
+        estimate.add_run(run)
+    estimate.is_complete = True
+    return judge(expected, actual, Tolerance(), estimate)
+
+
+def noisy(tensor, size, seed):
+    return (tensor.float() + size * values(len(tensor), seed)).to(tensor.dtype)
+
+
+@pytest.mark.parametrize(("factor", "is_found"), [(1.0, False), (1.004, False), (1.02, True), (0.98, True)])
+def test_a_bias_below_the_noise_of_single_elements(factor, is_found):
+    expected = values().bfloat16()
+    found = judged(expected, noisy(expected * factor, 0.02, 9), [noisy(expected, 0.02, seed) for seed in range(1, 7)])
+    assert bool(found) == is_found
+    if found:
+        assert ("too large" if factor > 1 else "too small") in found.summary
+        want, got = (eval("x" + found.seen_by, {"x": x}) for x in (expected, expected * factor))
+        assert not torch.allclose(got, want, found.rtol, found.atol)
+
+
+@pytest.mark.parametrize(("size", "is_found"), [(1e-4, False), (3e-3, True)])
+def test_a_few_noisy_elements_do_not_excuse_all(size, is_found):
+    expected = values()
+    runs = [noisy(expected, 1e-4, seed) for seed in range(1, 7)]
+    for run in runs:
+        run[expected.abs().argmax()] += 0.01
+    signs = torch.tensor([1.0, -1.0]).repeat(500)
+    assert bool(judged(expected, expected + size * signs, runs)) == is_found
+
+
+@pytest.mark.parametrize(("position", "is_found"), [(3, False), (500, True)])
+def test_noise_as_large_as_the_values_excuses_only_where_it_is(position, is_found):
+    expected = values()
+    runs, actual = [expected.clone() for _ in range(6)], expected.clone()
+    for run in runs:
+        run[:10] += 2
+    actual[position] += 0.9
+    assert bool(judged(expected, actual, runs)) == is_found
+
+
+@pytest.mark.parametrize(("wrong", "is_found"), [(slice(0, 12), False), (slice(12, 13), True)])
+def test_ties_excuse_only_themselves(wrong, is_found):
+    expected = torch.zeros(32, dtype=torch.int64)
+    run, actual = expected.clone(), expected.clone()
+    run[:12], actual[wrong] = 9, 5
+    assert bool(judged(expected, actual, [run] * 6)) == is_found
+
+
+@pytest.mark.parametrize(("flipped", "is_found"), [(4, False), (40, True)])
+def test_where_rounding_flips_some_elements_it_may_flip_about_as_many_others(flipped, is_found):
+    expected = torch.zeros(1000, dtype=torch.bool)
+    runs, actual = [torch.arange(1000) == run for run in range(6)], torch.arange(1000) >= 1000 - flipped
+    assert bool(judged(expected, actual, runs)) == is_found
+
+
+def test_tolerances_of_the_users_decide_alone():
+    expected = values().bfloat16()
+    assert judge(expected, expected * 1.01, Tolerance()) and not judge(expected, expected * 1.01, Tolerance(rtol=0.05))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_fingerprints_see_order_and_one_element(masked):
+    x = values(50_000).double()
+    x[::2] = torch.finfo(torch.float32).min if masked else x[::2]
+    one_off = x.clone()
+    one_off[1] += 1
+    for other in (x.roll(2), x.roll(1021 * 2), one_off):
+        assert fingerprint(x).distance(fingerprint(other)) > 1e-5
+    assert fingerprint(x).distance(fingerprint(x.view(50, -1) * (1 + 1e-15))) < 1e-12
+
+
+def test_a_gradient_that_is_left_out_is_one_of_zeros():
+    zeros, ones = fingerprint(torch.zeros(4)), fingerprint(torch.ones(4))
+    assert largest_distance([None, zeros], [zeros, None]) == 0
+    assert largest_distance([None], [ones]) == largest_distance([ones], [None]) == 1
