@@ -27,10 +27,14 @@ def measure(run):
     torch.set_num_threads(1)
     torch._inductor.config.fallback_random = True
     recording, start = Recording(), time.monotonic()
-    with recording.watching():
-        _optimizer = zoo.main(script_arguments(run))
-        compiling = time.monotonic() - start
-        found = compare_exactly(recording)
+    try:
+        with recording.watching():
+            _optimizer = zoo.main(script_arguments(run))
+            compiling = time.monotonic() - start
+            found = compare_exactly(recording)
+    except Exception:
+        logging.exception("%s failed", run)
+        return f"| {run} | failed | | | | |"
     return row(run, found, (time.monotonic() - start) / compiling - 1)
 
 

@@ -168,6 +168,10 @@ class Outcome:
     def divergence(self) -> Divergence | None:
         return self.divergences[0] if self.divergences else None
 
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self.inspection and self.inspection.suspects)
+
 
 def ladder(backend: str) -> tuple[str, ...]:
     """The stages up to the target's backend."""

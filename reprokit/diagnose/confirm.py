@@ -70,7 +70,7 @@ def _cuts(case: Case, suspect: Blame, recorder: ValueRecorder) -> Iterator[Case]
     for _ in range(0 if not names else 4 if suspect.is_clear else 2):
         builds.append(partial(keep, case, closure(graph, names, recorder.values(case)), recorder))
         names = names | _neighbours(graph, names)
-    if suspect.is_clear and blamed:  # it may take the whole graph's fusions
+    if blamed and (suspect.is_clear or not suspect.is_in_a_kernel):  # it may take the whole graph's patterns or fusions
         outputs = tuple(Ref(name) for name in sorted(blamed) if Ref(name) not in graph.outputs)
         builds.append(partial(case.with_graph, replace(graph, outputs=graph.outputs + outputs)))
     for cut in filter(None, (build() for build in builds)):

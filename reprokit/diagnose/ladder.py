@@ -38,7 +38,6 @@ def classify(
     if eager.divergence and eager.divergence.kind != Kind.ERROR:
         return table  # nothing can be compared with a run that crashes or hangs
     stages = [stage for stage in client.options.selected(case.settings.backend) if stage != EAGER]
-    exact &= client.options.rtol is None and client.options.atol is None  # the user's tolerances decide alone
     decided, blamed = threading.Event(), threading.Event()
     # Where a stage may take very long, it is not waited for once an earlier one has given the verdict.
     patience = usual_timeout(case, eager) if unrolling(case) > 1 and not client.options.timeout else math.inf

@@ -189,7 +189,8 @@ class Client:
 
     def _run(self, case: Case, stage: str, eager: Outcome | None, query: Query, alone: bool) -> Outcome:
         """Run the stage. If an exact comparison ends the worker, run it again without them."""
-        if not (query.exact and isinstance(case.program, Graph) and render.uses_inductor(case, stage)):
+        wanted = query.exact and self.options.rtol is None and self.options.atol is None  # tolerances decide alone
+        if not (wanted and isinstance(case.program, Graph) and render.uses_inductor(case, stage)):
             return self._run_once(case, stage, eager, replace(query, exact=False), alone)
         events: list[Any] = []
         outcome = self._run_once(case, stage, eager, replace(query, on_event=events.append), alone)

@@ -75,9 +75,9 @@ def test_a_fault_in_the_backward_graph(user, script):
 
 def test_a_fault_that_only_the_dynamic_recompilation_has(user, script):
     fault = "config.post_grad_custom_post_pass = planted.scaling(aten.relu.default, when=lambda v: type(v.shape[0]) is not int)"
-    calls = "compiled = torch.compile(model)\nwith torch.no_grad():\n    compiled(x), compiled(x[:9].clone())"
+    calls = "compiled = torch.compile(model)\nwith torch.no_grad():\n    [compiled(each) for each in (x, x, x, x, x[:9].clone())]"
     report = user.check(script(fault, calls))
-    assert blame_of(report)[0] == "pass" and "call 2" in report.where
+    assert blame_of(report)[0] == "pass" and "call 5" in report.where
 
 
 def test_a_fault_behind_dropout_and_a_mutation(user, script):

@@ -14,12 +14,14 @@ from reprokit.core.events import CallRef
 from reprokit.core.outcome import DYNAMO, EAGER, INDUCTOR, Divergence, Kind, Outcome, ladder, uses_dynamo
 from reprokit.core.replay_jobs import Compared, CompareWithEager
 from reprokit.core.sampling import FIRST_CALLS
+from reprokit.core.tensors import Filled
 from reprokit.diagnose.ladder import propagated, untested
 from reprokit.diagnose.overrides import apply_overrides
 from reprokit.diagnose.program.coverage import Ledger
 from reprokit.diagnose.program.explain import bare_finding, first_that_shows, variants_of_graph
 from reprokit.diagnose.program.recording import GraphCall, RecordedGraph
 from reprokit.diagnose.tester import Tester
+from reprokit.pool.client import Query
 
 if TYPE_CHECKING:
     from reprokit.diagnose.program.call_checks import CallChecks
@@ -49,6 +51,7 @@ class GraphChecks:
     unsupported: str | None = None  # why it does not go down the ladder
     poisoned: CallRef | None = None  # the first call that got a NaN or an infinity and passed it on
     _laddered: frozenset[int] | None = None  # the outputs with cotangents, when it last went down the ladder
+    _compiled_for: set[str] = field(default_factory=set)  # the specializations that workers have compiled
     _to_compile: list[GraphCall] = field(default_factory=list)
 
     def has_work(self, final: bool) -> bool:
@@ -66,8 +69,14 @@ class GraphChecks:
             call.tested = True
         if not self.is_at_fault and self._laddered != self.graph.reached:
             self._laddered = frozenset(self.graph.reached)
-            first = self.graph.calls[:FIRST_CALLS]
-            self._down_the_ladder([call for call in first if call.tested and (call.exact or call.failure)], True)
+            first = [c for c in self.graph.calls[:FIRST_CALLS] if c.tested and (c.exact or c.failure)]
+            self._compiled_for.update(map(self._specialization, first))
+            self._down_the_ladder(first, True)
+        for call in (call for call in ready if call.index == 0 and call.exact and not call.failure):
+            # Dynamo compiled the graph again, as for a new shape, and the compiler may have taken another way.
+            if not self.is_at_fault and (specialization := self._specialization(call)) not in self._compiled_for:
+                self._compiled_for.add(specialization)
+                self._down_the_ladder([call], False)
         for start in range(0, len(ready), _BATCH):
             self._compare([call for call in ready[start : start + _BATCH] if not call.failure])
             self._compile_waiting_calls(final=False)
@@ -80,6 +89,10 @@ class GraphChecks:
     def _stage(self) -> str:
         assert isinstance(self.graph.template, Case)
         return self.graph.template.settings.backend if self.graph.runs_backend else DYNAMO
+
+    def _specialization(self, call: GraphCall) -> str:
+        """Return a digest of all that a compilation knows of a call, which leaves out the tensors' values."""
+        return self.graph.case([call]).map_tensors(lambda _, tensor: replace(tensor, data=Filled(0))).digest
 
     def _add(self, call: GraphCall, table: Classification) -> None:
         self.tester.findings.add(call.position, str(call.call), table)
@@ -114,9 +127,10 @@ class GraphChecks:
         eager = client.run(case, EAGER)
         if eager.divergence and not failed and case.digest != recorded.digest:
             raise CannotTest(f"with --device or --backward as given, the model fails in eager: {eager.message}")
+        query = Query(exact=calls[0].index == 0)
         if is_first or eager.divergence or not self.graph.runs_backend:
             table = self.tester.down_the_ladder(case, eager)
-        elif (last := client.run(case, self._stage, eager)).divergences:
+        elif (last := client.run(case, self._stage, eager, query)).divergences or last.has_suspects:
             table = self.tester.classify(case)
         else:
             table = untested(client, None, self._stage).with_outcome(eager).with_outcome(last)

@@ -97,6 +97,7 @@ class RecordedGraph:
     template: Case | str
     found_in: CallRef
     runs_backend: bool
+    compilations: dict[int, Case | str] = field(default_factory=dict)  # they differ in which sizes are dynamic
     calls: list[GraphCall] = field(default_factory=list)
     mutated: set[str] = field(default_factory=set)
     differentiable: set[int] = field(default_factory=set)
@@ -105,10 +106,11 @@ class RecordedGraph:
     was_called: bool = False
 
     def case(self, calls: list[GraphCall]) -> Case:
-        assert isinstance(self.template, Case)
-        graph = self.template.graph
+        template = self.compilations[calls[0].graph] if calls else self.template
+        assert isinstance(template, Case)
+        graph = template.graph
         unreached = {graph.outputs[index] for index in self.differentiable - self.reached if self.reached}
-        case = self.template.with_calls([call.values for call in calls]).with_settings(
+        case = template.with_calls([call.values for call in calls]).with_settings(
             backward=bool(self.reached),
             no_gradient=tuple(sorted(out.name for out in unreached if isinstance(out, Ref))),
         )
@@ -227,6 +229,7 @@ class Recording:
         digest = isinstance(graph.template, Case) and graph.template.digest
         same = (known for known in self.graphs if isinstance(known.template, Case) and known.template.digest == digest)
         self._graphs[number] = next(same, graph)
+        self._graphs[number].compilations[number] = graph.template
         if self._graphs[number] is graph:
             self.graphs.append(graph)
 

@@ -172,10 +172,15 @@ def was_mutated_while_tracing(source: Any) -> bool:
     return isinstance(example, torch.Tensor) and (example.is_inference() or example._version > 0)
 
 
-def decomposed_from(node: Any) -> Any:
+def decomposed_from(node: Any, target: Any) -> Any:
     """Return the operator whose decomposition made this node, if one did."""
     original = node.meta.get("original_aten")
-    return original if original is not node.target and not getattr(original, "is_view", False) else None
+    return original if original != target and not getattr(original, "is_view", False) else None
+
+
+def origin_of(node: Any) -> object:
+    """Return a value that is equal for the ATen nodes which come from one node of Dynamo's graph."""
+    return node.stack_trace, [source.name for source in node.meta.get("from_node", ())]
 
 
 def attention_by_math(*args: Any, **kwargs: Any) -> torch.Tensor:

@@ -58,10 +58,10 @@ class GraphComparison:
             error = self._torch_level(self.run.graph).distance(self._compiled())
             if error <= NOTICED:
                 return []
-            compiled = self._compiled(inside=True)
+            self._compiled(keep_inputs=True)
             found = [suspect for phase in self._phases() for suspect in self._search(*phase)][:_MOST_PASSES]
             if error > 3 * sum(suspect.error for suspect in found):
-                found.append(self._before_the_passes(compiled, error))
+                found.append(self._before_the_passes(error))
             return found
 
     # Runs
@@ -70,24 +70,23 @@ class GraphComparison:
         trace = Trace()
         return self._call(lambda *inputs: interpret(graph, inputs, in_float64, trace.note if inside else None), trace)
 
-    def _compiled(self, inside: bool = False) -> Trace:
+    def _compiled(self, keep_inputs: bool = False) -> Trace:
         """Call what the backend returned, with the graphs in place of their kernels.
 
         AOTAutograd's wrappers then apply its calling convention, whatever that is in this release.
         """
-        trace = Trace()
 
         def without_kernels(run_kernels: Any, compiled: Any, inputs: list[Any]) -> Any:
             lowered, given = self.recording.lowered(compiled), list(inputs)
             inputs.clear()
-            if inside:
+            if keep_inputs:
                 mutated = compat.compilation.mutated_inputs(compiled)
                 self.inputs[lowered.phase] = copies([_detached(value) for value in given], mutated.__contains__)
             with torch.no_grad():
-                return list(interpret(lowered.runnable_graph, given, in_float64, trace.note if inside else None))
+                return list(interpret(lowered.runnable_graph, given, in_float64))
 
         with compat.compilation.compiled_graph_calls(without_kernels):
-            return self._call(self.run.function, trace)
+            return self._call(self.run.function, Trace())
 
     def _call(self, function: Callable[..., Any], trace: Trace) -> Trace:
         run, recorded = self.run, self.run.inputs
@@ -179,38 +178,26 @@ class GraphComparison:
             near = [before.by_node.get(n) for op in edited for n in after.operands.get(op.node, ())]
             yield Suspect(PASS, name, edited or new or old, [*filter(None, near), *old], error, direction)
 
-    def _before_the_passes(self, compiled: Trace, error: float) -> Suspect:
+    def _before_the_passes(self, error: float) -> Suspect:
         """Blame what no pass explains: the partitioner, a decomposition, or the rest of AOTAutograd."""
         graph, reference = self.run.graph, self._torch_level(self.run.graph, inside=True)
-        wrong, direction = _first_wrong(graph, reference, compiled, error), "forward"
-        wrong = self._spoiled_operands(wrong, reference, compiled, error) or wrong
-        if not wrong and self.backward:
-            known, direction = Fingerprints(compiled.values.values()), "backward"
+        decomposed = {each.phase: each.passes.steps[0][1] for each in self.run.lowered if each.phase in self.inputs}
+        traces = {phase: self._aten_level(phase, each, inside=True) for phase, each in decomposed.items()}
+        # A decomposition may have the right value midway, and spoil it afterwards.
+        finished = _handed_on(decomposed["forward"], traces["forward"])
+        wrong, direction = _first_wrong(graph, reference, finished, error), "forward"
+        if not wrong and "backward" in traces:
+            known, direction = Fingerprints(traces["backward"].values.values()), "backward"
             lost = (n for n, one in reference.gradients.items() if one and known.nearest(one) > _tolerance(error))
             wrong = [op for node in list(lost)[:1] for op in graph.users(node)][:_MOST_LINES]
         if self._partition_differs():
             return Suspect(PASS, "partitioner", wrong, [], error, direction)
-        traces = {op.node.stack_trace for op in wrong}
-        made = [op for each in self.run.lowered if each.phase == direction for op in each.passes.steps[0][1].ops]
-        made = [op for op in made if op.is_call and op.node.stack_trace in traces]
-        if original := next(filter(None, (compat.compilation.decomposed_from(op.node) for op in made)), None):
+        lines = {op.node.stack_trace for op in wrong}
+        made = [op for op in decomposed[direction].ops if op.is_call and op.node.stack_trace in lines]
+        originals = (compat.compilation.decomposed_from(op.node, op.target) for op in made)
+        if original := next(filter(None, originals), None):
             return Suspect(DECOMPOSITION, str(original), wrong, [], error, direction)
         return Suspect(PASS, AOT_AUTOGRAD, wrong, [], error, direction)
-
-    def _spoiled_operands(self, ops: list[Op], reference: Trace, compiled: Trace, error: float) -> list[Op]:
-        """Return the operands that reach these ops wrong. Their decomposition may have had the right value midway."""
-        graph, lowered, known = (
-            self.run.graph,
-            self.run.lowered[0].runnable_graph,
-            Fingerprints(reference.values.values()),
-        )
-        traces = {op.node.stack_trace for op in ops}
-        read = (node for op in lowered.ops if op.node.stack_trace in traces for node in lowered.operands[op.node])
-        spoiled = {
-            n.stack_trace for n in read if (one := compiled.values.get(n)) and known.nearest(one) > _tolerance(error)
-        }
-        operands = (graph.by_node[node] for op in ops for node in graph.operands[op.node])
-        return [op for op in operands if op.is_call and op.node.stack_trace in spoiled - traces]
 
     def _partition_differs(self) -> bool:
         joint = [phase.steps[-1][1] for phase in self.run.phases if phase.name == JOINT]
@@ -237,6 +224,13 @@ def _standing_in(tensors: list[torch.Tensor], stand_ins: list[torch.Tensor]) -> 
 
 def _tolerance(error: float) -> float:
     return min(error / _AMPLIFIED, 1e-3)
+
+
+def _handed_on(graph: FrozenGraph, trace: Trace) -> Trace:
+    """Return the values that leave the decomposition which made them."""
+    origin = compat.compilation.origin_of
+    leaving = {node for op in graph.ops for node in graph.operands[op.node] if origin(node) != origin(op.node)}
+    return Trace(values={node: one for node, one in trace.values.items() if node in leaving})
 
 
 def _first_wrong(graph: FrozenGraph, own: Trace, other: Trace, error: float) -> list[Op]:
