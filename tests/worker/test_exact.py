@@ -4,7 +4,11 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 from conftest import ops_of
+
+from reprokit.worker.numerics.exact.kernels import STALE, KernelComparison
+from reprokit.worker.numerics.exact.recording import Recording
 
 PLANTED = (Path(__file__).parent.parent / "planted.py").read_text()
 PRELUDE = """
@@ -131,7 +135,7 @@ def test_the_kernel_runs_alone_and_passes_once_mended(user, script):
 HEALTHY = {
     "training": TRAINING,
     "optimizer": """
-        optimizer = torch.optim.AdamW(model.float().parameters(), 1e-3)
+        optimizer = torch.optim.AdamW(model.float().parameters(), 1e-3, foreach=True)
         model(x.float()).sum().backward()
         torch.compile(optimizer.step)()
     """,
@@ -145,6 +149,12 @@ HEALTHY = {
             return torch.matmul(torch.matmul(q, k.transpose(-2, -1)).div(4.0).softmax(dim=-1), v)
 
         torch.compile(attend)(*(torch.randn(2, 2, 8, 16).to(x).requires_grad_() for _ in "qkv")).sum().backward()
+    """,
+    "a value that its kernel does not store": """
+        layers = nn.Conv2d(8, 64, 1), nn.BatchNorm2d(64), nn.ReLU(), nn.AdaptiveAvgPool2d(1)
+        net, image = nn.Sequential(*layers).to(x).eval(), torch.randn(2, 8, 8, 8).to(x)
+        with torch.no_grad():
+            torch.compile(lambda image: net[2:](net[:2](image) + net[:2](image.sin())))(image)
     """,
     "checkpoint and custom gradient": """
         class Twice(torch.autograd.Function):
@@ -192,6 +202,22 @@ def test_what_cannot_be_tapped_shows_in_the_coverage(user, script):
     report = user.check(script("torch.compile(lambda x: x.sin() + torch.rand_like(x))(x)"))
     left_out = report.as_json()["coverage"]["kernel_buffers"]["not_compared"]
     assert report.findings == [] and any("random" in gap["reason"] for gap in left_out)
+
+
+@pytest.mark.slow
+def test_a_wrong_buffer_that_no_kernel_has_read_is_no_suspect(monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.fx_graph_cache", False)
+    monkeypatch.setattr("torch._functorch.config.enable_autograd_cache", False)
+    recording = Recording()
+    with recording.watching():
+        torch.compile(lambda x: x @ x @ x @ x)(torch.randn(8, 8))
+    (run,) = recording.kernel_runs
+    first, _, last = run.written.values()
+    first.neg_()
+    comparison = KernelComparison(run)
+    assert comparison.suspects() == [] and (comparison.compared, comparison.left_out[STALE]) == (2, 1)
+    last.neg_()
+    assert [suspect.name for suspect in KernelComparison(run).suspects()] == ["extern_kernels.mm"]
 
 
 def test_a_crash_in_float64_is_not_the_compilers(user):

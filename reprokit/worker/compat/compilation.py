@@ -109,7 +109,8 @@ def buffers_tapped(
     def tap_finished(scheduler: Any) -> None:
         lowering, current = V.graph, scheduler.current_node
         finished = {*scheduler.available_buffer_names, *(current.get_buffer_names() if current else ())}
-        for name in sorted(finished - set(lowering.removed_buffers)):
+        # A kernel skips the store of a value that only it reads, also where that would have been in place.
+        for name in sorted(finished - {*lowering.removed_buffers, *lowering.inplaced_to_remove}):
             if (lowering.graph, name) in tapped or name not in scheduler.name_to_buf:
                 continue
             tapped.add((lowering.graph, name))

@@ -128,8 +128,9 @@ class FrozenGraph:
         """Map each node to the one that made its memory."""
         owners: dict[Node, Node] = {}
         for op in self.ops:
-            picks_a_result = op.name == "getitem" and not self.by_node[op.args[0]].is_view
-            shared = self.operands[op.node] if op.is_view and not picks_a_result else op.written
+            shared = self.operands[op.node] if op.is_view else op.written
+            if op.name == "getitem" and not (maker := self.by_node[op.args[0]]).is_view:
+                shared = maker.written[op.args[1] :] if maker.name.startswith("_foreach_") else []
             owners[op.node] = owners[shared[0]] if shared else op.node
         return owners
 

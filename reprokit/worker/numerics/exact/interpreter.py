@@ -53,7 +53,9 @@ def _as_module(graph: FrozenGraph, execute: Execute) -> Any:
 def as_it_is(op: Op, args: Any, kwargs: Any) -> Any:
     if op.kind == "call_method":
         return getattr(args[0], op.target)(*args[1:], **kwargs)
-    return op.target(*args, **kwargs)
+    result = op.target(*args, **kwargs)
+    # Inductor turns a foreach op into its in-place form, and goes on reading its results.
+    return args[0] if result is None and op.name.startswith("_foreach_") else result
 
 
 def in_float64(op: Op, args: Any, kwargs: Any) -> Any:

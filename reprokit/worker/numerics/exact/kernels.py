@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from reprokit.worker.numerics.rounding import Tolerance, judge
 RANDOM = "its ops draw random numbers"
 NOT_RUNNABLE = "its ops do not run outside the compiler"
 INTERNAL = "it is an operator's private state"
+STALE = "no kernel stores the value in it"
 
 _ROUNDED_ONCE = 0.75  # ulps of a half type, in norm. Rounding a result to it gives about 0.25.
 _ABOVE_NOISE = 2.5
@@ -40,33 +41,58 @@ class KernelComparison:
 
     def suspects(self) -> list[Suspect]:
         in_order = sorted(self.run.written, key=self.graph.position.__getitem__)
+        groups, found = [list(nodes) for _, nodes in itertools.groupby(in_order, self._maker)], []
         with torch.no_grad():
-            return [found for _, nodes in itertools.groupby(in_order, self._maker) for found in self._check([*nodes])]
+            for number, nodes in enumerate(groups):
+                for node, result in self._check(nodes, self.run.written):
+                    if isinstance(result, Suspect) and self._is_stale(node, groups[number + 1 :]):
+                        del self.run.written[node]
+                        result = STALE
+                    if isinstance(result, str):
+                        self.left_out[result] += 1
+                    else:
+                        self.compared += 1
+                        found += [result] if result else []
+        return found
 
     def _maker(self, node: Node) -> Node:
         op = self.graph.by_node[node]
         return op.args[0] if op.name == "getitem" else node
 
-    def _check(self, nodes: list[Node]) -> Iterator[Suspect]:
-        region = self.graph.region(nodes, self.run.written)
+    def _check(self, nodes: list[Node], known: Collection[Node]) -> list[tuple[Node, Suspect | str | None]]:
+        """Return each node with a suspect, with the reason why it cannot be compared, or with None if it is right."""
+        region = self.graph.region(nodes, known)
         if any(op.is_random for op in region.ops):
-            self.left_out[RANDOM] += len(nodes)
-            return
+            return [(node, RANDOM) for node in nodes]
         try:
             exact = self._evaluate(region, in_float64)
         except torch.OutOfMemoryError:
             raise
         except Exception:
-            self.left_out[NOT_RUNNABLE] += len(nodes)
-            return
-        for position, (node, want) in enumerate(zip(nodes, exact, strict=True)):
-            got = self.run.written[node]
+            return [(node, NOT_RUNNABLE) for node in nodes]
+
+        def result(position: int, node: Node) -> Suspect | str | None:
+            want, got = exact[position], self.run.written[node]
             if not torch.is_tensor(want) or want.shape != got.shape or _wide_dtype(want) != _wide_dtype(got):
-                self.left_out[INTERNAL] += 1
-                continue
-            self.compared += 1
-            if verdict := self._judge(region, position, want, got.to(want.device)):
-                yield self._suspect(region, node, *verdict)
+                return INTERNAL
+            verdict = self._judge(region, position, want, got.to(want.device))
+            return self._suspect(region, node, *verdict) if verdict else None
+
+        return [(node, result(position, node)) for position, node in enumerate(nodes)]
+
+    def _is_stale(self, node: Node, later: list[list[Node]]) -> bool:
+        """Tell whether all that follows from a wrong buffer is as if it were right. Then no kernel has read it."""
+        known = self.run.written
+        outputs = self.graph.operands[self.graph.ops[-1].node]
+        if any(self.graph.owner[output] is self.graph.owner[node] for output in outputs):
+            return False
+
+        def is_right(nodes: list[Node], given: Collection[Node]) -> bool:
+            return all(result is None for _, result in self._check(nodes, given))
+
+        readers = (nodes for nodes in later if node in self.graph.region(nodes, known).inputs)
+        verdicts = (not is_right(nodes, known) and is_right(nodes, known.keys() - {node}) for nodes in readers)
+        return next(verdicts, False) and all(verdicts)
 
     def _judge(
         self, region: FrozenGraph, position: int, exact: torch.Tensor, got: torch.Tensor
@@ -142,7 +168,10 @@ def _unrounded(value: torch.Tensor, seed: int, widen: bool) -> torch.Tensor:
         return value
     seeded = torch.Generator(value.device).manual_seed(seed)
     steps = torch.rand(value.shape, generator=seeded, device=value.device, dtype=torch.float32).sub_(0.5)
-    moved = value.double() * steps.double().mul_(torch.finfo(value.dtype).eps * (1 if widen else 2)).add_(1)
+    info, wide = torch.finfo(value.dtype), value.double()
+    # Gradients in float16 are often subnormal, or rounded to zero.
+    spacing = wide.abs().clamp_min_(info.tiny if value.dtype == torch.float16 else 0).mul_(info.eps)
+    moved = wide + spacing.mul_(steps).mul_(1 if widen else 2)
     return moved if widen else torch.empty_like(value).copy_(moved.where(moved.to(value.dtype).isfinite(), value))
 
 
