@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import traceback
 import types
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,17 +13,21 @@ from typing import Any
 
 import torch
 
+from reprokit.capture.scenario.calls import Scenario
+from reprokit.capture.scenario.objects import Compiled
+from reprokit.capture.scenario.reach import Reach
 from reprokit.capture.source.definitions import Definitions
 from reprokit.capture.source.frames import call_as_source, each_frame, frame_as_source
 from reprokit.capture.source.project import Project, Scope
 from reprokit.capture.tape import Tape, Taping
-from reprokit.core.case import Call, Case, Source
+from reprokit.core.case import Call, Case, Source, bound_name
 from reprokit.core.errors import Unsupported
 from reprokit.core.graph import Graph
 from reprokit.core.jobs import Running
-from reprokit.core.replay_jobs import SourceOfCall, TapeCall, WriteOutCall
+from reprokit.core.replay_jobs import SourceOfCall, TapeCall, WriteOutCall, WriteScenario
 from reprokit.worker import channel, compat
 from reprokit.worker.program import Program
+from reprokit.worker.saved_calls import LoadedCall
 
 _CANNOT_BE_WRITTEN = (Unsupported, SyntaxError, RecursionError)
 
@@ -44,6 +49,42 @@ def _replay(job: WriteOutCall, visit: Callable[[int, Any, Any, Any], None]) -> N
         channel.emit(Running(index, "forward"))
         with contextlib.suppress(Exception, SystemExit):  # the failure that is being explained, perhaps
             program.run(partial(opened, index), index)
+
+
+@WriteScenario.handler
+def write_scenario(job: WriteScenario) -> None:
+    program, reach = Program(job.run.runnable, job.run.store), Reach()
+    calls = range(job.run.runnable.calls)
+
+    def visit(action: Callable[[int, LoadedCall], None], index: int) -> None:
+        def opened(*_: Any) -> None:
+            assert program.loaded
+            action(index, program.loaded)
+
+        channel.emit(Running(index, "forward"))
+        program.run(opened, index)
+
+    def follow(index: int, call: LoadedCall) -> None:
+        with contextlib.suppress(Exception, SystemExit), reach.watching(call):
+            call.callee(*call.args, **call.kwargs)
+
+    for index in calls:
+        visit(follow, index)
+        with compat.dynamo.seeming_to_compile():
+            visit(follow, index)
+    program.nested_compiler = Compiled
+    for is_lean in (True, False):
+        taken = filter(None, (bound_name(statement.text) for statement in job.template.setup))
+        scenario = Scenario(replace(reach, is_lean=is_lean), job.run.store, taken)
+        try:
+            for index in calls:
+                visit(lambda at, call: scenario.add_call(call, job.contexts[at], at == calls[-1]), index)  # noqa: B023
+            source, values, imports = scenario.finish()
+        except Exception:
+            channel.emit(traceback.format_exc())
+        else:
+            setup = tuple(dict.fromkeys([*job.template.setup, *imports]))
+            channel.emit(replace(job.template, program=source, setup=setup).with_calls([values]))
 
 
 def _definitions() -> Definitions:

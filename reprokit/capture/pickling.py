@@ -64,7 +64,7 @@ class PickledCall:
             finally:
                 for module in added:
                     cloudpickle.unregister_pickle_by_value(module)
-        self.tensors = pickler.tensors
+        self.tensors, self._addresses = pickler.tensors, pickler.addresses()
         self.nbytes = sum(tensor.nbytes for tensor in self.tensors) + self._data.tell()
         if self.nbytes > _MOST_TENSOR_BYTES:
             raise Unsupported(f"it reaches more than {_MOST_TENSOR_BYTES >> 30} GB of tensors")
@@ -72,7 +72,8 @@ class PickledCall:
     def save(self, store: Store, rng: RngState, exact: bool) -> Snapshot:
         snapshots = Snapshots(store)
         snapshots.expect(self.tensors)
-        return Snapshot(store.put(self._data.getbuffer()), tuple(map(snapshots.take, self.tensors)), rng, exact)
+        tensors = tuple(map(snapshots.take, self.tensors))
+        return Snapshot(store.put(self._data.getbuffer()), tensors, rng, exact, self._addresses)
 
 
 class _LimitedBuffer(io.BytesIO):
@@ -89,6 +90,7 @@ class _Pickler(cloudpickle.Pickler):
         self._positions: dict[int, int] = {}
         self._modules = {id(module): module for module in modules}
         self._objects = 0
+        self._cells: dict[int, types.CellType] = {}
         # cloudpickle gives all functions of a module one dict for their globals. This makes it the module's own.
         self._namespaces: dict[int, tuple[Any, ...]] = {}
         for module in modules:
@@ -118,6 +120,8 @@ class _Pickler(cloudpickle.Pickler):
         if self._objects > _MOST_OBJECTS:
             raise Unsupported(f"it reaches more than {_MOST_OBJECTS:,} Python objects")
         kind = type(value)
+        if value is _COMPILER:
+            return ("compiler",)
         if kind is dict:
             return self._namespaces.get(id(value))
         if kind is types.CodeType:
@@ -146,11 +150,15 @@ class _Pickler(cloudpickle.Pickler):
                 if not value.closed and value.writable()
                 else (LeftOut, ())
             )
+        if (inner := compat.pickling.compiled_inside(value)) is not None:
+            return _compiled_by, (_COMPILER, inner)
         if reduced := compat.pickling.reduce_torch_object(value):
             return reduced
         if kind is _CACHED_FUNCTION:
             return functools.cache, (value.__wrapped__,)
-        if issubclass(kind, type) or kind is types.FunctionType or kind in self.dispatch_table:
+        if kind is types.FunctionType:
+            return self._sharing_cells(value, super().reducer_override(value))
+        if issubclass(kind, type) or kind in self.dispatch_table:
             return super().reducer_override(value)
         if kind.__module__.partition(".")[0] in _OF_THE_PROCESS:
             return LeftOut, ()
@@ -158,6 +166,27 @@ class _Pickler(cloudpickle.Pickler):
             return value.__reduce_ex__(self.proto)
         except Exception:
             return LeftOut, ()
+
+    def _sharing_cells(self, function: types.FunctionType, reduced: Any) -> Any:
+        """Let functions that share a variable share it in the replay too. cloudpickle gives each its own."""
+        if reduced is NotImplemented or not function.__closure__:
+            return reduced
+        make, (*arguments, _), *rest = reduced
+        cells = tuple(self._cells.setdefault(id(cell), types.CellType()) for cell in function.__closure__)
+        return make, (*arguments, cells), *rest
+
+    def addresses(self) -> dict[int, int]:
+        real = {id(stand_in): address for address, stand_in in self._cells.items()}
+        pickled = self.memo.copy().items()
+        found = {at: real.get(key, key) for key, (at, value) in pickled if type(value) not in (str, bytes, tuple)}
+        return found | {~at: id(tensor) for at, tensor in enumerate(self.tensors)}
+
+
+_COMPILER = object()  # stands for what the replay compiles with
+
+
+def _compiled_by(compiler: Any, inner: Any) -> Any:
+    return compiler(inner)
 
 
 def _has_gradient(tensor: torch.Tensor) -> bool:

@@ -114,6 +114,7 @@ class CompileSite:
             dynamic=dynamic,
             seed=self.setup.options.seed,
             env=case_env(),
+            saved_tensor_hooks=_saved_tensor_hooks(definitions),
         )
         config = self.global_state.changes(definitions.spell, self.on_note)
         for name in map(_module_name, self.setup.options.imports):
@@ -145,6 +146,11 @@ class CompileSite:
                 if expression := _backend_argument(scope):
                     return definitions.source(expression, scope)
             raise
+
+
+def _saved_tensor_hooks(definitions: Definitions) -> str | None:
+    hooks = compat.autograd.saved_tensor_hooks()
+    return hooks and definitions.attempt(lambda: ", ".join(map(definitions.spell, hooks)))
 
 
 def _option(definitions: Definitions, value: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import hashlib
 import itertools
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -34,10 +35,19 @@ class Source:
     inputs: tuple[str, ...]
     body: str
     origins: tuple[Location, ...] = field(default=(), repr=False, compare=False)
+    # A scenario is not compiled as a whole. It builds its own objects, and calls COMPILER on some of them.
+    is_scenario: bool = field(default=False, repr=False)
 
     @cached_property
     def ops(self) -> int:
-        return sum(isinstance(node, ast.Call | ast.BinOp | ast.UnaryOp) for node in ast.walk(ast.parse(self.body)))
+        return ops_in(self.body)
+
+
+COMPILER = "self.compiler"
+
+
+def ops_in(text: str) -> int:
+    return sum(isinstance(node, ast.Call | ast.BinOp | ast.UnaryOp) for node in ast.walk(ast.parse(text)))
 
 
 # A call of the user's program as it was. Each of its calls holds a Snapshot, and no repro can be written of it.
@@ -74,10 +84,12 @@ class Settings:
     graph_caches: bool = field(default=False, repr=False)  # they are on, and start empty
     keeps_outputs: bool = field(default=False, repr=False)  # each result is read only after one more call
     cotangent_scale: float | None = field(default=None, repr=False)
+    saved_tensor_hooks: str | None = field(default=None, repr=False)  # the pack and the unpack hook, as arguments
+    retained: tuple[str, ...] = field(default=(), repr=False)  # outputs whose own gradient the target reads
 
     @property
     def beyond_repr(self) -> tuple[Any, ...]:
-        return self.graph_caches, self.keeps_outputs, self.cotangent_scale
+        return self.graph_caches, self.keeps_outputs, self.cotangent_scale, self.saved_tensor_hooks, self.retained
 
     @property
     def complexity(self) -> int:
@@ -108,6 +120,10 @@ class Case:
     @property
     def is_snapshot(self) -> bool:
         return self.program == WHOLE_CALL
+
+    @property
+    def is_scenario(self) -> bool:
+        return isinstance(self.program, Source) and self.program.is_scenario
 
     @cached_property
     def digest(self) -> str:
@@ -224,7 +240,11 @@ class Case:
         for label, tensor in self.tensors().items():
             key = tensor.storage or label
             storages[key] = max(storages.get(key, 0), tensor.stored * itemsize(tensor.dtype))
-        return {"ops": self.program.ops, "inputs": len(storages), "input_bytes": sum(storages.values())}
+        ops = self.program.ops
+        if isinstance(self.program, Source):
+            reached = reachable(self.setup, f"{self.program.body} {self.calls[-1]!r}")
+            ops += sum(ops_in(statement.text) for statement in reached)
+        return {"ops": ops, "inputs": len(storages), "input_bytes": sum(storages.values())}
 
     @cached_property
     def size(self) -> tuple[int, ...]:
@@ -251,6 +271,25 @@ class Case:
             sum(abs(constant) for constant in constants if type(constant) is int),
             len(repr([self.calls[index] for index in self.distinct_calls])),
         )
+
+
+def reachable(setup: tuple[Statement, ...], text: str) -> list[Statement]:
+    """Return the statements that bind a name which this text uses, directly or through other statements."""
+    found: list[Statement] = []
+    words = set(re.findall(r"(?<![\w.])\w+", text))
+    while new := [
+        s for s in setup if s not in found and s.role != "config" and bound_name(s.text) in words - {"torch"}
+    ]:
+        found += new
+        words.update(word for statement in new for word in re.findall(r"(?<![\w.])\w+", statement.text))
+    return found
+
+
+def bound_name(text: str) -> str | None:
+    match = re.search(
+        r"^(?:def|class) (\w+)|^(\w+) = |^(?:import|from) .* as (\w+)$|^(?:from \S+ )?import (\w+)", text, re.M
+    )
+    return match and next(filter(None, match.groups()))
 
 
 def recurrent_nodes(case: Case) -> list[Node]:

@@ -104,6 +104,7 @@ class BackwardEnded:
     index: int
     cotangents: dict[int, Tensor]  # by output
     gradients: dict[str, Tensor]  # by path; empty where they cannot be told from the rest of the backward pass
+    retained: frozenset[int] = frozenset()  # outputs whose own gradient the program reads
 
 
 @dataclass(frozen=True)

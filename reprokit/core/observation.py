@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,30 @@ def same_state(first: RngState, second: RngState) -> bool:
     return all(one == other for one, other in zip(first, second, strict=False))
 
 
+ABSENT, A_TENSOR = "<absent>", "<a tensor>"
+
+
+@dataclass(frozen=True)
+class SameAs:
+    """The first expression that gives an object."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class Change:
+    """What a call has done to one fact about Python's objects."""
+
+    before: Any
+    after: Any
+    is_number: bool = False  # a float or a tensor, whose new value is compared as such
+    is_clear: bool = True  # no rounding makes it
+
+
+def is_of_outputs(path: str) -> bool:
+    return re.search(r"(?<![\w.\"'])(args|outputs)\b", path)[1] == "outputs"  # type: ignore[index]
+
+
 @dataclass
 class Observation:
     form: dict[str, Any] = field(default_factory=dict)  # structure, shapes, dtypes and devices of the outputs
@@ -27,6 +52,9 @@ class Observation:
     outputs: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, Any] = field(default_factory=dict)
     gradients: dict[str, Any] = field(default_factory=dict)
+    changes: dict[str, Change] = field(default_factory=dict)  # of Python's objects
+    facts: dict[str, Any] = field(default_factory=dict)  # all about them, where the observation stays in its process
+    backward_is_seen: bool = False  # by hooks or retained gradients
     rng_before: RngState = field(default=(), repr=False)
     rng_after: RngState = field(default=(), repr=False)
 
@@ -49,6 +77,8 @@ class Snapshot:
     tensors: tuple[Tensor, ...] = field(repr=False)
     rng: RngState = field(repr=False)
     exact: bool  # False if it was taken once the call had begun
+    # The ids that the objects had, by their place in the pickle's memo; those of tensors by ~position.
+    addresses: dict[int, int] = field(default_factory=dict, repr=False, compare=False)
 
 
 @dataclass(frozen=True)

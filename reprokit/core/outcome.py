@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from reprokit.core.blame import Inspection
@@ -15,6 +15,7 @@ EXPORT, AOTI = EXPORTING = ("export", "aoti")
 NAN, PREDICATE = JUDGING = ("nan", "predicate")  # these test an eager run, in place of the ladder
 ON_PURPOSE = "is_compiling"  # the gist of a difference that the code itself asks for
 FROZEN = "frozen random numbers"  # the gist of a result that no seed changes
+PYTHON_STATE = "Python state"  # the gist of a difference in objects, containers and variables
 FROZEN_SEEDS = 24
 STRIDES = "strides"  # the one sort of warning
 MEAN_MAGNITUDE = ".double().abs().nan_to_num(0, 0, 0).mean()"  # a probe ends so to see a bias
@@ -47,6 +48,7 @@ class Across(Enum):
     """What differs between two runs whose failures are compared."""
 
     CASES = "the case, under the same compiler"
+    PROGRAMS = "the program is written in another way, or stops at an earlier stage of the same compiler"
     COMPILERS = "the compiler too: its commit, its version, its passes or the level at which it gets the program"
 
 
@@ -70,6 +72,7 @@ class Signature:
     exception: str
     frame: str
     gist: str
+    site: str = ""
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,8 @@ class Divergence:
     fake: str | None = None
     source: Location | None = field(default=None, compare=False)  # the user's line
     builds: int | None = None  # kernel modules that Inductor had loaded when it raised while compiling
+    site: str = ""  # what tells it from other exceptions with the same gist
+    raising_line: str = ""  # by which a repro knows an exception that has no message
     where: str | None = field(default=None, compare=False)  # the call or the printed graph
 
     def __post_init__(self) -> None:
@@ -114,7 +119,7 @@ class Divergence:
     @property
     def signature(self) -> Signature:
         exception = "memory error" if self.exception in _MEMORY_SIGNALS else self.exception
-        return Signature(self.stage, self.kind, exception, self.frame, self.gist)
+        return Signature(self.stage, self.kind, exception, self.frame, self.gist, self.site)
 
     @property
     def label(self) -> str:
@@ -136,12 +141,16 @@ class Divergence:
 
 def same_failure(first: Divergence, second: Divergence, across: Across = Across.CASES) -> bool:
     """Tell whether two divergences are the same failure. Everything that pins, groups or expects one asks here."""
+    if not (first.site and second.site):  # resume state of format 1 has none
+        first, second = replace(first, site=""), replace(second, site="")
     return _identity(first, across) == _identity(second, across)
 
 
 def _identity(failure: Divergence, across: Across) -> Signature:
     if across is Across.CASES:
         return failure.signature
+    if across is Across.PROGRAMS and failure.kind is Kind.ERROR:
+        return replace(failure.signature, frame="", gist=failure.gist if failure.exception == "Unsupported" else "")
     # Under another compiler, frames and wording move, and a crash may die of another signal.
     return Signature(failure.stage, failure.kind, "" if failure.kind is Kind.CRASH else failure.exception, "", "")
 
@@ -157,6 +166,7 @@ class Outcome:
     seconds: float = 0.0
     sensitive: bool = False  # an output is far from eager's, and rounding alone moves it as far
     uses_rng: bool = False
+    backward_is_seen: bool = False  # the program has hooks or retained gradients that look into it
     non_finite: int = 0  # elements of eager's outputs and gradients
     inspection: Inspection | None = None
 
@@ -215,6 +225,17 @@ def gist(message: str) -> str:
     for pattern, replacement in _NOISE:
         text = re.sub(pattern, replacement, text)
     return " ".join(text.split())[:200]
+
+
+_TELLING = re.compile(
+    r"(?i:\b(?:code|status|errno|error|rule|check|assertion|case)\b[ :=#(]{1,3}\d+)|\b[A-Z]{1,4}-?\d{3,}\b"
+    r"|\b[A-Za-z_]+[123]d(?![a-z0-9])|\b(?:log(?:2|10|1p)|exp(?:2|m1)|atan2)\b"
+)
+
+
+def telling_digits(message: str) -> list[str]:
+    """Return the words whose digits are no sizes, but name something: an error's code, or conv2d beside conv3d."""
+    return sorted(set(_TELLING.findall(message)))
 
 
 def marker(message: str) -> str:

@@ -52,3 +52,10 @@ class TapeCall(WriteOutCall):
 
 class SourceOfCall(WriteOutCall):
     """For each call in turn, emit (index, is the whole call, case) for itself and each function that it enters."""
+
+
+@dataclass(frozen=True)
+class WriteScenario(WriteOutCall):
+    """Emit all calls as one scenario, first a lean one and then one that leaves nothing out; or tracebacks."""
+
+    contexts: tuple[tuple[str, ...], ...] = ()  # for each call, where its modes are not those of the last

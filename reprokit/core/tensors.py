@@ -45,12 +45,12 @@ class Filled:
 Data = Recorded | Literal | Random | Filled
 
 
-EXPORT_DIM = "Dim"
+EXPORT_DIM, DUAL = "Dim", "make_dual"
 
 
 @dataclass(frozen=True)
 class Mark:
-    """A call of a function in torch._dynamo that marks a tensor, or one of its `Dim`s for torch.export."""
+    """A call in torch._dynamo that marks a tensor, one of its `Dim`s for torch.export, or that it has a tangent."""
 
     function: str
     dim: int | None
@@ -75,6 +75,10 @@ class Tensor:
     dynamic_dims: Shape = ()
     static: bool = False  # keeps its sizes under dynamic=True, as a module's buffer does
     marks: tuple[Mark, ...] = field(default=(), repr=False)  # see Case.digest
+
+    @property
+    def is_dual(self) -> bool:
+        return any(mark.function == DUAL for mark in self.marks)
 
     @property
     def numel(self) -> int:

@@ -26,6 +26,7 @@ class Trial:
     answer: Answer
     divergence: Divergence | None = None
     queries: int = 0  # how often the pinned stage ran
+    hung: bool = False  # it took the whole timeout, to no purpose
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from reprokit.core.case import Case
+from reprokit.core.case import Case, Source
 from reprokit.core.classification import Classification
 from reprokit.core.errors import OutOfMemory, Unsupported
 from reprokit.core.jobs import LaunchesAreValid
@@ -35,6 +36,7 @@ class Oracle(ValueRecorder):
         in_eager = table.outcome(EAGER).divergence
         self._eager_signature = in_eager.signature if in_eager and in_eager.call <= self.pinned.call else None
         self._first_seconds, self._first_ops = table.outcome(self.pinned.stage).seconds, table.case.program.ops
+        self._first_eager_seconds = table.outcome(EAGER).seconds
         self._previous_stage = self._stage_before(table)
         self._eager_outcomes: dict[str, Outcome | None] = {}
         self._lock = threading.Lock()
@@ -45,6 +47,13 @@ class Oracle(ValueRecorder):
         # Every hang costs the whole wait, so the wait shrinks with the graph.
         share = (case.program.ops + _FIXED_COST) / (self._first_ops + _FIXED_COST)
         return round(min(self._first_seconds, max(self._first_seconds * share, _SHORTEST_TIMEOUT / 2)))
+
+    def _eager_timeout(self, case: Case) -> float:
+        """An edit can make a loop endless, and most such candidates are met in eager."""
+        has_loops = isinstance(case.program, Source) or any(node.op == "while_loop" for node in case.graph.all_nodes())
+        if not has_loops or self.pinned.stage == EAGER:
+            return self.timeout(case)
+        return max(_SHORTEST_TIMEOUT / (2 if case.uses_cuda else 12), _SLOWER_AT_MOST * self._first_eager_seconds)
 
     def _stage_before(self, table: Classification) -> str | None:
         """Return the last healthy stage before the pinned one, if candidates must pass it too.
@@ -68,7 +77,7 @@ class Oracle(ValueRecorder):
             queries += trial.queries
             if trial.answer is not Answer.PASSES or obsolete():
                 break
-        trial = Trial(trial.answer, trial.divergence, queries)
+        trial = replace(trial, queries=queries)
         if self.trials == 1 or not obsolete():
             self.journal.put(f"{key} {self.trials}", trial)
         return trial
@@ -92,7 +101,7 @@ class Oracle(ValueRecorder):
         eager = self._eager(case, fresh=query.fresh and stage == EAGER)
         as_before = self._as_before(eager)
         if eager is None or (eager.divergence and not as_before):
-            return Trial(Answer.INVALID)
+            return Trial(Answer.INVALID, hung=bool(eager and _hangs(eager)))
         if not as_before and (stage == EAGER or self.pinned.kind == Kind.MISSING_ERROR):
             return Trial(Answer.PASSES, queries=int(stage == EAGER))
         try:
@@ -111,7 +120,7 @@ class Oracle(ValueRecorder):
             return Trial(Answer.FAILS, same, 1)
         with self._lock:
             self.others.update({d.signature: d for d in found if not same_failure(d, self.pinned)})
-        return Trial(Answer.OTHER if found else Answer.PASSES, None, 1)
+        return Trial(Answer.OTHER if found else Answer.PASSES, None, 1, _hangs(outcome))
 
     def may_follow_from(self, outcome: Outcome) -> bool:
         """Return whether the outcome has wrong values that may cause the pinned wrong gradients or mutations.
@@ -133,7 +142,7 @@ class Oracle(ValueRecorder):
         if fresh or case.digest not in self._eager_outcomes:
             try:
                 pinned = self.pinned if self.pinned.stage == EAGER else None
-                outcome = self.client.run(case, EAGER, query=Query(pinned, self.timeout(case), fresh))
+                outcome = self.client.run(case, EAGER, query=Query(pinned, self._eager_timeout(case), fresh))
             except (Unsupported, OutOfMemory):
                 outcome = None
             self._eager_outcomes[case.digest] = outcome
@@ -157,3 +166,7 @@ class Oracle(ValueRecorder):
 
     def behaves_as_before(self, case: Case) -> bool:
         return self._as_before(self._eager(case))
+
+
+def _hangs(outcome: Outcome) -> bool:
+    return outcome.divergence is not None and outcome.divergence.kind == Kind.TIMEOUT

@@ -14,6 +14,9 @@ from reprokit.minify.edit import Answer, Context, Edit, Pass, Trial
 
 Test = Callable[[Case, Callable[[], bool]], Trial]  # the callable tells whether the answer is still wanted
 
+STALL_LIMIT = 1500  # attempts in a row without progress
+_COST_OF_A_HANG = 150
+
 
 @dataclass(frozen=True)
 class Step:
@@ -48,6 +51,7 @@ class Reducer:
         self.history = [Step(case, context.failure, 0)]
         self.queries = 0
         self.needs: list[str] = []  # of the best case
+        self._futile = 0
         self._counted: set[str] = set()
         self._passing: list[Edit] = []
 
@@ -55,8 +59,12 @@ class Reducer:
     def best(self) -> Case:
         return self.history[-1].case
 
+    @property
+    def has_stalled(self) -> bool:
+        return self._futile >= STALL_LIMIT
+
     def reduce(self, phases: Sequence[Sequence[Pass]]) -> None:
-        """Sweep through the phases until a whole sweep changes nothing."""
+        """Sweep through the phases until a whole sweep changes nothing, or too many attempts in a row have."""
         with ThreadPoolExecutor(self.jobs) as threads:
             while True:
                 self.context.rejected, self.context.accepted = {}, {}
@@ -65,7 +73,7 @@ class Reducer:
                     while self._improve(threads, passes):
                         pass
                 self.context.sweep += 1
-                if len(self.history) == steps:
+                if len(self.history) == steps or self.has_stalled:
                     return
 
     def ask(self, cases: Sequence[Case]) -> list[Answer]:
@@ -81,7 +89,7 @@ class Reducer:
         pending: deque[tuple[Attempt, Future[Trial]]] = deque()
         obsolete = threading.Event()
         try:
-            while True:
+            while not self.has_stalled:
                 while self._has_room(pending) and (attempt := next(attempts, None)):
                     pending.append((attempt, threads.submit(self._try, attempt, obsolete.is_set)))
                 if not pending:
@@ -92,6 +100,7 @@ class Reducer:
                 attempt, future = pending.popleft()
                 if not self._already_rejected(attempt.edit) and self._take(attempt, future.result()):
                     return True
+            return False
         finally:
             obsolete.set()
             for _, future in pending:
@@ -136,6 +145,7 @@ class Reducer:
     def _take(self, attempt: Attempt, trial: Trial) -> bool:
         edit, improved = attempt.edit, trial.answer is Answer.FAILS
         self._count(attempt.case, trial)
+        self._futile = 0 if improved else self._futile + (_COST_OF_A_HANG if trial.hung else 1)
         if improved:
             self.history.append(Step(attempt.case, trial.divergence, self.queries, edit.topic))
             self.context.failure, self.needs = trial.divergence, []

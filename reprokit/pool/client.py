@@ -173,6 +173,7 @@ class Client:
         """Run one stage. All but eager need eager's outcome."""
         outcome = _with_sources(self._in_turn(case, partial(self._run, case, stage, eager, query)), case)
         result = outcome.divergence or outcome.status
+        _log.debug("the case was:\n%s", case.program.body if isinstance(case.program, Source) else "a graph")
         _log.info(
             "%s on %d ops, %d calls: %s (%.2f s)", stage, case.program.ops, len(case.calls), result, outcome.seconds
         )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import linecache
 import os
 import re
 import traceback
@@ -9,10 +11,11 @@ import traceback
 import torch
 
 from reprokit.core.errors import FULL_DISK, CannotTest, OutOfMemory, is_full_disk
-from reprokit.core.outcome import Divergence, Kind, gist, marker
+from reprokit.core.outcome import Divergence, Kind, gist, marker, telling_digits
 from reprokit.worker import channel, compat
 
 _MAX_DETAIL = 8000
+_NO_FRAME = traceback.FrameSummary("", 0, "", line="")
 _HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: can't allocate|std::bad_alloc|Killed signal terminated program")
 _GPU_IS_FULL = re.compile(r"(CUDA\]?|driver error)[\w ]*:? out of memory|ALLOC(ATION)?_FAILED|_OUT_OF_MEMORY")
 # Without memory for a handle or a workspace, these libraries name another cause.
@@ -67,6 +70,8 @@ def describe(error: BaseException, stage: str, call: int = 0, phase: str = "forw
         exception=name,
         frame="" if text.startswith("CUDA error") else _raising_frame(root),  # raised by whatever comes next
         gist=gist(text),
+        site=" | ".join([_raising_statement(root), *_reason_for_break(root), *telling_digits(text)]) or "-",
+        raising_line="" if text else next(iter(traceback.extract_tb(root.__traceback__)[::-1]), _NO_FRAME).line or "",
         marker=next(candidate for candidate in markers if candidate and candidate in whole),
         detail=whole
         if len(whole) <= _MAX_DETAIL
@@ -96,6 +101,30 @@ def _raising_frame(error: BaseException) -> str:
     # Generated code has a new file name each time.
     in_torch = last.filename.startswith(compat.TORCH_FOLDER)
     return f"{os.path.basename(last.filename) if in_torch else ''}:{re.sub(r'_?[0-9]+$', '', last.name)}"
+
+
+def _raising_statement(error: BaseException) -> str:
+    """Return the `assert` or `raise` that a message does not tell from others, without the names in it."""
+    frame = next(iter(traceback.extract_tb(error.__traceback__)[::-1]), _NO_FRAME)
+    if re.search(r"[A-Za-z]{2}", gist(headline(error)).replace("NAME", "")) or not frame.line:
+        return ""
+    try:
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(frame.filename))))
+    except (SyntaxError, ValueError):
+        return ""
+    for node in nodes:
+        if isinstance(node, ast.Assert | ast.Raise) and node.lineno <= (frame.lineno or 0) <= (node.end_lineno or 0):
+            for name in (inner for inner in ast.walk(node) if isinstance(inner, ast.Name)):
+                name.id = "_"  # a repro may have to spell it otherwise
+            return ast.unparse(node)
+    return ""
+
+
+def _reason_for_break(error: BaseException) -> list[str]:
+    """Dynamo's headline names only the sort of graph break, as that a function was skipped, and not which."""
+    reasons = re.findall(r"(?m)^\s*Explanation: (.*)", str(error))[:1]
+    # Objects are printed with the names of their variables.
+    return [gist(re.split(r"\w+Variable\(|<", reason)[0]) for reason in reasons]
 
 
 def refuse_setup_problem(error: BaseException) -> None:

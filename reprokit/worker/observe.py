@@ -14,7 +14,9 @@ import torch
 from reprokit.core.observation import Observation, RngState
 from reprokit.core.render.expressions import quote
 from reprokit.worker import compat
-from reprokit.worker.snapshot import unsupported_kind
+from reprokit.worker.snapshot import LARGE_TENSOR, unsupported_kind
+
+TANGENT = "torch.autograd.forward_ad.unpack_dual({}).tangent"
 
 _MAX_DEPTH = 8
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, torch.Tensor)
@@ -86,6 +88,8 @@ def observe(
                 if (kept := keep_input(value)) is not None:
                     seen.inputs[path] = kept
                 note_storage(path, value)
+            elif _is_numeric_array(value) and value.nbytes < LARGE_TENSOR:
+                seen.inputs[f"torch.tensor({path}.copy())"] = keep_output(torch.tensor(value.copy(), device="cpu"))
             elif isinstance(value, (list, dict)):
                 seen.input_form[f"len({path})"] = len(value)
         for path, value in walk("outputs", outputs):
@@ -93,11 +97,22 @@ def observe(
             if isinstance(value, torch.Tensor) and not unsupported_kind(value):
                 seen.outputs[path] = keep_output(value)
                 note_storage(path, value)
+                if (tangent := compat.autograd.tangent_of(value)) is not None:
+                    seen.outputs[TANGENT.format(path)] = keep_output(tangent)
+                if compat.autograd.has_dual_level():
+                    seen.form[f"{TANGENT.format(path)} is None"] = tangent is None
+            elif _is_numeric_array(value):
+                seen.form.update({f"{path}.shape": value.shape, f"str({path}.dtype)": str(value.dtype)})
+                seen.outputs[f"torch.tensor({path}.copy())"] = keep_output(torch.tensor(value.copy(), device="cpu"))
             elif isinstance(value, torch.Tensor) and value.layout != torch.strided and not value.is_nested:
                 seen.outputs[f"{path}.to_dense()"] = keep_output(value.detach().to_dense())
             elif type(value) in (float, complex):
                 seen.outputs[f"torch.tensor({path})"] = keep_output(torch.tensor(value, device="cpu"))
     return seen
+
+
+def _is_numeric_array(value: Any) -> bool:
+    return type(value).__module__ == "numpy" and getattr(getattr(value, "dtype", None), "char", "S") in "?bBhilqefdFD"
 
 
 def describe_output(seen: Observation, path: str, value: Any) -> None:
@@ -123,9 +138,14 @@ def significant_strides(tensor: torch.Tensor) -> dict[int, int]:
     return {dim: tensor.stride(dim) for dim, size in enumerate(tensor.shape) if size > 1}
 
 
-def observe_gradients(seen: Observation, args: Any) -> None:
-    for path, tensor in tensors_in("args", args).items():
-        if tensor.requires_grad and tensor.is_leaf:
+def observe_gradients(seen: Observation, tensors: dict[str, Any]) -> None:
+    observed = set()
+    for path, tensor in tensors.items():
+        if torch.is_tensor(tensor) and (tensor.retains_grad or (tensor.requires_grad and tensor.is_leaf)):
+            if id(tensor) in observed:
+                continue
+            observed.add(id(tensor))
+            seen.backward_is_seen |= tensor.retains_grad
             gradient = tensor.grad
             if gradient is None:
                 seen.gradients[f"{path}.grad"] = None

@@ -5,12 +5,14 @@ from __future__ import annotations
 import inspect
 import itertools
 import linecache
+import os
 import sys
+import tempfile
 import types
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -21,7 +23,8 @@ from reprokit.core.outcome import Divergence
 from reprokit.core.render.runnable import Runnable
 from reprokit.core.store import Store
 from reprokit.worker import exceptions, user_files
-from reprokit.worker.observe import observe, observe_gradients, restore_rng, rng_state
+from reprokit.worker.observe import observe, observe_gradients, restore_rng, rng_state, tensors_in
+from reprokit.worker.python_state import Facts, StateWatch, facts_of, has_changed, in_brief
 from reprokit.worker.saved_calls import LeftOut, LoadedCall, exported_again, load_call
 from reprokit.worker.snapshot import StoredData
 
@@ -61,6 +64,8 @@ class _Observed(Exception):
 class Program:
     def __init__(self, runnable: Runnable, store: Store) -> None:
         self.runnable = runnable
+        if runnable.is_source and not runnable.snapshots:  # as its repro will, it runs far from the user's files
+            os.chdir(tempfile.mkdtemp(dir=os.environ["TMPDIR"]))
         self.namespace = vars(_module_with(runnable.setup))
         self.namespace["DATA"] = StoredData(store)
         try:
@@ -70,6 +75,7 @@ class Program:
         self.forward_code = self.namespace["Repro"].forward.__code__
         self.store = store
         user_files.allow(store.folder)
+        self.nested_compiler: Callable[[Any], Any] = lambda inner: inner  # for what a snapshot holds compiled
         self.loaded: LoadedCall | None = None  # the last snapshot that was opened
         if runnable.snapshots:
             self.namespace.update(make_args=self._load_snapshot, exported_again=self._exported_again)
@@ -79,7 +85,7 @@ class Program:
     def _load_snapshot(self, call: int = 0) -> list[Any]:
         snapshot = self.runnable.snapshots[call]
         try:
-            loaded = self.loaded = load_call(snapshot, self.store)
+            loaded = self.loaded = load_call(snapshot, self.store, self.nested_compiler)
         except Exception as error:
             raise Unsupported(f"its snapshot cannot be opened ({exceptions.as_reason(error)})") from None
         restore_rng(snapshot.rng)
@@ -98,11 +104,23 @@ class Program:
 
         return call
 
+    @contextmanager
+    def compiling_what_is_nested(self) -> Iterator[None]:
+        before, self.nested_compiler = self.nested_compiler, partial(torch.compile, backend="eager")
+        try:
+            yield
+        finally:
+            self.nested_compiler = before
+
     def model(self) -> Any:
         return self.namespace["Repro"]()
 
     def run(self, fn: Callable[..., Any], call: int) -> None:
-        with user_files.protected(without_processes=bool(self.runnable.snapshots) and not self.runnable.builds):
+        has_duals = any(tensor.is_dual for snapshot in self.runnable.snapshots for tensor in snapshot.tensors)
+        with (
+            user_files.protected(without_processes=self.runnable.is_source and not self.runnable.builds),
+            torch.autograd.forward_ad.dual_level() if has_duals else nullcontext(),
+        ):
             self.namespace["run"](fn, *([call] if self.runnable.varies else []))
 
     def observe(
@@ -115,19 +133,21 @@ class Program:
         forward_only: bool = False,
     ) -> Observation:
         """Run one call through the repro's own `run`. Raises RunFailed if the call does."""
-        seen: list[tuple[Observation, Any]] = []
+        seen: list[tuple[Observation, Any, Any, StateWatch | None, Facts]] = []
         phase = None
 
         def spy(*made: Any) -> Any:
             nonlocal phase
             args = convert(made)
+            watch = StateWatch(list(args)) if self.runnable.is_source else None
             rng_before, phase = rng_state(), "forward"
             on_phase(phase)
             outputs = fn(*args)
             if self.runnable.cuda:
                 torch.cuda.synchronize()
             phase = None
-            seen.append((observe(list(args), outputs, rng_before), args))
+            midway = facts_of(args=list(args), outputs=outputs) if watch and self.runnable.backward else {}
+            seen.append((observe(list(args), outputs, rng_before), list(args), outputs, watch, midway))
             if forward_only:
                 raise _Observed
             phase = "backward"
@@ -149,8 +169,12 @@ class Program:
                     f"its inputs or results cannot be handled ({type(error).__name__}: {error})"
                 ) from None
             raise RunFailed(error, phase) from None
-        ((observation, args),) = seen
-        observe_gradients(observation, list(args))
+        ((observation, args, outputs, watch, midway),) = seen
+        facts = watch.observe(observation, outputs, torch.Tensor.detach) if watch else {}
+        observation.facts = in_brief(facts)
+        observation.backward_is_seen = bool(midway) and has_changed(midway, facts)
+        retained = {path: out for path, out in tensors_in("outputs", outputs).items() if out.retains_grad}
+        observe_gradients(observation, tensors_in("args", args) | retained | facts)
         return observation
 
     def statement_at(self, line: int | None) -> int | None:

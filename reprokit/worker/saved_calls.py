@@ -12,6 +12,7 @@ import random
 import sys
 import tempfile
 import types
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,14 +63,22 @@ class LoadedCall:
     export: Export | None
     tensors: list[torch.Tensor]
     leaves: list[torch.Tensor]  # where the gradient of each tensor arrives
+    addresses: dict[int, int]  # from the id of an object to the one that it had in the program
+    objects: list[Any]
 
 
-def load_call(snapshot: Snapshot, store: Store) -> LoadedCall:
-    """Make the objects of a snapshot anew, and put Python's and NumPy's generators as they were."""
+def load_call(snapshot: Snapshot, store: Store, compiler: Callable[[Any], Any]) -> LoadedCall:
+    """Make the objects of a snapshot anew, and put Python's and NumPy's generators as they were.
+
+    What the program had compiled, besides the callee, goes through `compiler`.
+    """
     storages: dict[str | None, torch.Tensor] = {}
     leaves = [_restored(spec, storages, store) for spec in snapshot.tensors]
     with torch.enable_grad():
         tensors = [leaf if spec.leaf else leaf.clone() for leaf, spec in zip(leaves, snapshot.tensors, strict=True)]
+    for at in (at for at, spec in enumerate(snapshot.tensors) if spec.is_dual):
+        tangent = torch.randn(tensors[at].shape, generator=torch.Generator().manual_seed(at)).to(tensors[at])
+        tensors[at] = torch.autograd.forward_ad.make_dual(tensors[at], tangent)
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, key: Any) -> Any:
@@ -80,6 +89,8 @@ def load_call(snapshot: Snapshot, store: Store) -> LoadedCall:
                     return vars(local_module(*identity))
                 case ("code", data):
                     return _code(data)
+                case ("compiler",):
+                    return compiler
             return LeftOut()
 
     unpickler = Unpickler(io.BytesIO(store.get(snapshot.key)))
@@ -99,7 +110,10 @@ def load_call(snapshot: Snapshot, store: Store) -> LoadedCall:
     random.setstate(python_state)
     if numpy_state:
         importlib.import_module("numpy.random").set_state(numpy_state)
-    return LoadedCall(callee, args, kwargs, export, tensors, leaves)
+    made = unpickler.memo.copy()
+    addresses = {id(made[at]): address for at, address in snapshot.addresses.items() if at in made}
+    addresses.update((id(tensor), snapshot.addresses.get(~at, 0)) for at, tensor in enumerate(tensors))
+    return LoadedCall(callee, args, kwargs, export, tensors, leaves, addresses, list(made.values()))
 
 
 def _restored(spec: Tensor, storages: dict[str | None, torch.Tensor], store: Store) -> torch.Tensor:

@@ -26,6 +26,7 @@ from reprokit.core.outcome import (
     FROZEN,
     NUMERIC_KINDS,
     ON_PURPOSE,
+    PYTHON_STATE,
     Divergence,
     Kind,
     Outcome,
@@ -52,11 +53,12 @@ class _PastTheFailure(BaseException):
 def run_eager(request: RunEager) -> Outcome:
     job = request.run
     program, start, modes = Program(job.runnable, job.store), time.monotonic(), compat.modes.mode_state()
-    uses_rng, non_finite = False, 0
+    uses_rng, backward_is_seen, non_finite = False, False, 0
     for call in range(job.runnable.calls):
         try:
             seen = program.observe(program.model(), call, partial(_announce, call))
             uses_rng |= seen.uses_rng
+            backward_is_seen |= seen.backward_is_seen
             non_finite += sum(map(count_non_finite, (*seen.outputs.values(), *seen.gradients.values())))
             del seen
         except RunFailed as failure:
@@ -64,7 +66,8 @@ def run_eager(request: RunEager) -> Outcome:
             return Outcome.diverged(program.describe(failure, EAGER, call), seconds=time.monotonic() - start)
     if retire_if_tainted(job, modes):
         raise Unsupported("it switches a global mode and does not switch it back")
-    return Outcome(EAGER, "ok", seconds=time.monotonic() - start, uses_rng=uses_rng, non_finite=non_finite)
+    outcome = Outcome(EAGER, "ok", seconds=time.monotonic() - start, uses_rng=uses_rng, non_finite=non_finite)
+    return replace(outcome, backward_is_seen=backward_is_seen)
 
 
 @RunCompiled.handler
@@ -150,7 +153,8 @@ class _Run:
         eager_raises = in_eager is not None and in_eager.call == call
         try:
             # Compiled first: where eager trips a device-side assert, nothing can run after it.
-            actual = self.program.observe(compiled, call, partial(_announce, call))
+            with self.program.compiling_what_is_nested():
+                actual = self.program.observe(compiled, call, partial(_announce, call))
         except RunFailed as failure:
             if eager_raises:
                 self.note = "raises, as eager does"
@@ -185,8 +189,9 @@ class _Run:
         if self.job.runnable.is_source:
             keep_what_repeats(expected, self.program, call)
         found = Comparison(stage, tolerance, measure, on_excused).divergences(expected, actual, self.numeric)
-        if found and self.job.runnable.is_source and self._differs_on_purpose(call):
-            return [_on_purpose(divergence) for divergence in found]
+        if found and self.job.runnable.is_source and differs_on_purpose(self.job, self.program, call):
+            # Libraries often keep other books while they are compiled.
+            return [_on_purpose(divergence) for divergence in found if not is_bookkeeping(divergence)]
         if all(divergence.is_warning for divergence in found):
             if actual.uses_rng and not expected.uses_rng:
                 return [_disturbed_generator(stage, expected, actual), *found]
@@ -199,21 +204,27 @@ class _Run:
         self.sensitive |= is_gross and not other_numbers
         self.note = self.note or note
 
-    def _differs_on_purpose(self, call: int) -> bool:
-        """Whether eager itself gives another result once the code is told that it is being compiled."""
-        measure = partial(measure_noise, self.program, call, alone=self.job.alone)
-        with contextlib.suppress(RunFailed):
-            plain = self.program.observe(self.program.model(), call)
-            with compat.dynamo.seeming_to_compile():
-                told = self.program.observe(self.program.model(), call)
-            return bool(Comparison(EAGER, Tolerance(self.job.rtol, self.job.atol), measure).divergences(plain, told))
-        return False
-
     def _repeats(self, compiled: Callable[..., Any], call: int, first: Observation) -> bool:
         with contextlib.suppress(RunFailed):
             again = self.program.observe(compiled, call).outputs
             return all(torch.equal(tensor, again[path]) for path, tensor in first.outputs.items())
         return False
+
+
+def differs_on_purpose(job: StageRun, program: Program, call: int) -> bool:
+    """Tell whether eager itself gives another result once the code is told that it is being compiled."""
+    measure = partial(measure_noise, program, call, alone=job.alone)
+    with contextlib.suppress(RunFailed):
+        plain = program.observe(program.model(), call)
+        keep_what_repeats(plain, program, call)
+        with compat.dynamo.seeming_to_compile():
+            told = program.observe(program.model(), call)
+        return bool(Comparison(EAGER, Tolerance(job.rtol, job.atol), measure).divergences(plain, told))
+    return False
+
+
+def is_bookkeeping(divergence: Divergence) -> bool:
+    return (divergence.kind, divergence.gist) == (Kind.MUTATION, PYTHON_STATE)
 
 
 def _on_purpose(divergence: Divergence) -> Divergence:

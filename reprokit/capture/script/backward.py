@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,7 @@ class BackwardWatch:
         self._edges = {(t.grad_fn, t.output_nr): path for path, t in reversed(tensors.items()) if not t.is_leaf}
         self._sums: dict[str | int, torch.Tensor] = {}  # gradients by path, and cotangents by output
         self._views: list[tuple[torch.Tensor, int]] = []
+        self._outputs: dict[int, weakref.ref[torch.Tensor]] = {}
         self._with_gradients = self._started = self._ended = False
 
     def attach(self, outputs: Any, with_gradients: bool) -> None:
@@ -42,6 +44,7 @@ class BackwardWatch:
         for position, out in enumerate(outputs):
             if isinstance(out, torch.Tensor) and out.grad_fn and compat.autograd.number_of(out.grad_fn) in made:
                 entries.setdefault((out.grad_fn, out.output_nr), position)
+                self._outputs[position] = weakref.ref(out)
                 if compat.tensors.is_view(out):  # changing it in place would send gradients around its node
                     self._views.append((out.detach(), compat.tensors.version_of(out)))
         routes = self._routes(entries, made) if with_gradients else None
@@ -114,10 +117,15 @@ class BackwardWatch:
         self._ended, self._sums, self._views = True, {}, []
         exact = self._with_gradients and all(compat.tensors.version_of(view) == version for view, version in views)
 
+        held = {position: output() for position, output in self._outputs.items()}
+        retained = frozenset(
+            at for at, out in held.items() if out is not None and compat.autograd.gradient_is_watched(out)
+        )
+
         def event(store: Store) -> events.BackwardEnded:
             cotangents = {key: freeze(total, store) for key, total in sums.items() if isinstance(key, int)}
             gradients = {key: freeze(total, store) for key, total in sums.items() if isinstance(key, str) and exact}
-            return events.BackwardEnded(self._graph, self._index, cotangents, gradients)
+            return events.BackwardEnded(self._graph, self._index, cotangents, gradients, retained)
 
         with self._recorder.guarded():
             self._recorder.outbox.post_with_data(event, sum(total.nbytes for total in sums.values()))

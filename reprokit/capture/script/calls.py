@@ -160,7 +160,7 @@ class ActiveCall:
         function.sampler.recorded(cost_of_snapshot(pickled.nbytes))
         outbox.post_with_data(event, pickled.nbytes)
         if exact:
-            self._watch = ResultWatch([subject.callee, self._args, self._kwargs, pickled.tensors], rng)
+            self._watch = ResultWatch([subject.callee, self._args, self._kwargs, pickled.tensors], rng, with_state=True)
         return None
 
     def _report_failure(self, error: Exception) -> None:

@@ -181,7 +181,9 @@ class WatchedGraph:
             self.recorder.outbox.post(events.OutputReused(self.id, call.ref))
         self._post_results(index, tuple(outputs), watch, turned)
         if backward:
-            backward.attach(outputs, with_gradients=self.runs_backend and not self._mutates_differentiable(watch))
+            # Hooks may change what is saved, and the compiler need not save what eager does.
+            is_exact = not (self._mutates_differentiable(watch) or compat.autograd.saved_tensor_hooks())
+            backward.attach(outputs, with_gradients=self.runs_backend and is_exact)
 
     def _post_results(self, index: int, outputs: tuple[Any, ...], watch: ResultWatch, turned: bool) -> None:
         assert self.converted

@@ -12,6 +12,7 @@ from reprokit.core.observation import Observation, RngState
 from reprokit.core.store import Store
 from reprokit.worker import compat
 from reprokit.worker.observe import observe, tensors_in
+from reprokit.worker.python_state import StateWatch
 from reprokit.worker.snapshot import LARGE_TENSOR, freeze, unsupported_kind
 
 
@@ -42,8 +43,9 @@ _SUMMABLE = {torch.float16: torch.float32, torch.bfloat16: None, torch.float32: 
 class ResultWatch:
     """Made before a call, so that it can tell afterwards which inputs the call has changed."""
 
-    def __init__(self, args: list[Any], rng: RngState) -> None:
+    def __init__(self, args: list[Any], rng: RngState, with_state: bool = False) -> None:
         self.args, self.rng = args, rng
+        self._state = StateWatch(args) if with_state else None
         tensors = tensors_in("", args).values()
         self._versions = {id(tensor): compat.tensors.version_of(tensor) for tensor in tensors}
 
@@ -63,7 +65,10 @@ class ResultWatch:
                 frozen[id(tensor)] = freeze(tensor, store)
             return frozen.get(id(tensor))
 
-        return observe(self.args, outputs, self.rng, keep_input, lambda tensor: freeze(tensor, store))
+        seen = observe(self.args, outputs, self.rng, keep_input, lambda tensor: freeze(tensor, store))
+        if self._state:
+            self._state.observe(seen, outputs, lambda tensor: freeze(tensor, store))
+        return seen
 
 
 class ReuseWatch:

@@ -43,7 +43,7 @@ _TAKEN = frozenset(
     | {PREDICATE_NAME, "Holder", "then_called_again", "results", "seed"}
 )
 _COMPILE_DECORATOR = re.compile(r"\b(compile|optimize)\b")
-_LOADED_WITH_TORCH = re.compile(r"torch\.(nn.*|_C.*|ops.*|[a-z]\w*|\w+\.config)")
+LOADED_WITH_TORCH = re.compile(r"torch\.(nn.*|_C.*|ops.*|[a-z]\w*|\w+\.config)")
 
 
 def free_names(source: str) -> list[str]:
@@ -61,7 +61,7 @@ def renamed(tree: Any, names: Mapping[str, str]) -> Any:
     for node in ast.walk(tree):
         if isinstance(node, ast.Name):
             node.id = names.get(node.id, node.id)
-        elif isinstance(node, ast.Global):
+        elif isinstance(node, ast.Global | ast.Nonlocal):
             node.names = [names.get(name, name) for name in node.names]
         elif isinstance(node, ast.arg):
             node.arg = names.get(node.arg, node.arg)
@@ -148,7 +148,7 @@ class Definitions:
         if self.project.is_local(owner.__name__):
             member = "types.SimpleNamespace()" if is_submodule else self.bind(path[-1], Scope.of_module(owner))
             self.add(f"{dotted} = {member}")
-        elif is_submodule and not _LOADED_WITH_TORCH.fullmatch(name := f"{owner.__name__}.{path[-1]}"):
+        elif is_submodule and not LOADED_WITH_TORCH.fullmatch(name := f"{owner.__name__}.{path[-1]}"):
             self.add(f"import {name}", "import")  # a submodule is only there if something imports it
 
     def bind(self, name: str, scope: Scope) -> str:

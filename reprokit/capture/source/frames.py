@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import copy
+import functools
 import inspect
 import sys
 import sysconfig
@@ -51,6 +52,7 @@ def each_frame(visit: Callable[[types.FrameType], None]) -> Iterator[None]:
         sys.setprofile(None)
 
 
+@functools.cache
 def _is_users(code: types.CodeType) -> bool:
     file = code.co_filename
     standard = file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file

@@ -81,7 +81,8 @@ class Objects:
             return Build(reference(kind), (), data(dict(value)))
         if isinstance(value, torch.nn.Module) and compat.modules.has_hooks(value):
             raise Unsupported("a module with hooks is not supported")
-        return _standard_module(value) if isinstance(value, torch.nn.Module) else None
+        layer = standard_layer(value) if isinstance(value, torch.nn.Module) else None
+        return Code(layer[0]) if layer else None
 
     def _any_kind(self, value: Any) -> Build | Code:
         is_module = isinstance(value, torch.nn.Module)
@@ -101,8 +102,8 @@ def _inline_tensor(tensor: torch.Tensor) -> Build:
     return Build("torch.randn" if tensor.is_floating_point() else "torch.zeros", (tuple(tensor.shape),), placement)
 
 
-def _standard_module(module: torch.nn.Module) -> Code | None:
-    """A layer of torch.nn as the call that makes it, with fresh weights, if its repr is such a call."""
+def standard_layer(module: torch.nn.Module) -> tuple[str, torch.nn.Module] | None:
+    """Return the call that makes a layer of torch.nn with fresh weights, and what it makes, if its repr is one."""
     if getattr(torch.nn, type(module).__name__, None) is not type(module) or any(module.children()):
         return None
     text = f"torch.nn.{module!r}"
@@ -120,4 +121,4 @@ def _standard_module(module: torch.nn.Module) -> Code | None:
     for tensor in list(ours.values())[:1]:
         if (tensor.device.type, tensor.dtype) != ("cpu", torch.float32):
             text += f".to({device_name(tensor.device)!r}, {tensor.dtype})"
-    return Code(text if module.training else f"{text}.eval()")
+    return text if module.training else f"{text}.eval()", made

@@ -8,7 +8,7 @@ from reprokit.core.case import Call
 from reprokit.core.graph import Code, Namer, leaves
 from reprokit.core.render.expressions import Expressions, quote
 from reprokit.core.render.forward import RESERVED
-from reprokit.core.tensors import EXPORT_DIM, Filled, Literal, Random, Recorded, Shape, Tensor
+from reprokit.core.tensors import DUAL, EXPORT_DIM, Filled, Literal, Random, Recorded, Shape, Tensor
 
 _spell = Expressions()
 
@@ -70,8 +70,11 @@ class _CallSpeller:
 
 def _marking(name: str, tensor: Tensor) -> list[str]:
     """Spell what Dynamo and torch.export are told about a tensor."""
-    lines, marked = [], {mark.dim for mark in tensor.marks if mark.function != EXPORT_DIM}
-    for mark in (mark for mark in tensor.marks if mark.function != EXPORT_DIM):
+    for_dynamo = [mark for mark in tensor.marks if mark.function not in (EXPORT_DIM, DUAL)]
+    lines, marked = [], {mark.dim for mark in for_dynamo}
+    if tensor.is_dual:
+        lines.append(f"{name} = torch.autograd.forward_ad.make_dual({name}, torch.randn_like({name}))")
+    for mark in for_dynamo:
         arguments = [name, "" if mark.dim is None else str(mark.dim), mark.arguments]
         lines.append(f"torch._dynamo.{mark.function}({', '.join(filter(None, arguments))})")
     if dims := [f"{mark.dim}: {mark.arguments}" for mark in tensor.marks if mark.function == EXPORT_DIM]:

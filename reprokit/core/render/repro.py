@@ -10,10 +10,11 @@ from typing import Any
 import jinja2
 
 from reprokit.core.case import Case, Source
-from reprokit.core.graph import Build, Code, Ref, names_in
+from reprokit.core.graph import Build, Code, Graph, Ref, names_in
 from reprokit.core.header import PREDICATE_NAME, ReproHeader
 from reprokit.core.outcome import (
     AOTI,
+    BUILTIN_STAGES,
     DYNAMO,
     EAGER,
     EXPORTING,
@@ -45,11 +46,13 @@ _STANDARD_MODULES = (
     "operator",
     "os",
     "pathlib",
+    "random",
     "re",
     "subprocess",
     "sys",
     "tempfile",
     "threading",
+    "traceback",
 )
 _TORCH_IMPORTS = {
     "rand_strided(": "from torch._dynamo.testing import rand_strided",
@@ -57,6 +60,7 @@ _TORCH_IMPORTS = {
     "SchemaCheckMode(": "from torch._subclasses.schema_check_mode import SchemaCheckMode",
     "ShapeEnv(": "from torch.fx.experimental.symbolic_shapes import ShapeEnv",
     "aoti_compile_and_package(": "import torch._inductor",
+    "numpy.random.seed(": "import numpy",
     "triton.language.": "import triton.language",
     "tree_map(": "from torch.utils._pytree import tree_map",
     "tree_leaves(": "from torch.utils._pytree import tree_leaves",
@@ -111,6 +115,7 @@ def runnable(case: Case, stage: str = EAGER) -> Runnable:
         settings.outside_fake_mode,
         isinstance(case.program, Source),
         settings.backward,
+        settings.saved_tensor_hooks is not None,
         settings.graph_caches,
         is_compiling(stage) and stage != DYNAMO,
         tuple(call[0] for call in case.calls) if case.is_snapshot else (),
@@ -121,6 +126,9 @@ def as_run_by(case: Case, stage: str) -> Case:
     """An exported program fits later calls only if the target exports too, and AOTInductor is for inference only."""
     if stage in EXPORTING and case.settings.backend not in EXPORTING:
         case = replace(case, calls=case.calls[:1])
+    # Hooks may lose precision on purpose, and a partitioner is free to save other tensors than eager does.
+    if case.settings.saved_tensor_hooks and stage not in (EAGER, *BUILTIN_STAGES[:2]):
+        case = case.with_settings(saved_tensor_hooks=None)
     if stage == AOTI:
         case = case.map_tensors(lambda _, tensor: replace(tensor, requires_grad=False, parameter=False, leaf=True))
         case = case.with_settings(backward=False, no_gradient=(), grad_mode="no_grad")
@@ -144,6 +152,8 @@ def compile_call(case: Case, stage: str) -> str:
         kwargs["fullgraph"] = True
     if settings.dynamic is not None:
         kwargs["dynamic"] = settings.dynamic
+    if case.is_scenario:
+        return f"Repro(lambda function: {Expressions().call('torch.compile', (Code('function'),), kwargs)})"
     compiled = Expressions().call("torch.compile", (Code("Repro()"),), kwargs)
     return f"then_called_again({compiled})" if settings.keeps_outputs else compiled
 
@@ -199,7 +209,7 @@ def repro(
     definitions = _setup(case, without="import")
     imports = _imports_for("\n".join([*definitions, program, check, "sys.", "os." if env else ""]))
     imports += ["import pathlib"] if data_names(case) else []
-    standard = sorted({line for line in imports if "torch" not in line and "triton" not in line})
+    standard = sorted({line for line in imports if line.removeprefix("import ") in _STANDARD_MODULES})
     stated = ReproHeader(
         failure.stage,
         failure.kind,
@@ -245,15 +255,23 @@ def _program(case: Case, probe: Probe | None, stage: str) -> str:
     ]
     contexts = [] if settings.grad_mode == "enable_grad" else [f"torch.{settings.grad_mode}()"]
     contexts += [f"torch.autocast({quote(device)}, dtype=torch.{dtype})" for device, dtype in settings.autocast]
+    if settings.saved_tensor_hooks:
+        contexts.append(f"torch.autograd.graph.saved_tensors_hooks({settings.saved_tensor_hooks})")
+    code = "\n".join([*forward.function.lines, *(line for _, lines in calls for line in lines)])
+    outputs = case.program.outputs if isinstance(case.program, Graph) else ()
     return fill(
         "program.py",
+        compiles_itself=case.is_scenario,
+        dual=any(tensor.is_dual for _, tensor in case.all_tensors()),
+        retained=[at for at, out in enumerate(outputs) if out in map(Ref, settings.retained)],
+        other_generators=_other_generators(case, code),
         forward=forward,
         calls=calls,
         seed=settings.seed,
         contexts=contexts,
         backward=_differentiated(case) if settings.backward else None,
         second_backward=settings.second_backward,
-        rebuilds=any("rebuild(" in line for _, lines in calls for line in lines),
+        rebuilds="rebuild(" in code,
         cuda=case.uses_cuda,
         stage=stage,
         dynamic=settings.dynamic,
@@ -265,6 +283,16 @@ def _program(case: Case, probe: Probe | None, stage: str) -> str:
         cotangent_scale=settings.cotangent_scale,
         result=probe.expression if probe else "outputs",
     )
+
+
+def _other_generators(case: Case, code: str) -> list[str]:
+    """Return the generators besides torch's that the case may draw from."""
+    text = "" if case.is_snapshot else "\n".join([code, *(statement.text for statement in case.setup)])
+    uses = {
+        "random": r"(?m)^(import|from) random\b|(?<![\w.])random\.",
+        "numpy.random": r"\b(np|numpy)\.random\b|from numpy import random",
+    }
+    return [generator for generator, use in uses.items() if re.search(use, text)]
 
 
 def _differentiated(case: Case) -> str:

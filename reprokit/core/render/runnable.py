@@ -22,6 +22,7 @@ class Runnable:
     outside_fake_mode: bool
     is_source: bool
     backward: bool
+    has_saved_tensor_hooks: bool
     graph_caches: bool
     builds: bool  # the stage may start a compiler's process
     snapshots: tuple[Snapshot, ...]  # for a whole call: they stand in for `make_args`

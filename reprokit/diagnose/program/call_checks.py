@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from reprokit.core.case import Case
@@ -15,9 +17,11 @@ from reprokit.core.outcome import (
     EXPORTING,
     FAKE,
     JUDGING,
+    PYTHON_STATE,
     Divergence,
     Kind,
     Outcome,
+    Signature,
     is_compiling,
     same_failure,
     uses_dynamo,
@@ -33,6 +37,7 @@ from reprokit.diagnose.tester import Tester
 
 _SHORT_FUNCTION = 10  # ops
 _TAPED_PLACES = 3
+_AOT = "aot_eager"
 _GROSS = 30  # times what rounding explains: a whole call piles up the rounding of all its graphs
 
 
@@ -43,6 +48,7 @@ class CallChecks:
     ledger: Ledger
     covered: set[CallRef] = field(default_factory=set)  # calls whose real results were compared
     _faithful: set[str] = field(default_factory=set)  # functions of which a replay has matched the real call
+    _unexplained: set[tuple[str, Signature]] = field(default_factory=set)
     _taped: set[str] = field(default_factory=set)
 
     def check(self, calls: list[WholeCall]) -> None:
@@ -78,13 +84,19 @@ class CallChecks:
             findings.note(f"the Python around the graphs of the call at {call.call.where} was not tested: {reason}")
 
     def _case(self, call: WholeCall, with_history: bool = False) -> Case:
-        case = explain.with_history(call, self.recording.whole_calls.values()) if with_history else call.case()
+        case = call.case(self._history(call)[:-1] if with_history else None)
         backward = self.tester.client.options.backward
         if backward is None:
             own = [graph for graph, other in self.recording.graph_calls() if other.call == call.call]
             unwatched = any(isinstance(g.template, str) and g.found_in == call.call for g in self.recording.graphs)
             backward = any(graph.reached for graph in own) or (unwatched and self.recording.saw_backward)
         return case.with_settings(backward=backward and case.settings.grad_mode == "enable_grad")
+
+    def _history(self, call: WholeCall) -> list[WholeCall]:
+        return explain.history_of(call, list(self.recording.whole_calls.values()))
+
+    def _variants(self, call: WholeCall, case: Case, seen: Divergence) -> Iterator[Case]:
+        return explain.variants_of_call(self.tester, self._history(call)[-len(case.calls) :], case, seen)
 
     def _first_stage(self, case: Case) -> str | None:
         """Return the earliest stage that is wanted and that sees the call's Python."""
@@ -94,7 +106,8 @@ class CallChecks:
 
     def _add(self, call: WholeCall, table: Classification) -> None:
         graphs = (graph.case([other]) for graph, other in self.recording.graph_calls() if other.call == call.call)
-        size = max((case.measure() for case in graphs), key=lambda size: size["ops"], default=None)
+        cases = [*graphs, *([table.case] if table.case and not table.case.is_snapshot else [])]
+        size = max((case.measure() for case in cases), key=lambda size: size["ops"], default=None)
         self.tester.findings.add(call.position, str(call.call), table, size)
 
     def _eager(self, case: Case) -> tuple[Case, Outcome]:
@@ -123,9 +136,7 @@ class CallChecks:
         else:
             seen = replace(failure, stage=stage)
         history = self._case(call, with_history=not eager.divergence).with_settings(backward=case.settings.backward)
-        table = explain.first_that_shows(
-            tester, explain.variants_of_call(tester, history, seen), seen, bool(eager.divergence)
-        )
+        table = explain.first_that_shows(tester, self._variants(call, history, seen), seen, bool(eager.divergence))
         self.ledger.compared(call.call)
         if table and table.verdict:
             self._add(call, table)
@@ -171,7 +182,10 @@ class CallChecks:
         if call.compiled or real:
             case, eager = self._eager(self._case(call))
             if not self._replay_compiled(call, case, eager):
-                if real and not eager.divergence:
+                is_known = (
+                    real and real[0].gist == PYTHON_STATE and (call.function, real[0].signature) in self._unexplained
+                )
+                if real and not (eager.divergence or is_known):
                     self._explain_difference(call, real[0])
                 self._test_ops_between_graphs(call, case, needed=False)
 
@@ -186,6 +200,8 @@ class CallChecks:
         if stage is None or not tester.is_new(case):
             return False
         outcome = tester.client.run(case, stage, eager)
+        if eager.backward_is_seen and not outcome.divergences and _AOT in tester.client.options.selected(backend):
+            outcome = tester.client.run(case, _AOT, eager)  # it makes one autograd node of a whole graph
         seen = outcome.divergence
         if eager.divergence and not seen:
             raise Unsupported(f"it fails when replayed ({eager.message})")
@@ -194,7 +210,7 @@ class CallChecks:
         table = untested(tester.client, None, backend).with_outcome(eager).with_outcome(outcome)
         if seen and not seen.is_warning:
             tester.progress.step(f"{call.call} diverges; looking for the function at fault")
-            variants = explain.variants_of_call(tester, case, seen)
+            variants = self._variants(call, case, seen)
             table = explain.first_that_shows(tester, variants, seen, bool(eager.divergence)) or table
         if backend in EXPORTING:
             self.ledger.compared(call.call)
@@ -208,9 +224,10 @@ class CallChecks:
         backend = history.settings.backend
         if (table := self.explain(call.call, seen)) or (table := self.explain(call.call, replace(seen, stage=backend))):
             return self._add(call, table)
-        if backend in EXPORTING or (
-            call.function in self._faithful and call.graphs == 1 and not self.recording.graph_break
-        ):
+        self._unexplained.add((call.function, seen.signature))
+        is_all_traced = call.function in self._faithful and call.graphs == 1 and not self.recording.graph_break
+        # Another thread may have changed an object.
+        if backend in EXPORTING or (is_all_traced and seen.gist != PYTHON_STATE):
             # All of its Python was traced, so it has read nothing that a snapshot lacks.
             stage = backend if backend in EXPORTING else seen.stage
             return self._add(call, explain.bare_finding(tester, backend, replace(seen, stage=stage)))
@@ -231,9 +248,9 @@ class CallChecks:
         history = self._case(call, with_history=True)
         if seen.phase == "backward":
             history = history.with_settings(backward=True)
-        cases = list(explain.variants_of_call(tester, history, seen))
+        cases = self._variants(call, history, seen)
         if render.uses_inductor(history, seen.stage) and len(history.calls) > 1:
-            cases = [variant for case in cases for variant in (case, case.with_settings(graph_caches=True))]
+            cases = (variant for case in cases for variant in (case, case.with_settings(graph_caches=True)))
         table = explain.first_that_shows(tester, cases, seen)
         return table if table and table.verdict else None
 
@@ -278,7 +295,7 @@ class CallChecks:
         if verdict := table.verdict:
             if table.blames_compiler and verdict.kind == Kind.ERROR and not call.failure and verdict.phase == "forward":
                 raise Unsupported(reason)
-            variants = explain.variants_of_call(tester, case, verdict)
+            variants = self._variants(call, case, verdict)
             smaller = explain.first_that_shows(tester, variants, verdict, bool(eager.divergence))
             table = smaller if smaller and smaller.verdict else table
         self.ledger.compared(ref)
@@ -311,7 +328,7 @@ class CallChecks:
         ):
             return table
         eager_fails, carried = bool(table.outcome(EAGER).divergence), table.case.setup
-        for case in explain.functions(self.tester, self._case(call)):
+        for case in itertools.chain(*explain.functions(self.tester, self._case(call))):
             if case.program.ops <= _SHORT_FUNCTION and all(s.role != "definition" or s in carried for s in case.setup):
                 found = self.tester.run(
                     case := apply_overrides(case, self.tester.client.options), verdict.stage, eager_fails

@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from reprokit.core.case import KEEPS_THE_GRAPH, Case
+from reprokit.core.case import KEEPS_THE_GRAPH, Case, Settings
 from reprokit.core.classification import Classification
 from reprokit.core.graph import Graph
-from reprokit.core.outcome import EAGER, ON_PURPOSE, Across, Divergence, Kind, Outcome, same_failure
+from reprokit.core.observation import Snapshot
+from reprokit.core.outcome import (
+    EAGER,
+    EXPORTING,
+    ON_PURPOSE,
+    PYTHON_STATE,
+    Across,
+    Divergence,
+    Kind,
+    Outcome,
+    same_failure,
+)
 from reprokit.core.render import repro as render
-from reprokit.core.replay_jobs import SourceOfCall, TapeCall
+from reprokit.core.replay_jobs import SourceOfCall, TapeCall, WriteScenario
 from reprokit.core.tensors import Recorded
 from reprokit.diagnose.ladder import untested
 from reprokit.diagnose.overrides import apply_overrides
@@ -19,7 +31,10 @@ from reprokit.diagnose.program.recording import GraphCall, RecordedGraph, WholeC
 from reprokit.diagnose.tester import Tester
 
 _MOST_REPEATS = 2048
+_MOST_EARLIER = 8
 FAILURES = (Kind.ERROR, Kind.CRASH, Kind.TIMEOUT)
+
+_log = logging.getLogger(__name__)
 
 
 def first_that_shows(
@@ -42,7 +57,7 @@ def first_that_shows(
                 on_purpose.append(case)
         elif case.settings.second_backward and found.gist != seen.gist:
             continue  # that pass is a guess, and most backends refuse one in their own way
-        elif same_failure(found, seen, Across.COMPILERS):
+        elif same_failure(found, seen, Across.PROGRAMS):
             return tester.classify(case)
         elif not found.exception:  # inside a model, a wrong shape or a lost mutation may have surfaced as wrong values
             fallback = fallback or case
@@ -77,13 +92,45 @@ def variants_of_graph(graph: RecordedGraph, call: GraphCall, seen: Divergence) -
         yield replace(alone, calls=alone.calls * (call.index + 1))
 
 
-def variants_of_call(tester: Tester, whole: Case, seen: Divergence) -> Iterator[Case]:
-    """Yield the ops of a snapshot's last call as a graph, and then the functions that it enters, smallest first."""
+def variants_of_call(tester: Tester, history: list[WholeCall], whole: Case, seen: Divergence) -> Iterator[Case]:
+    """Yield ways to write out the last of these calls, smallest first. `whole` holds their snapshots."""
     if seen.kind in FAILURES and (taped := tape(tester, whole)):
         yield taped
         if seen.phase == "backward":
             yield from (taped.with_settings(backward=True, second_backward=how) for how in KEEPS_THE_GRAPH)
-    yield from functions(tester, whole)
+    inner, outermost = functions(tester, whole)
+    # A function's source shares its globals between runs, so it cannot show what becomes of them.
+    yield from inner if seen.gist != PYTHON_STATE else ()
+    if whole.settings.backend not in EXPORTING:
+        yield from scenarios(tester, history, whole)
+    yield from outermost
+
+
+def scenarios(tester: Tester, history: list[WholeCall], whole: Case) -> Iterator[Case]:
+    """Yield the last call alone, then after the latest one that compiled, and then with more of its history."""
+    *earlier, last = history
+    earlier = [call for call in earlier if not call.failure]
+    compiled = [call for call in earlier if call.compiled]
+    tried = []
+    for before in ([], compiled[-1:], [call for call in earlier if call in compiled[-_MOST_EARLIER:] + earlier[-1:]]):
+        if before not in tried:
+            tried.append(before)
+            case = replace(whole, calls=last.case(before).calls)
+            contexts = tuple(_other_modes(call.case().settings, whole.settings) for call in [*before, last])
+            events: list[Any] = []
+            job = WriteScenario(tester.client.stage_run(case.with_settings(backward=False)), whole, contexts)
+            tester.client.case_job(case, job, events.append)
+            for problem in (event for event in events if isinstance(event, str)):
+                _log.info("no scenario could be written:\n%s", problem)
+            yield from (event for event in events if isinstance(event, Case))
+
+
+def _other_modes(own: Settings, around: Settings) -> tuple[str, ...]:
+    contexts = [f"torch.{own.grad_mode}()"] if own.grad_mode != around.grad_mode else []
+    if own.autocast != around.autocast:
+        contexts += [f'torch.autocast("{device}", enabled=False)' for device, _ in around.autocast]
+        contexts += [f'torch.autocast("{device}", dtype=torch.{dtype})' for device, dtype in own.autocast]
+    return tuple(contexts)
 
 
 def tape(tester: Tester, whole: Case) -> Case | None:
@@ -101,8 +148,8 @@ def tape(tester: Tester, whole: Case) -> Case | None:
     return next((event for event in events if isinstance(event, Case) and isinstance(event.program, Graph)), None)
 
 
-def functions(tester: Tester, whole: Case) -> list[Case]:
-    """Return the source of the last call's functions, each with its earlier calls too. The whole call comes last."""
+def functions(tester: Tester, whole: Case) -> tuple[list[Case], list[Case]]:
+    """Return the source of the last call's functions, each with its earlier calls too, and that of the whole call."""
     events: list[Any] = []
     job = SourceOfCall(tester.client.stage_run(whole.with_settings(backward=False)), whole)
     tester.client.case_job(whole, job, events.append)
@@ -116,8 +163,11 @@ def functions(tester: Tester, whole: Case) -> list[Case]:
             }
             size = sum(len(statement.text) for statement in case.setup) + case.size[0]
             cases.append(((is_whole, size), case.with_calls([*(earlier[at] for at in sorted(earlier)), *case.calls])))
-    return [case for _, case in sorted(cases, key=lambda entry: entry[0])]
+    cases.sort(key=lambda entry: entry[0])
+    return [case for (is_whole, _), case in cases if not is_whole], [case for (is_whole, _), case in cases if is_whole]
 
 
-def with_history(call: WholeCall, calls: Iterable[WholeCall]) -> Case:
-    return call.case([other for other in calls if other.function == call.function and other.call < call.call][-64:])
+def history_of(call: WholeCall, calls: Iterable[WholeCall]) -> list[WholeCall]:
+    """Return the call after those of its function that came before it."""
+    earlier = [other for other in calls if other.function == call.function and other.call < call.call]
+    return [*[other for other in earlier if isinstance(other.snapshot, Snapshot)][-64:], call]

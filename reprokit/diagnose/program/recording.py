@@ -102,6 +102,7 @@ class RecordedGraph:
     mutated: set[str] = field(default_factory=set)
     differentiable: set[int] = field(default_factory=set)
     reached: set[int] = field(default_factory=set)  # outputs that a backward pass has come through
+    retained: set[int] = field(default_factory=set)  # outputs whose gradient the program reads
     reuses_outputs: bool = False
     was_called: bool = False
 
@@ -113,6 +114,9 @@ class RecordedGraph:
         case = template.with_calls([call.values for call in calls]).with_settings(
             backward=bool(self.reached),
             no_gradient=tuple(sorted(out.name for out in unreached if isinstance(out, Ref))),
+            retained=tuple(
+                out.name for at, out in enumerate(graph.outputs) if at in self.retained and isinstance(out, Ref)
+            ),
         )
         # Autograd forbids changing a leaf in place. Any other input becomes one, so that its gradient can be read.
         return case.map_tensors(lambda name, tensor: replace(tensor, leaf=tensor.leaf or name not in self.mutated))
@@ -247,6 +251,7 @@ class Recording:
                 call.awaits_backward, call.turned_non_finite = bool(event.differentiable), event.turned_non_finite
         elif isinstance(event, events.BackwardEnded):
             graph.reached |= event.cotangents.keys()
+            graph.retained |= event.retained
             if call:
                 call.awaits_backward = call.in_backward = False
                 call.cotangents = event.cotangents

@@ -32,8 +32,9 @@ PHASES: tuple[tuple[Pass, ...], ...] = (
         nodes.drop_outputs,
         subgraphs.inline_subgraphs,
         *_changing_layouts(subgraphs.shrink_subgraphs),
-        statements.reduce_statements,
+        statements.drop_statements,
         statements.drop_attributes,
+        statements.simplify_expressions,
     ),
     (
         settings.drop_setup,

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from reprokit.core.case import Case, Statement
+from reprokit.core.case import Case, Statement, reachable
 from reprokit.core.render import repro as render
 from reprokit.minify.chunks import chunks
 from reprokit.minify.edit import Context, Edit, ready
@@ -32,13 +32,19 @@ def drop_settings(case: Case, context: Context) -> Iterator[Edit]:
         return Edit(("setting", what), ready(case.with_settings(**plain)), what, what)
 
     if settings.backward:
-        yield without("the backward pass", backward=False, second_backward=None, no_gradient=(), cotangent_scale=None)
+        yield without(
+            "the backward pass", backward=False, second_backward=None, no_gradient=(), cotangent_scale=None, retained=()
+        )
     if settings.second_backward:
         yield without(f"a second backward pass ({settings.second_backward}=True)", second_backward=None)
     if settings.no_gradient:
         yield Edit("all gradients", ready(case.with_settings(no_gradient=())))
     if settings.cotangent_scale:
         yield without(f"cotangents of about {settings.cotangent_scale:g}", cotangent_scale=None)
+    if settings.retained:
+        yield without("retain_grad", retained=())
+    if settings.saved_tensor_hooks:
+        yield without("saved-tensor hooks", saved_tensor_hooks=None)
     if settings.graph_caches:
         yield without("the graph caches", graph_caches=False)
     if settings.keeps_outputs:
@@ -93,27 +99,8 @@ def _config_name(statement: Statement) -> str | None:
 
 
 def used_by_program(case: Case) -> list[Statement]:
-    return _reachable(case.setup, render.runnable(replace(case, setup=())).body)
+    return reachable(case.setup, render.runnable(replace(case, setup=())).body)
 
 
 def used_by_compiler(case: Case) -> list[Statement]:
-    return _reachable(case.setup, f"{render.compile_call(case, case.settings.backend)} {case.settings.predicate_code}")
-
-
-def _reachable(setup: tuple[Statement, ...], text: str) -> list[Statement]:
-    """Return the statements that bind a name which this text uses, directly or through other statements."""
-    found: list[Statement] = []
-    words = set(re.findall(r"(?<![\w.])\w+", text))
-    while new := [
-        s for s in setup if s not in found and s.role != "config" and _bound_name(s.text) in words - {"torch"}
-    ]:
-        found += new
-        words.update(word for statement in new for word in re.findall(r"(?<![\w.])\w+", statement.text))
-    return found
-
-
-def _bound_name(text: str) -> str | None:
-    match = re.search(
-        r"^(?:def|class) (\w+)|^(\w+) = |^(?:import|from) .* as (\w+)$|^(?:from \S+ )?import (\w+)", text, re.M
-    )
-    return match and next(filter(None, match.groups()))
+    return reachable(case.setup, f"{render.compile_call(case, case.settings.backend)} {case.settings.predicate_code}")

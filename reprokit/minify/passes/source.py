@@ -3,45 +3,89 @@
 from __future__ import annotations
 
 import ast
-import copy
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from reprokit.core.case import Case, Source, Statement
 from reprokit.core.graph import Build
+from reprokit.minify.chunks import chunks
 from reprokit.minify.edit import Context, Edit, ready
 from reprokit.minify.passes.settings import used_by_compiler, used_by_program
 
-Variant = tuple[str, str]  # what was changed, and the text after it
+if TYPE_CHECKING:
+    from reprokit.minify.syntax import Code
+
+Rebuild = Callable[[str], Case]  # makes the case that has this text in the place of the old one
 
 
-def reduce_statements(case: Case, context: Context) -> Iterator[Edit]:
+def drop_statements(case: Case, context: Context) -> Iterator[Edit]:
     if not isinstance(case.program, Source):
         return
-    source = case.program
-    for variants in (_early_returns, _without_statements, _simpler_expressions):
-        for change, body in variants(source.body):
-            yield Edit(("body", change), partial(_with_body, case, body))
-        if variants is _without_statements:
-            yield from _recorded_prefixes(case, source, context)
+    code, rebuild = _parsed(case.program.body), partial(_with_body, case)
+    yield from _edits("body", code, rebuild, code.without_unused)
+    if not case.is_scenario:
+        yield from _edits("body", code, rebuild, code.early_returns)
+    yield from _without_statements("body", code, rebuild, context)
+    if not case.is_scenario:
+        yield from _recorded_prefixes(case, case.program, context)
+    yield from _edits("body", code, rebuild, code.without_branches, code.early_returns)
+
+
+def simplify_expressions(case: Case, context: Context) -> Iterator[Edit]:
+    if isinstance(case.program, Source):
+        yield from _finer_edits("body", _parsed(case.program.body), partial(_with_body, case))
 
 
 def reduce_definitions(case: Case, context: Context) -> Iterator[Edit]:
     """Reduce the model's own functions and classes. A backend or a custom op stays as its author wrote it."""
     if not isinstance(case.program, Source):
         return
+
+    def rebuild(index: int, text: str) -> Case:
+        return replace(case, setup=(*case.setup[:index], Statement(text, "definition"), *case.setup[index + 1 :]))
+
     editable = set(used_by_program(case)) - set(used_by_compiler(case))
     for index, statement in enumerate(case.setup):
         if statement in editable and statement.text.startswith(("def ", "class ")):
-            for change, text in (
-                *_without_statements(statement.text, nested_only=True),
-                *_simpler_expressions(statement.text),
-            ):
-                setup = (*case.setup[:index], Statement(text, statement.role), *case.setup[index + 1 :])
-                yield Edit(("definition", statement.text.partition("(")[0], change), ready(replace(case, setup=setup)))
+            name, code, rebuilt = statement.text.partition("(")[0], _parsed(statement.text), partial(rebuild, index)
+            yield from _without_statements(name, code, rebuilt, context, nested_only=True)
+            yield from _edits(name, code, rebuilt, code.without_branches)
+            yield from _finer_edits(name, code, rebuilt)
+
+
+def _parsed(text: str) -> Code:
+    from reprokit.minify.syntax import parsed  # libcst takes long to import, and a graph has no use for it
+
+    return parsed(text)
+
+
+def _edits(place: str, code: Code, rebuild: Rebuild, *sorts: Callable[[], Iterator[Any]]) -> Iterator[Edit]:
+    for change, make in (variant for sort in sorts for variant in sort()):
+        yield Edit((place, change), partial(_if_valid, code, make, rebuild))
+
+
+def _finer_edits(place: str, code: Code, rebuild: Rebuild) -> Iterator[Edit]:
+    removing = (code.without_targets, code.without_parameters, code.simpler_expressions, code.shorter_lists)
+    return _edits(place, code, rebuild, *removing, code.inlined_variables, code.inlined_functions, code.small_values)
+
+
+def _without_statements(
+    place: str, code: Code, rebuild: Rebuild, context: Context, nested_only: bool = False
+) -> Iterator[Edit]:
+    for heading, block in list(code.blocks())[nested_only:]:
+        backwards = block.body[::-1]  # uses before definitions
+        for chunk in chunks(f"{place} {heading}", len(backwards), context.accepted, len(backwards)):
+            make = code.with_statements(block, chunk.removed_from(backwards)[::-1])
+            key = place, heading, code.text_of(*chunk.of(backwards))
+            yield Edit(key, partial(_if_valid, code, make, rebuild), chunk=chunk)
+
+
+def _if_valid(code: Code, make: Callable[[], str], rebuild: Rebuild) -> Case | None:
+    text = code.validated(make)
+    return None if text is None else rebuild(text)
 
 
 def drop_attributes(case: Case, context: Context) -> Iterator[Edit]:
@@ -108,60 +152,3 @@ def _names(tree: ast.AST, use: type) -> set[str]:
         for node in ast.walk(tree)
         if isinstance(node, ast.Name) and (isinstance(node.ctx, use) or node in augmented)
     }
-
-
-def _early_returns(text: str) -> Iterator[Variant]:
-    statements = ast.parse(text).body
-    for index, statement in enumerate(statements[:-1]):
-        if isinstance(statement, ast.Assign):
-            shorter = ast.Module([*statements[:index], ast.Return(statement.value)], [])
-            yield f"return {ast.unparse(statement)}", ast.unparse(shorter)
-
-
-def _edited(tree: ast.Module, position: int, change: Callable[[Any], None]) -> str:
-    edited = copy.deepcopy(tree)
-    change(list(ast.walk(edited))[position])
-    return ast.unparse(edited)
-
-
-def _without_statements(text: str, nested_only: bool = False) -> Iterator[Variant]:
-    """Drop a statement, or put a compound statement's own block in its place."""
-    tree = ast.parse(text)
-    for position, owner in list(enumerate(ast.walk(tree)))[nested_only:]:
-        for field in ("body", "orelse"):
-            block = getattr(owner, field, None)
-            for index, statement in reversed(list(enumerate(block if isinstance(block, list) else ()))):
-                inner = [] if isinstance(statement, ast.FunctionDef | ast.ClassDef) else ["body", "orelse"]
-                for kept in ["", *(name for name in inner if getattr(statement, name, None))]:
-
-                    def splice(node: Any, field: str = field, index: int = index, kept: str = kept) -> None:
-                        statements = getattr(node, field)
-                        statements[index : index + 1] = getattr(statements[index], kept, [])
-                        if not statements and field == "body":
-                            statements.append(ast.Pass())
-
-                    yield f"drop {kept} {ast.unparse(statement)}", _edited(tree, position, splice)
-
-
-def _simpler_expressions(text: str) -> Iterator[Variant]:
-    """Put an operand in place of the call or operator around it."""
-    tree = ast.parse(text)
-    for position, owner in enumerate(ast.walk(tree)):
-        value = getattr(owner, "value", None)
-        if isinstance(owner, ast.stmt) and isinstance(value, ast.expr):
-            for part in _operands(value):
-                change = f"{ast.unparse(value)} to {ast.unparse(part)}"
-                yield change, _edited(tree, position, lambda node, part=part: setattr(node, "value", part))  # type: ignore[misc]
-
-
-def _operands(value: ast.expr) -> list[ast.expr]:
-    parts: list[ast.expr] = []
-    if isinstance(value, ast.Call):
-        parts = [*([value.func.value] if isinstance(value.func, ast.Attribute) else []), *value.args]
-    elif isinstance(value, ast.BinOp | ast.UnaryOp | ast.Tuple | ast.List | ast.IfExp | ast.Subscript):
-        parts = [child for child in ast.iter_child_nodes(value) if isinstance(child, ast.expr)]
-    return [
-        part
-        for part in parts
-        if not isinstance(part, ast.Constant | ast.Starred | ast.Slice) and ast.unparse(part) != "torch"
-    ]

@@ -9,15 +9,16 @@ import torch
 from torch.export import dynamic_shapes as shapes
 
 from reprokit.core.render.expressions import quote
-from reprokit.core.tensors import EXPORT_DIM, Mark
+from reprokit.core.tensors import DUAL, EXPORT_DIM, Mark
+from reprokit.worker.compat.autograd import tangent_of
 
 _EXPORT_DIMS = "export_dims"  # the attribute that a repro uses too
 
 
 def marks_of(tensor: torch.Tensor) -> tuple[Mark, ...]:
+    marks = [] if tangent_of(tensor) is None else [Mark(DUAL, None)]
     if not (held := vars(tensor)):
-        return ()
-    marks = []
+        return tuple(marks)
     for dim in sorted(held.get("_dynamo_unbacked_indices", ())):
         low, high = held.get("_dynamo_unbacked_bounds", {}).get(dim, (None, None))
         hint, shape_id = held.get("_dynamo_hint_overrides", {}).get(dim), held.get("_dynamo_shape_ids", {}).get(dim)

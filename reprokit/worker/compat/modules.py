@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -19,8 +20,41 @@ def module_state(module: torch.nn.Module) -> dict[str, Any]:
     return {"training": module.training, **own, **module._parameters, **module._buffers, **module._modules}
 
 
+def own_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """Return what `module_state` does, but for the private caches of torch's own layers."""
+    is_torchs = type(module).__module__.startswith("torch.") or isinstance(module, torch.nn.RNNBase)
+    return {name: value for name, value in module_state(module).items() if not (is_torchs and name.startswith("_"))}
+
+
+_HOOKS = {
+    "_forward_pre_hooks": "register_forward_pre_hook",
+    "_forward_hooks": "register_forward_hook",
+    "_backward_pre_hooks": "register_full_backward_pre_hook",
+    "_backward_hooks": "register_full_backward_hook",
+}
+
+
+def hooks_of(module: torch.nn.Module) -> Iterator[tuple[int, str, Any, str]]:
+    """Yield each hook's number, the method that registers it, the hook, and that method's further arguments."""
+    for table, method in _HOOKS.items():
+        for number, hook in getattr(module, table).items():
+            flags = {"with_kwargs": f"{table}_with_kwargs", "always_call": f"{table}_always_called"}
+            rest = "".join(f", {flag}=True" for flag, held in flags.items() if number in vars(module).get(held, ()))
+            is_old = table == "_backward_hooks" and not module._is_full_backward_hook
+            yield number, "register_backward_hook" if is_old else method, hook, rest
+
+
+def paths_of_hooks(path: str, module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    for table in _HOOKS:
+        yield from ((f"list({path}.{table}.values())[{at}]", f) for at, f in enumerate(getattr(module, table).values()))
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+    return any(hooks_of(module))
+
+
+def buffers_of(module: torch.nn.Module) -> Collection[str]:
+    return module._buffers.keys()
 
 
 def compiled_in_place(model: Any) -> bool:

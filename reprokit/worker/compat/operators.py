@@ -158,3 +158,9 @@ def triton_launches(around: Callable[[Any, Any, Any], Any]) -> contextlib.Abstra
         return lambda kernel, grid: lambda *args, **kwargs: around(with_grid(kernel, grid), args, kwargs)
 
     return replacement("triton.runtime.jit.KernelInterface.__getitem__", watching, needed_to="check a Triton launch")
+
+
+def path_of_custom_op(value: Any) -> str | None:
+    """Return the operator that the result of `torch.library.custom_op` calls."""
+    is_one = isinstance(value, torch._library.custom_ops.CustomOpDef)
+    return f"torch.ops.{value._qualname.replace('::', '.')}" if is_one else None

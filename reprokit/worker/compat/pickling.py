@@ -12,15 +12,31 @@ import torch
 from reprokit.worker.compat.operators import operator_path
 
 
+def compiled_inside(value: Any) -> Any:
+    """Return the function or module that torch.compile has wrapped in this one, if it has."""
+    kind = type(value)
+    if kind is types.FunctionType and vars(value).get("_torchdynamo_wrapper_id") == id(value):
+        return None if vars(value).get("_torchdynamo_disable") else vars(value)["_torchdynamo_orig_callable"]
+    is_module = issubclass(kind, torch._dynamo.eval_frame.OptimizedModule)
+    if is_module and not isinstance(value.dynamo_ctx, torch._dynamo.eval_frame.DisableContext):
+        return value._orig_mod
+    return None
+
+
+def disabled_inside(value: Any) -> Any:
+    """Return the function or module that torch.compiler.disable has wrapped in this one, if it has."""
+    kind = type(value)
+    if kind is types.FunctionType and vars(value).get("_torchdynamo_wrapper_id") == id(value):
+        return vars(value)["_torchdynamo_orig_callable"] if vars(value).get("_torchdynamo_disable") else None
+    is_module = issubclass(kind, torch._dynamo.eval_frame.OptimizedModule)
+    return value._orig_mod if is_module and compiled_inside(value) is None else None
+
+
 def reduce_torch_object(value: Any) -> Any:
     """Return what pickle is to make of this value, or None if nothing special is needed."""
     kind = type(value)
-    if kind is types.FunctionType and vars(value).get("_torchdynamo_wrapper_id") == id(value):
-        inner = vars(value)["_torchdynamo_orig_callable"]
-        return (_disabled if vars(value).get("_torchdynamo_disable") else _same), (inner,)
-    if issubclass(kind, torch._dynamo.eval_frame.OptimizedModule):
-        is_disabled = isinstance(value.dynamo_ctx, torch._dynamo.eval_frame.DisableContext)
-        return (_disabled if is_disabled else _same), (value._orig_mod,)
+    if (inner := disabled_inside(value)) is not None:
+        return _disabled, (inner,)
     if kind is torch._library.custom_ops.CustomOpDef:
         return _custom_op, (value._qualname,)
     if kind.__module__.startswith("torch.") and not issubclass(kind, type) and (path := operator_path(value)):
@@ -30,10 +46,6 @@ def reduce_torch_object(value: Any) -> Any:
     if kind.__name__ == "JITFunction" and kind.__module__.startswith("triton."):
         return sys.modules["triton"].jit, (value.fn,)
     return None
-
-
-def _same(value: Any) -> Any:
-    return value
 
 
 def _disabled(value: Any) -> Any:

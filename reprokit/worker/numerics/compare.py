@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from reprokit.core.observation import Observation
-from reprokit.core.outcome import NUMERIC_KINDS, Divergence, Kind, Probe
+from reprokit.core.observation import ABSENT, Change, Observation, SameAs, is_of_outputs
+from reprokit.core.outcome import NUMERIC_KINDS, PYTHON_STATE, Divergence, Kind, Probe
 from reprokit.worker.numerics.estimate import NoiseEstimate
 from reprokit.worker.numerics.rounding import UNBOUNDED, Mismatch, Tolerance, judge
 
@@ -28,13 +28,16 @@ class Comparison:
         """At most one of each kind. It takes the tensors that agree out of both observations."""
         if form := differing_fact(self.stage, Kind.METADATA, expected.form, actual.form):
             return [form]
-        resized = differing_fact(self.stage, Kind.MUTATION, expected.input_form, actual.input_form)
+        state = differing_state(self.stage, expected, actual) if numeric else {}
+        resized = state.get(Kind.MUTATION) or differing_fact(
+            self.stage, Kind.MUTATION, expected.input_form, actual.input_form
+        )
         found = self._numeric(expected, actual) if numeric else {}
         scalar = differing_fact(self.stage, Kind.VALUES, expected.scalars, actual.scalars) if numeric else None
         strides = {fact: value for fact, value in expected.layout.items() if fact.endswith(")")}
         others = {fact: value for fact, value in expected.layout.items() if fact not in strides}
         ordered = (
-            scalar or found.get(Kind.VALUES),
+            scalar or found.get(Kind.VALUES) or state.get(Kind.VALUES),
             resized or found.get(Kind.MUTATION),
             self._aliasing(expected, actual),
             differing_fact(self.stage, Kind.METADATA, others, actual.layout),
@@ -126,6 +129,40 @@ def differing_fact(
             message = f"{expression} is {want!r} {sides[0]}, {got!r} {sides[1]}".replace("'torch.", "'")
             return Divergence(stage, kind, message[:400], gist=gist, probe=Probe(expression))
     return None
+
+
+def differing_state(stage: str, expected: Observation, actual: Observation) -> dict[Kind, Divergence]:
+    """Return the first fact about Python's objects that differs, of the results and of all else."""
+    found: dict[Kind, Divergence] = {}
+    for path in sorted(expected.changes | actual.changes, key=lambda path: (path.count("[") + path.count("."), path)):
+        change = expected.changes.get(path) or actual.changes[path]
+        want, got = (_after(seen, path, change) for seen in (expected, actual))
+        if change.is_number or (path in actual.changes and actual.changes[path].is_number):
+            if path in expected.changes and path in actual.changes:
+                continue  # their values are compared
+            if not (change.is_clear and (got if path in expected.changes else want) == change.before):
+                continue
+            where = "in eager, but not when compiled" if path in expected.changes else "when compiled, but not in eager"
+            message, probe = f"{path} changes {where}", f"repr({path})"
+        elif want == got or ABSENT in (want, got):
+            continue
+        elif isinstance(want, SameAs):
+            own = path.removeprefix("id(")[:-1]
+            probe = f"{own} is {got.path if want.path == own else want.path}"
+            message = f"{probe} is {want.path != own} in eager, {want.path == own} when compiled"
+        else:
+            message, probe = f"{path} is {want!r} in eager, {got!r} when compiled", path
+        kind = Kind.VALUES if is_of_outputs(path) else Kind.MUTATION
+        variable = re.search(r"args\[\d+\]\['(\w+)'\]|$", path)[1] or ""  # type: ignore[index]
+        divergence = Divergence(stage, kind, message[:400], gist=PYTHON_STATE, site=variable, probe=Probe(probe))
+        found.setdefault(kind, divergence)
+    return found
+
+
+def _after(seen: Observation, path: str, known: Change) -> Any:
+    if path in seen.changes:
+        return seen.changes[path].after
+    return seen.facts.get(path, known.before if known.before is False else ABSENT) if seen.facts else known.before
 
 
 def _comparable(expected: Observation, actual: Observation) -> Iterator[tuple[Kind, str]]:

@@ -22,7 +22,7 @@ from reprokit.worker.numerics.rounding import Tolerance, count_non_finite
 from reprokit.worker.observe import restore_rng
 from reprokit.worker.program import Program, RunFailed
 from reprokit.worker.snapshot import thaw
-from reprokit.worker.stages import retire_if_tainted
+from reprokit.worker.stages import differs_on_purpose, is_bookkeeping, retire_if_tainted
 
 
 class _AsItWasCalled(Program):
@@ -84,6 +84,8 @@ def _compare(request: CompareWithEager, program: Program, call: int) -> Compared
     random = expected.uses_rng
     same_draws = not random or (bool(actual.rng_before) and same_state(expected.rng_after, actual.rng_after))
     found = comparison.divergences(expected, actual, numeric=same_draws)
+    if any(map(is_bookkeeping, found)) and differs_on_purpose(job, program, call):
+        found = [divergence for divergence in found if not is_bookkeeping(divergence)]
     # Two generators can move equally far and still give other numbers.
     if random and (not same_draws or any(divergence.severity for divergence in found)):
         return Compared(tuple(d for d in found if not d.severity), OTHER_RANDOM_NUMBERS)
@@ -95,6 +97,7 @@ def _thawed(seen: Observation, expected: Observation, store: Store) -> Observati
 
     def loaded(tensors: dict[str, Any], counterparts: dict[str, Any]) -> dict[str, Any]:
         wanted = {path: other for path, other in counterparts.items() if path in tensors and other is not None}
+        wanted = {path: other for path, other in wanted.items() if not path.endswith(".tangent")}  # of other tangents
         return {path: thaw(tensors[path], store).to(other.device) for path, other in wanted.items()}
 
     return replace(

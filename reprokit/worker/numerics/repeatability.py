@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from reprokit.core.observation import Observation
+from reprokit.core.observation import ABSENT, Change, Observation
 from reprokit.core.outcome import FROZEN, FROZEN_SEEDS, Divergence, Kind, Probe
 from reprokit.worker.numerics.rounding import Tolerance, judge
 from reprokit.worker.program import Program, RunFailed
@@ -27,6 +27,10 @@ def keep_what_repeats(expected: Observation, program: Program, call: int) -> boo
         for key, fact in facts.items()
         if getattr(again, name).get(key) != fact
     ]
+    for path in [path for path, fact in expected.facts.items() if again.facts.get(path, ABSENT) != fact]:
+        if type(expected.facts[path]) is not float:
+            expected.changes[path] = Change(ABSENT, ABSENT)
+            unsteady.append((expected.facts, path))
     for kind, tensors in expected.tensors_by_kind().items():
         for path, tensor in tensors.items():
             other = again.tensor(kind, path)

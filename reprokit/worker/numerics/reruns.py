@@ -18,6 +18,8 @@ from reprokit.worker.numerics.noise import NOISY_RUNS, RoundingNoiseMode
 from reprokit.worker.program import Program, RunFailed
 from reprokit.worker.snapshot import LARGE_TENSOR
 
+_SLIGHT_LOSS = 0.1  # of the largest element
+
 
 def measure_noise(
     program: Program, call: int, estimates: NoiseEstimates, reseed: bool = False, alone: bool = False
@@ -44,11 +46,28 @@ def measure_noise(
             add_run(estimates, program.observe(noisy, call, backward_mode=mode, forward_only=_only_values(estimates)))
         yield
     needs_gradients = any(kind == Kind.GRADIENTS for kind, _ in estimates)
+    if needs_gradients and program.runnable.has_saved_tensor_hooks:
+        with contextlib.suppress(RunFailed):
+            _add_run_without_hooks(program, call, estimates)
     with contextlib.suppress(RunFailed, Unsupported, *([OutOfMemory] if alone else [])):
         _add_float64_run(program, call, estimates, set() if needs_gradients else unchanged)
     for estimate in estimates.values():
         estimate.is_complete = True
     yield
+
+
+def _add_run_without_hooks(program: Program, call: int, estimates: NoiseEstimates) -> None:
+    """What hooks lose by compressing is rounding too, as long as it is slight."""
+
+    def without_hooks(*args: Any) -> Any:
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor):
+            return program.model()(*args)
+
+    lossless = program.observe(without_hooks, call)
+    for (kind, path), estimate in estimates.items():
+        tensor = lossless.tensor(kind, path)
+        if tensor is not None and tensor.shape == estimate.shape and estimate.error_of(tensor) < _SLIGHT_LOSS:
+            estimate.add_run(tensor)
 
 
 def _add_float64_run(program: Program, call: int, estimates: NoiseEstimates, on_use: set[int]) -> None:

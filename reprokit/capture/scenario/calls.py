@@ -1,0 +1,79 @@
+"""Put a scenario together from the snapshots of some calls."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import types
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from reprokit.capture.scenario import objects
+from reprokit.capture.scenario.heap import Heap
+from reprokit.capture.scenario.reach import Reach
+from reprokit.capture.source.project import find_function
+from reprokit.core.case import COMPILER, Call, Source, Statement
+from reprokit.core.graph import Location
+from reprokit.core.render.expressions import is_name
+from reprokit.core.store import Store
+from reprokit.worker.bytecode import is_installed
+from reprokit.worker.saved_calls import LoadedCall
+
+_WATCHED = "watched"
+
+
+class Scenario:
+    def __init__(self, reach: Reach, store: Store, taken: Iterable[str]) -> None:
+        self.heap = Heap(reach, store, {*taken, _WATCHED, "result"}, objects.create, objects.slots_of)
+        self._compiled: dict[str, str] = {}
+
+    def add_call(self, call: LoadedCall, contexts: Sequence[str], is_last: bool) -> None:
+        """Write what has changed since the call before, and then this one."""
+        heap = self.heap
+        heap.begin(call)
+        is_module = isinstance(call.callee, torch.nn.Module)
+        callee = heap.value(call.callee, "model" if is_module else "function")
+        names = _parameters(call.callee.forward if is_module else call.callee)
+        arguments = [heap.value(arg, names[at] if at < len(names) else "x") for at, arg in enumerate(call.args)]
+        for key, value in call.kwargs.items():
+            spelled = heap.value(value, key)
+            arguments.append(f"{key}={spelled}" if is_name(key) else f"**{{{key!r}: {spelled}}}")
+        heap.finish()
+        values = zip([call.callee, *call.args, *call.kwargs.values()], [callee, *arguments], strict=True)
+        for value, name in ((value, text.rpartition("=")[2]) for value, text in values):
+            if name.isidentifier() and heap.is_known(value) and not torch.is_tensor(value):
+                heap.watched[name] = None
+        if callee not in self._compiled:
+            self._compiled[callee] = heap.fresh("fast")
+            heap.emit(f"{self._compiled[callee]} = {COMPILER}({callee})")
+        text = f"{'result = ' if is_last else ''}{self._compiled[callee]}({', '.join(arguments)})"
+        heap.emit(f"with {', '.join(contexts)}:\n    {text}" if contexts else text)
+
+    def finish(self) -> tuple[Source, Call, list[Statement]]:
+        heap = self.heap
+        lines = [f"global {', '.join(heap.globals)}"] if heap.globals else []
+        # It is an argument, so that what it holds is compared as the state of any input is.
+        lines += [*heap.lines, f"{_WATCHED}.update({', '.join(f'{name}={name}' for name in heap.watched)})"]
+        body = ast.unparse(ast.parse("\n".join([*lines, "return result"])))
+        read = {node.id for node in ast.walk(ast.parse(body)) if isinstance(node, ast.Name)}
+        inputs = {name: tensor for name, tensor in heap.inputs.items() if name in read}
+        source = Source((*inputs, _WATCHED), body, tuple(_origins(heap.codes.values())), is_scenario=True)
+        return source, (*inputs.values(), {}), [Statement(text, "import") for text in heap.imports]
+
+
+def _parameters(function: Any) -> list[str]:
+    try:
+        return list(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        return []
+
+
+def _origins(codes: Iterable[types.CodeType]) -> Iterable[Location]:
+    for code in dict.fromkeys(sorted(codes, key=lambda code: is_installed(code.co_filename))):
+        function = find_function(code)
+        nodes = [function] if isinstance(function, ast.Lambda) else [n for s in function.body for n in ast.walk(s)]
+        for node in nodes:
+            if isinstance(node, ast.stmt | ast.Lambda) and not isinstance(node, ast.Pass | ast.Try):
+                yield Location(code.co_filename, node.lineno, ast.unparse(node).partition("\n")[0])
