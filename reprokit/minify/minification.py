@@ -134,7 +134,9 @@ class Minification:
             if self.request.level == "aten" and self._lower():
                 self._reduce()
             if self.reducer.has_stalled:
-                self.report.notes.append("the reduction had stopped making progress, so the repro may not be minimal")
+                self.report.notes.append(
+                    "a step of the reduction had stopped making progress, so the repro may not be minimal"
+                )
             self.explanation, self.complete = explain(self.reducer, ask_more=self.rate is None), True
         except Cancelled:
             self.report.notes.append("the time limit passed, so the repro may not be minimal; --resume goes on")

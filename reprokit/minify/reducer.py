@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 from reprokit.core.case import Case
+from reprokit.core.graph import Graph
 from reprokit.core.outcome import Divergence
 from reprokit.minify.edit import Answer, Context, Edit, Pass, Trial
 
 Test = Callable[[Case, Callable[[], bool]], Trial]  # the callable tells whether the answer is still wanted
 
-STALL_LIMIT = 1500  # attempts in a row without progress
-_COST_OF_A_HANG = 150
+STALL_LIMIT = 1200  # attempts in a row without progress, after which a pass is given up
+_COST_OF_A_HANG = 300
+_COST_OF_A_LOOP = 400  # its bodies are traced many times, and each has kernels of its own
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Reducer:
         self.history = [Step(case, context.failure, 0)]
         self.queries = 0
         self.needs: list[str] = []  # of the best case
-        self._futile = 0
+        self._futile: Counter[str] = Counter()
         self._counted: set[str] = set()
         self._passing: list[Edit] = []
 
@@ -61,10 +63,13 @@ class Reducer:
 
     @property
     def has_stalled(self) -> bool:
-        return self._futile >= STALL_LIMIT
+        return any(map(self._is_given_up, self._futile))
+
+    def _is_given_up(self, pass_name: str) -> bool:
+        return self._futile[pass_name] >= STALL_LIMIT
 
     def reduce(self, phases: Sequence[Sequence[Pass]]) -> None:
-        """Sweep through the phases until a whole sweep changes nothing, or too many attempts in a row have."""
+        """Sweep through the phases until a whole sweep changes nothing, or has had to give up a pass."""
         with ThreadPoolExecutor(self.jobs) as threads:
             while True:
                 self.context.rejected, self.context.accepted = {}, {}
@@ -89,7 +94,7 @@ class Reducer:
         pending: deque[tuple[Attempt, Future[Trial]]] = deque()
         obsolete = threading.Event()
         try:
-            while not self.has_stalled:
+            while True:
                 while self._has_room(pending) and (attempt := next(attempts, None)):
                     pending.append((attempt, threads.submit(self._try, attempt, obsolete.is_set)))
                 if not pending:
@@ -98,9 +103,9 @@ class Reducer:
                     wait([future for _, future in pending if not future.done()], return_when=FIRST_COMPLETED)
                     continue
                 attempt, future = pending.popleft()
-                if not self._already_rejected(attempt.edit) and self._take(attempt, future.result()):
+                is_wanted = not (self._already_rejected(attempt.edit) or self._is_given_up(attempt.pass_name))
+                if is_wanted and self._take(attempt, future.result()):
                     return True
-            return False
         finally:
             obsolete.set()
             for _, future in pending:
@@ -115,13 +120,16 @@ class Reducer:
     def _attempts(self, case: Case, passes: Sequence[Pass]) -> Iterator[Attempt]:
         proposed = set()
         for propose in passes:
+            name = propose.__name__.replace("_", " ")
             for edit in propose(case, self.context):
+                if self._is_given_up(name):
+                    break
                 if edit.key in proposed or self._already_rejected(edit):
                     continue
                 proposed.add(edit.key)
                 candidate = edit.build()
                 if candidate is not None and candidate.size < case.size:
-                    yield Attempt(propose.__name__.replace("_", " "), edit, candidate)
+                    yield Attempt(name, edit, candidate)
 
     def _already_rejected(self, edit: Edit) -> bool:
         """Return whether this sweep has already shown that the edit loses the failure."""
@@ -145,7 +153,8 @@ class Reducer:
     def _take(self, attempt: Attempt, trial: Trial) -> bool:
         edit, improved = attempt.edit, trial.answer is Answer.FAILS
         self._count(attempt.case, trial)
-        self._futile = 0 if improved else self._futile + (_COST_OF_A_HANG if trial.hung else 1)
+        cost = _COST_OF_A_HANG if trial.hung else _COST_OF_A_LOOP if trial.queries and _is_slow(attempt.case) else 1
+        self._futile[attempt.pass_name] = 0 if improved else self._futile[attempt.pass_name] + cost
         if improved:
             self.history.append(Step(attempt.case, trial.divergence, self.queries, edit.topic))
             self.context.failure, self.needs = trial.divergence, []
@@ -165,3 +174,9 @@ class Reducer:
         if case.digest not in self._counted:
             self._counted.add(case.digest)
             self.queries += trial.queries
+
+
+def _is_slow(case: Case) -> bool:
+    """Tell whether the case differentiates through a scan, which takes several times as long as any other query."""
+    nodes = case.program.all_nodes() if isinstance(case.program, Graph) and case.settings.backward else ()
+    return any(node.op in ("scan", "map_impl") for node in nodes)

@@ -59,7 +59,7 @@ class Code:
         return ast.unparse(ast.parse(self.tree.visit(Replace()).code)) or "pass"
 
     def validated(self, make: Callable[[], str]) -> str | None:
-        """Return a variant's text, unless it is no Python, cannot end, or uses a name whose definition it has dropped."""
+        """Return a variant's text, unless it is no Python, cannot end, or has lost a definition that it uses."""
         try:
             text = make()
         except (SyntaxError, cst.CSTValidationError, cst.ParserSyntaxError):

@@ -66,6 +66,8 @@ class Program:
         self.runnable = runnable
         if runnable.is_source and not runnable.snapshots:  # as its repro will, it runs far from the user's files
             os.chdir(tempfile.mkdtemp(dir=os.environ["TMPDIR"]))
+        if runnable.has_subgraphs:  # in eager too, cond and scan go through Dynamo, which remembers earlier cases
+            torch.compiler.reset()
         self.namespace = vars(_module_with(runnable.setup))
         self.namespace["DATA"] = StoredData(store)
         try:

@@ -62,7 +62,9 @@ def create(heap: Heap, value: Any, hint: str) -> None:
     if isinstance(value, torch.nn.Module) and (layer := standard_layer(value)):
         heap.emit(f"{heap.variable_for(value, hint)} = {layer[0]}")
         made = compat.modules.module_state(layer[1])
-        return heap.update(value, {_CLASS, *(key for key, part in made.items() if not torch.is_tensor(part))}.__contains__)
+        return heap.update(
+            value, {_CLASS, *(key for key, part in made.items() if not torch.is_tensor(part))}.__contains__
+        )
     expression = _empty(heap, value, hint.rstrip("="))
     heap.emit(f"{heap.variable_for(value, hint)} = {expression}")
     is_training = isinstance(value, torch.nn.Module) and value.training

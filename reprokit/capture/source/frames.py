@@ -9,6 +9,7 @@ import functools
 import inspect
 import sys
 import sysconfig
+import traceback
 import types
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -26,10 +27,12 @@ from reprokit.core.errors import Unsupported
 from reprokit.core.graph import Location, Namer
 from reprokit.core.store import Store
 from reprokit.worker import compat
+from reprokit.worker.bytecode import is_installed
 from reprokit.worker.observe import tensors_in
 from reprokit.worker.snapshot import Snapshots
 
 _NOT_THE_USERS = (compat.TORCH_FOLDER, PACKAGE_FOLDER, "<")
+_TOOLS = ("<frozen importlib", *(compat.TORCH_FOLDER + part for part in ("_dynamo/convert", "_higher_order_ops/")))
 _NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _PER_FUNCTION, _IN_ALL = 2, 60
 
@@ -37,11 +40,18 @@ _PER_FUNCTION, _IN_ALL = 2, 60
 @contextlib.contextmanager
 def each_frame(visit: Callable[[types.FrameType], None]) -> Iterator[None]:
     visits: Counter[types.CodeType] = Counter()
+    passed_over: set[types.CodeType] = set()
 
     def profile(frame: types.FrameType, event: str, _: Any) -> None:
         code = frame.f_code
-        if event == "call" and _is_users(code) and visits[code] < _PER_FUNCTION and visits.total() < _IN_ALL:
+        if event != "call" or code in passed_over:
+            return
+        if _is_users(code) and visits[code] < _PER_FUNCTION and visits.total() < _IN_ALL:
             visits[code] += 1
+            if _is_called_by_a_tool(frame):
+                passed_over.add(code)
+                del visits[code]
+                return
             with contextlib.suppress(Unsupported, SyntaxError, RecursionError):
                 visit(frame)
 
@@ -50,6 +60,12 @@ def each_frame(visit: Callable[[types.FrameType], None]) -> Iterator[None]:
         yield
     finally:
         sys.setprofile(None)
+
+
+def _is_called_by_a_tool(frame: types.FrameType) -> bool:
+    """Even in eager, scan and cond start the compiler, which has libraries of its own."""
+    callers = (caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame))
+    return is_installed(frame.f_code.co_filename) and any(file.startswith(_TOOLS) for file in callers)
 
 
 @functools.cache

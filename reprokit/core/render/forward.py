@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import keyword
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from reprokit.core.case import Case, Source
@@ -13,9 +13,14 @@ from reprokit.core.graph import Graph, Namer, Node, Ref, names_in
 from reprokit.core.render.expressions import IN_PLACE, Expressions
 
 AUTOGRAD_FUNCTION = "torch.ops.higher_order.autograd_function_apply"
+# Dynamo cannot trace its own operators for loops, so a function of the repro's puts each in its public form.
+LOOPS = {
+    f"torch.ops.higher_order.{op}": f"call_{op.removesuffix('_impl')}" for op in ("scan", "while_loop", "map_impl")
+}
 RESERVED = frozenset(
     {*dir(builtins), *keyword.kwlist, "self", "torch", "operator", "math", "call", "rand_strided", "DATA"}
     | {"Repro", "make_args", "run", "rebuild", "sys", "os", "compiled", "expected", "actual", "exported"}
+    | {*LOOPS.values(), "random"}
 )
 # Longer graphs free each value after its last use, as the user's program did. Short ones read better without.
 FREE_VALUES_ABOVE = 20
@@ -88,6 +93,8 @@ class _Speller:
         return Function(name, [variables[name] for name in graph.inputs], lines), variables
 
     def _statement(self, node: Node, spell: Expressions) -> str:
+        if node.target in LOOPS:
+            return spell.call(LOOPS[node.target], node.args)
         if node.target != AUTOGRAD_FUNCTION:
             return spell.node(node)
         # Dynamo cannot trace its own operator for an autograd.Function, so the class is written out again.
@@ -99,6 +106,9 @@ class _Speller:
 
     def _helper(self, graph: Any) -> str:
         function, _ = self.function("", graph)
+        for helper in self.helpers:
+            if replace(helper, name="") == function:
+                return helper.name
         name = f"subgraph_{len(self.helpers)}"
         self.helpers.append(Function(name, function.parameters, function.lines))
         return name

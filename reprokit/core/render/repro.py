@@ -31,7 +31,7 @@ from reprokit.core.outcome import (
     uses_dynamo,
 )
 from reprokit.core.render.expressions import Expressions, quote
-from reprokit.core.render.forward import spell_forward
+from reprokit.core.render.forward import LOOPS, spell_forward
 from reprokit.core.render.inputs import data_name, spell_call
 from reprokit.core.render.runnable import Runnable
 from reprokit.core.render.text import code_block, comment, inline_code, public, table_cell
@@ -116,6 +116,7 @@ def runnable(case: Case, stage: str = EAGER) -> Runnable:
         isinstance(case.program, Source),
         settings.backward,
         settings.saved_tensor_hooks is not None,
+        isinstance(case.program, Graph) and any(node.subgraphs for node in case.graph.nodes),
         settings.graph_caches,
         is_compiling(stage) and stage != DYNAMO,
         tuple(call[0] for call in case.calls) if case.is_snapshot else (),
@@ -258,9 +259,10 @@ def _program(case: Case, probe: Probe | None, stage: str) -> str:
     if settings.saved_tensor_hooks:
         contexts.append(f"torch.autograd.graph.saved_tensors_hooks({settings.saved_tensor_hooks})")
     code = "\n".join([*forward.function.lines, *(line for _, lines in calls for line in lines)])
-    outputs = case.program.outputs if isinstance(case.program, Graph) else ()
+    nodes, outputs = (case.graph.all_nodes(), case.graph.outputs) if isinstance(case.program, Graph) else ((), ())
     return fill(
         "program.py",
+        loops={LOOPS[node.target] for node in nodes if node.target in LOOPS},
         compiles_itself=case.is_scenario,
         dual=any(tensor.is_dual for _, tensor in case.all_tensors()),
         retained=[at for at, out in enumerate(outputs) if out in map(Ref, settings.retained)],

@@ -1,9 +1,10 @@
-"""Passes for ops that hold graphs: cond, checkpoint, autograd.Function and flex_attention."""
+"""Passes for ops that hold graphs: cond, loops, checkpoint, autograd.Function and flex_attention."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from reprokit.core.case import Case
@@ -60,17 +61,22 @@ def _inline(graph: Graph, call: Node, body: Graph, args: Any, result: Any) -> Gr
 
 
 def shrink_subgraphs(case: Case, context: Context) -> Iterator[Edit]:
-    if isinstance(case.program, Graph):
-        for key, graph in _smaller_inside(case.graph):
-            yield Edit(key, ready(case.with_graph(prune(graph, {}, case.graph))))
+    """Equal bodies, as those of a model's layers, shrink together and stay one function."""
+    if not isinstance(case.program, Graph):
+        return
+    owners = {repr(body): (node, at, body) for node in case.graph.all_nodes() for at, body in enumerate(node.subgraphs)}
+    for node, position, body in owners.values():
+        for key, smaller in _bypasses(body):
+            yield Edit((node.name, position, *key), partial(_with_body, case, body, smaller))
 
 
-def _smaller_inside(graph: Graph) -> Iterator[tuple[tuple[Any, ...], Graph]]:
-    for node in graph.nodes:
-        for position, body in enumerate(node.subgraphs):
-            for key, smaller in (*_bypasses(body), *_smaller_inside(body)):
-                swapped = node.map_args(lambda leaf, old=body, new=smaller: new if leaf is old else leaf)  # type: ignore[misc]
-                yield (node.name, position, *key), graph.with_node(_without_unused_operands(swapped))
+def _with_body(case: Case, old: Graph, new: Graph) -> Case:
+    def swapped(node: Node) -> Node:
+        if old not in node.subgraphs:
+            return node
+        return _without_unused_operands(node.map_args(lambda leaf: new if leaf == old else leaf))
+
+    return case.with_graph(prune(case.graph.map_nodes(swapped), {}, case.graph))
 
 
 def _bypasses(body: Graph) -> Iterator[tuple[tuple[Any, ...], Graph]]:
@@ -86,16 +92,17 @@ def _bypasses(body: Graph) -> Iterator[tuple[tuple[Any, ...], Graph]]:
 
 
 def _without_unused_operands(node: Node) -> Node:
-    if node.op not in ("cond", "checkpoint"):
+    """Drop the operands that no subgraph reads. They are the last of each subgraph's inputs."""
+    if node.op not in ("cond", "checkpoint", "scan", "while_loop", "map_impl"):
         return node
-    used = [
-        any(body.inputs[index] in body.used for body in node.subgraphs)
-        for index in range(len(node.subgraphs[0].inputs))
-    ]
+    operands = node.args[1:] if node.op == "checkpoint" else node.args[-1]
+    first = len(node.subgraphs[0].inputs) - len(operands)
+    used = [at for at in range(len(operands)) if any(body.inputs[first + at] in body.used for body in node.subgraphs)]
 
-    def chosen(items: Any) -> tuple[Any, ...]:
-        return tuple(item for item, wanted in zip(items, used, strict=True) if wanted)
+    def narrowed(leaf: Any) -> Any:
+        if not isinstance(leaf, Graph):
+            return leaf
+        return replace(leaf, inputs=(*leaf.inputs[:first], *(leaf.inputs[first + at] for at in used)))
 
-    bodies = [replace(body, inputs=chosen(body.inputs)) for body in node.subgraphs]
-    args = (node.args[0], *bodies, chosen(node.args[3])) if node.op == "cond" else (*bodies, *chosen(node.args[1:]))
-    return replace(node, args=args)
+    args, kept = node.map_args(narrowed).args, tuple(operands[at] for at in used)
+    return replace(node, args=(args[0], *kept) if node.op == "checkpoint" else (*args[:-1], kept))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +21,7 @@ _LARGE = 100  # times the floor of rounding: 0.2% in float32
 class Comparison:
     stage: str
     tolerance: Tolerance
-    measure_noise: Callable[[NoiseEstimates], Iterator[None]]  # costly, so it yields after each run that it adds
+    measure_noise: Callable[[NoiseEstimates], Generator[None]]  # costly, so it yields after each run that it adds
     # Gets an output whose large difference is rounding, and whether it is gross.
     on_excused: Callable[[str, bool], None] = lambda path, is_gross: None
 
@@ -71,9 +72,11 @@ class Comparison:
         suspects.update({key: NoiseEstimate(expected.tensor(*key)) for key in mismatches})
         far = {path: (suspects[Kind.VALUES, path], actual.outputs[path]) for path in large if path in actual.outputs}
         # Each run can only explain more, and the first often explains all.
-        for _ in self.measure_noise(suspects) if suspects else ():
-            if not (mismatches := unexplained(suspects)):
-                break
+        if suspects:
+            with contextlib.closing(self.measure_noise(suspects)) as runs:
+                for _ in runs:
+                    if not (mismatches := unexplained(suspects)):
+                        break
         if large and not mismatches:
             gross = [path for path, (estimate, tensor) in far.items() if estimate.is_gross(tensor)]
             self.on_excused([*gross, *large][0], bool(gross))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from reprokit.core.outcome import Kind
 from reprokit.worker import compat
 from reprokit.worker.numerics.compare import NoiseEstimates, add_run
 from reprokit.worker.numerics.float64 import float64_ops, widen_in_place
+from reprokit.worker.numerics.loops import plain_loops
 from reprokit.worker.numerics.noise import NOISY_RUNS, RoundingNoiseMode
 from reprokit.worker.program import Program, RunFailed
 from reprokit.worker.snapshot import LARGE_TENSOR
@@ -23,8 +24,13 @@ _SLIGHT_LOSS = 0.1  # of the largest element
 
 def measure_noise(
     program: Program, call: int, estimates: NoiseEstimates, reseed: bool = False, alone: bool = False
-) -> Iterator[None]:
+) -> Generator[None]:
     """Yields after each run. With `alone`, a float64 run that does not fit now never will, and is left out."""
+    with plain_loops(program.namespace):
+        yield from _measure_noise(program, call, estimates, reseed, alone)
+
+
+def _measure_noise(program: Program, call: int, estimates: NoiseEstimates, reseed: bool, alone: bool) -> Iterator[None]:
     model, unchanged = program.model(), set[int]()
 
     def with_noise(mode: RoundingNoiseMode, seed: int, *args: Any) -> Any:
