@@ -154,7 +154,9 @@ class Reducer:
         edit, improved = attempt.edit, trial.answer is Answer.FAILS
         self._count(attempt.case, trial)
         cost = _COST_OF_A_HANG if trial.hung else _COST_OF_A_LOOP if trial.queries and _is_slow(attempt.case) else 1
-        self._futile[attempt.pass_name] = 0 if improved else self._futile[attempt.pass_name] + cost
+        # Where each query is slow, only the loss of an op is worth more of them.
+        is_progress = improved and (cost != _COST_OF_A_LOOP or attempt.case.program.ops < self.best.program.ops)
+        self._futile[attempt.pass_name] = 0 if is_progress else self._futile[attempt.pass_name] + cost
         if improved:
             self.history.append(Step(attempt.case, trial.divergence, self.queries, edit.topic))
             self.context.failure, self.needs = trial.divergence, []
