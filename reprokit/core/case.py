@@ -25,7 +25,7 @@ _FACTORIES = frozenset(
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}  # of each fused recurrent op
 
 Call = tuple[Any, ...]  # one value for each input of the program
-KEEPS_THE_GRAPH = ("retain_graph", "create_graph")
+KEEPS_THE_GRAPH = ("retain_graph", "create_graph", "vmap")
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Settings:
     grad_mode: str = "enable_grad"  # or no_grad, or inference_mode
     autocast: tuple[tuple[str, str], ...] = ()  # (device type, dtype)
     backward: bool = False
-    second_backward: str | None = None  # what the first one is given so that it can follow: one of KEEPS_THE_GRAPH
+    second_backward: str | None = None  # how the one before it is run: one of KEEPS_THE_GRAPH
     no_gradient: tuple[str, ...] = ()  # outputs that the target's backward pass did not reach
     outside_fake_mode: bool = False  # the target also calls it on fake tensors without entering their mode
     seed: int = 0

@@ -27,6 +27,7 @@ class Compared:
     doubt: str | None = None  # why the values could not be compared
     excused: str | None = None  # an output that is far off, and that rounding alone moves as far
     has_non_finite_inputs: bool = False
+    backward_hooks: tuple[tuple[str, int], ...] = ()  # of the modules that it reaches. No result shows them.
 
 
 @dataclass(frozen=True)

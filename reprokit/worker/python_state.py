@@ -128,6 +128,8 @@ def _own_facts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield f"{path}.gi_frame is None", value.gi_frame is None
     elif isinstance(value, BaseException):
         yield f"type({path}).__name__", type(value).__name__
+    elif isinstance(value, torch.nn.Module):
+        yield from compat.modules.counts_of_backward_hooks(path, value)
     if _has_attributes(value):
         yield from ((f"hasattr({path}, {quote(name)})", True) for name in attributes_of(value))
 

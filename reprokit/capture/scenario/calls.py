@@ -6,6 +6,7 @@ import ast
 import inspect
 import types
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from reprokit.core.render.expressions import is_name
 from reprokit.core.store import Store
 from reprokit.worker.bytecode import is_installed
 from reprokit.worker.saved_calls import LoadedCall
+from reprokit.worker.transforms import Transformed
 
 _WATCHED = "watched"
 
@@ -33,6 +35,8 @@ class Scenario:
         """Write what has changed since the call before, and then this one."""
         heap = self.heap
         heap.begin(call)
+        transformed = call.callee if isinstance(call.callee, Transformed) else Transformed(call.callee, ())
+        call = replace(call, callee=transformed.callee)
         is_module = isinstance(call.callee, torch.nn.Module)
         callee = heap.value(call.callee, "model" if is_module else "function")
         names = _parameters(call.callee.forward if is_module else call.callee)
@@ -48,7 +52,7 @@ class Scenario:
         if callee not in self._compiled:
             self._compiled[callee] = heap.fresh("fast")
             heap.emit(f"{self._compiled[callee]} = {COMPILER}({callee})")
-        text = f"{'result = ' if is_last else ''}{self._compiled[callee]}({', '.join(arguments)})"
+        text = f"{'result = ' if is_last else ''}{transformed.around(self._compiled[callee])}({', '.join(arguments)})"
         heap.emit(f"with {', '.join(contexts)}:\n    {text}" if contexts else text)
 
     def finish(self) -> tuple[Source, Call, list[Statement]]:

@@ -30,6 +30,7 @@ _EMPTY_WITHOUT_ARGUMENTS = (
     *(object, dict, list, collections.OrderedDict, types.SimpleNamespace),
     *(torch.nn.Module, torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict),
 )
+_REGISTERED_WHEN_SET = (torch.nn.Module, torch.nn.Parameter)
 _MOST_ITEMS = 512
 _CLASS = ("class",)
 
@@ -187,7 +188,14 @@ def _attributes(heap: Heap, value: Any, name: str) -> Slots:
         compat.TORCH_FOLDER
     )
     slots: dict[Hashable, Slot] = {}
+    registered = compat.modules.registered(value) if is_module else {}
     for key, item in held.items():
+        if is_module and key in vars(value) and (key in registered or isinstance(item, _REGISTERED_WHEN_SET)):
+            place = f"vars({name})[{quote(key)}]"
+            slots["unregistered", key] = Slot(f"{place} = {heap.value(item, key)}", f"del {place}")
+            if key not in registered:
+                continue
+            item = registered[key]
         is_part = is_module and (isinstance(item, torch.nn.Module | torch.Tensor) or key == "training")
         if "dynamo" in key or not (is_part or heap.reach.is_named(key)):
             continue

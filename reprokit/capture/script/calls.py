@@ -23,6 +23,7 @@ from reprokit.core.store import Store
 from reprokit.worker import compat, exceptions
 from reprokit.worker.observe import rng_state, tensors_in
 from reprokit.worker.snapshot import unsupported_kind
+from reprokit.worker.transforms import from_outside
 
 if TYPE_CHECKING:
     from reprokit.capture.script.recorder import Recorder
@@ -147,7 +148,8 @@ class ActiveCall:
         try:
             if function.too_large or isinstance(template, str):
                 raise Unsupported(function.too_large or str(template))
-            pickled = PickledCall(self.recorder.project, subject.callee, self._args, self._kwargs, subject.export)
+            callee, args = from_outside(subject.callee, self._args)
+            pickled = PickledCall(self.recorder.project, callee, args, self._kwargs, subject.export)
         except Exception as error:
             function.too_large = reason = exceptions.as_reason(error)
             function.sampler.recorded(float("inf"))
@@ -159,7 +161,7 @@ class ActiveCall:
 
         function.sampler.recorded(cost_of_snapshot(pickled.nbytes))
         outbox.post_with_data(event, pickled.nbytes)
-        if exact:
+        if exact and callee is subject.callee:
             self._watch = ResultWatch([subject.callee, self._args, self._kwargs, pickled.tensors], rng, with_state=True)
         return None
 

@@ -49,6 +49,7 @@ class CallChecks:
     covered: set[CallRef] = field(default_factory=set)  # calls whose real results were compared
     _faithful: set[str] = field(default_factory=set)  # functions of which a replay has matched the real call
     _unexplained: set[tuple[str, Signature]] = field(default_factory=set)
+    _backward_hooks: dict[str, set[object]] = field(default_factory=dict)  # each function's, as they have been
     _taped: set[str] = field(default_factory=set)
 
     def check(self, calls: list[WholeCall]) -> None:
@@ -179,6 +180,8 @@ class CallChecks:
                 self._faithful.add(call.function)
         elif answer and answer.doubt:
             self.ledger.left_out(call.call, answer.doubt)
+        if answer and not real:
+            self._check_backward_hooks(call, answer)
         if call.compiled or real:
             case, eager = self._eager(self._case(call))
             if not self._replay_compiled(call, case, eager):
@@ -188,6 +191,18 @@ class CallChecks:
                 if real and not (eager.divergence or is_known):
                     self._explain_difference(call, real[0])
                 self._test_ops_between_graphs(call, case, needed=False)
+
+    def _check_backward_hooks(self, call: WholeCall, answer: Compared) -> None:
+        """Test a call that reused compiled code, though its modules have gained or lost backward hooks."""
+        known = self._backward_hooks.setdefault(call.function, {answer.backward_hooks})
+        is_new = answer.backward_hooks not in known
+        known.add(answer.backward_hooks)
+        case = self._case(call)
+        if is_new and not call.compiled and case.settings.backward and (stage := self._first_stage(case)):
+            suspected = Divergence(stage, Kind.GRADIENTS, "a backward hook does not run", phase="backward")
+            cases = explain.scenarios(self.tester, self._history(call), case)
+            if (table := explain.first_that_shows(self.tester, cases, suspected)) and table.verdict:
+                self._add(call, table)
 
     def _replay_compiled(self, call: WholeCall, case: Case, eager: Outcome) -> bool:
         """Trace the call again in a worker, and tell whether that has shown an error."""

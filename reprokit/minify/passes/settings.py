@@ -36,7 +36,8 @@ def drop_settings(case: Case, context: Context) -> Iterator[Edit]:
             "the backward pass", backward=False, second_backward=None, no_gradient=(), cotangent_scale=None, retained=()
         )
     if settings.second_backward:
-        yield without(f"a second backward pass ({settings.second_backward}=True)", second_backward=None)
+        how = "under vmap" if settings.second_backward == "vmap" else f"{settings.second_backward}=True"
+        yield without(f"a second backward pass ({how})", second_backward=None)
     if settings.no_gradient:
         yield Edit("all gradients", ready(case.with_settings(no_gradient=())))
     if settings.cotangent_scale:

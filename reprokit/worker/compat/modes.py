@@ -13,6 +13,11 @@ def inside_transform() -> bool:
     return torch._C._functorch.peek_interpreter_stack() is not None or torch.autograd.forward_ad._current_level >= 0
 
 
+def transforms() -> list[tuple[str, int]]:
+    """Return the kind and the level of each torch.func transform that is running, outermost first."""
+    return [(each.key().name, each.level()) for each in torch._C._functorch.get_interpreter_stack() or ()]
+
+
 def mode_state() -> tuple[Any, ...]:
     """The switches that a graph can turn, and that a valid one turns back."""
     return (
@@ -35,7 +40,7 @@ def mode_state() -> tuple[Any, ...]:
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Run reprokit's own tensor code unseen by any mode."""
-    with torch._C.DisableTorchFunction(), without_dispatch_modes():
+    with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch(), without_dispatch_modes():
         yield
 
 

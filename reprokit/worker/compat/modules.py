@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+_BOOKKEEPING = frozenset({*vars(torch.nn.Module()), "_compiled_call_impl", "_is_torch_compile"})
+
 
 def skip_rank_check(layer: torch.nn.Module) -> None:
     """Norm layers branch on their input's rank, which symbolic tracing does not know."""
@@ -15,9 +17,12 @@ def skip_rank_check(layer: torch.nn.Module) -> None:
 
 def module_state(module: torch.nn.Module) -> dict[str, Any]:
     """What was set on a module: its attributes, parameters, buffers and children."""
-    standard = vars(torch.nn.Module())
-    own = {key: value for key, value in vars(module).items() if key not in standard and key != "_compiled_call_impl"}
-    return {"training": module.training, **own, **module._parameters, **module._buffers, **module._modules}
+    own = {key: value for key, value in vars(module).items() if key not in _BOOKKEEPING}
+    return {"training": module.training, **own, **registered(module), **own}
+
+
+def registered(module: torch.nn.Module) -> dict[str, Any]:
+    return {**module._parameters, **module._buffers, **module._modules}
 
 
 def own_attributes(module: torch.nn.Module) -> dict[str, Any]:
@@ -47,6 +52,11 @@ def hooks_of(module: torch.nn.Module) -> Iterator[tuple[int, str, Any, str]]:
 def paths_of_hooks(path: str, module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
     for table in _HOOKS:
         yield from ((f"list({path}.{table}.values())[{at}]", f) for at, f in enumerate(getattr(module, table).values()))
+
+
+def counts_of_backward_hooks(path: str, module: torch.nn.Module) -> Iterator[tuple[str, int]]:
+    tables = (table for table in _HOOKS if "backward" in table and getattr(module, table))
+    return ((f"len({path}.{table})", len(getattr(module, table))) for table in tables)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -19,6 +19,16 @@ def is_transformed(tensor: torch.Tensor) -> bool:
     return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
+def without_level(tensor: torch.Tensor, level: int) -> tuple[torch.Tensor, int | None]:
+    """Return a tensor as it is outside one transform, and the dimension that vmap maps over."""
+    functorch = torch._C._functorch
+    if functorch.maybe_get_level(tensor) != level:
+        return tensor, None
+    return functorch.get_unwrapped(tensor), functorch.maybe_get_bdim(tensor) if functorch.is_batchedtensor(
+        tensor
+    ) else None
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return bool(tensor._is_view())
 

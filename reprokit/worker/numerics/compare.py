@@ -14,6 +14,7 @@ from reprokit.worker.numerics.estimate import NoiseEstimate
 from reprokit.worker.numerics.rounding import UNBOUNDED, Mismatch, Tolerance, judge
 
 NoiseEstimates = dict[tuple[Kind, str], NoiseEstimate]  # by kind and path
+_PRIVATE_ATTRIBUTE = re.compile(r'hasattr\(.*, "_\w+"\)')  # torch leaves marks on what it compiles
 _LARGE = 100  # times the floor of rounding: 0.2% in float32
 
 
@@ -147,7 +148,7 @@ def differing_state(stage: str, expected: Observation, actual: Observation) -> d
                 continue
             where = "in eager, but not when compiled" if path in expected.changes else "when compiled, but not in eager"
             message, probe = f"{path} changes {where}", f"repr({path})"
-        elif want == got or ABSENT in (want, got):
+        elif want == got or ABSENT in (want, got) or (got is True and _PRIVATE_ATTRIBUTE.fullmatch(path)):
             continue
         elif isinstance(want, SameAs):
             own = path.removeprefix("id(")[:-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -86,10 +87,11 @@ def _compare(request: CompareWithEager, program: Program, call: int) -> Compared
     found = comparison.divergences(expected, actual, numeric=same_draws)
     if any(map(is_bookkeeping, found)) and differs_on_purpose(job, program, call):
         found = [divergence for divergence in found if not is_bookkeeping(divergence)]
+    hooks = tuple(fact for fact in expected.facts.items() if re.fullmatch(r"len\(.*\._backward_\w*hooks\)", fact[0]))
     # Two generators can move equally far and still give other numbers.
     if random and (not same_draws or any(divergence.severity for divergence in found)):
-        return Compared(tuple(d for d in found if not d.severity), OTHER_RANDOM_NUMBERS)
-    return Compared(tuple(found), None, next(iter(excused), None), poisoned)
+        return Compared(tuple(d for d in found if not d.severity), OTHER_RANDOM_NUMBERS, backward_hooks=hooks)
+    return Compared(tuple(found), None, next(iter(excused), None), poisoned, hooks)
 
 
 def _thawed(seen: Observation, expected: Observation, store: Store) -> Observation:
