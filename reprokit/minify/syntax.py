@@ -61,7 +61,7 @@ class Code:
     def validated(self, make: Callable[[], str]) -> str | None:
         """Return a variant's text, unless it is no Python, cannot end, or has lost a definition that it uses."""
         try:
-            text = make()
+            ast.parse(text := make())
         except (SyntaxError, cst.CSTValidationError, cst.ParserSyntaxError):
             return None
         if _endless_loops(text) > _endless_loops(self.text):

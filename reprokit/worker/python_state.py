@@ -54,6 +54,9 @@ class StateWatch:
                 held[name] = keep(torch.tensor(after, device="cpu") if type(after) is float else after)
             if before is not ABSENT:
                 seen.changes[path] = Change(_brief(before), _brief(after), True, _is_far(before, after))
+        if len(facts) < _MOST_FACTS:
+            lost = (path for path in self._before if path.startswith("hasattr(") and path not in facts)
+            seen.changes.update(dict.fromkeys(lost, Change(True, False)))
         return facts
 
 
@@ -88,12 +91,12 @@ def _is_far(before: Any, after: Any) -> bool:
 
 
 def facts_of(**roots: Any) -> Facts:
-    """Walk breadth first, so that each object goes by its shortest expression."""
+    """Walk each root in turn and breadth first, so that each object goes by its shortest expression."""
     facts: Facts = {}
     first_paths: dict[int, tuple[str, Any]] = {}
-    waiting = deque(roots.items())
-    while waiting and len(facts) < _MOST_FACTS:
-        path, value = waiting.popleft()
+    waiting, later = deque[tuple[str, Any]](), deque(roots.items())
+    while (waiting or later) and len(facts) < _MOST_FACTS:
+        path, value = (waiting or later).popleft()
         if type(value) in _PLAIN or type(value) is float:
             facts[path] = value
         elif isinstance(value, torch.Tensor):

@@ -90,3 +90,10 @@ def test_a_gradient_that_is_left_out_is_one_of_zeros():
     zeros, ones = fingerprint(torch.zeros(4)), fingerprint(torch.ones(4))
     assert largest_distance([None, zeros], [zeros, None]) == 0
     assert largest_distance([None], [ones]) == largest_distance([ones], [None]) == 1
+
+
+def test_uninitialised_memory_has_no_bias():
+    expected, actual = torch.ones(64), torch.full((64,), 1e30)
+    estimate = NoiseEstimate(expected)
+    estimate.add_run(torch.full((64,), float("nan")))
+    assert judge(expected, actual, Tolerance()) and not judge(expected, actual, Tolerance(), estimate)

@@ -74,9 +74,16 @@ class FunctionSource:
         return ast.unparse(node)
 
     def decorators_from_torch(self) -> list[ast.expr]:
-        """Return those that do not compile it. Their wrappers have no source to copy, as that of no_grad."""
+        """Return those of torch's and Python's that do not compile it. Their wrappers cannot be copied."""
         decorators = getattr(self.original, "decorator_list", ())
-        return [d for d in decorators if not re.search(r"\b(compile|optimize|\w+method|property)\b", ast.unparse(d))]
+
+        def is_one(text: str) -> bool:
+            root = self.function.__globals__.get(re.split(r"\W", text)[0])
+            home = root.__name__ if isinstance(root, types.ModuleType) else getattr(root, "__module__", None) or ""
+            is_foreign = home.partition(".")[0] in ("torch", "functools", "contextlib")
+            return is_foreign and not re.search(r"\b(compile|optimize|disable|wraps|cached_property)\b", text)
+
+        return [decorator for decorator in decorators if is_one(ast.unparse(decorator))]
 
 
 class _Cleaner(ast.NodeTransformer):

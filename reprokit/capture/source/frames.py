@@ -74,6 +74,7 @@ def _is_users(code: types.CodeType) -> bool:
     standard = file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
     dunder = code.co_name.startswith("__") and code.co_name != "__call__"
     comprehension = code.co_name.startswith("<") and code.co_name != "<lambda>"
+    standard |= "-packages/numpy/" in file  # Dynamo traces an implementation of its own in NumPy's place
     return not (standard or dunder or comprehension or file.startswith(_NOT_THE_USERS) or code.co_flags & _NOT_PLAIN)
 
 

@@ -99,11 +99,14 @@ class CallChecks:
     def _variants(self, call: WholeCall, case: Case, seen: Divergence) -> Iterator[Case]:
         return explain.variants_of_call(self.tester, self._history(call)[-len(case.calls) :], case, seen)
 
-    def _first_stage(self, case: Case) -> str | None:
-        """Return the earliest stage that is wanted and that sees the call's Python."""
+    def _wanted(self, case: Case) -> Iterator[str]:
+        """Yield the stages that are wanted and that see the call's Python."""
         backend = case.settings.backend
-        wanted = is_compiling if backend in EXPORTING else uses_dynamo
-        return next(filter(wanted, self.tester.client.options.selected(backend)), None)
+        sees_python = is_compiling if backend in EXPORTING else uses_dynamo
+        return filter(sees_python, self.tester.client.options.selected(backend))
+
+    def _first_stage(self, case: Case) -> str | None:
+        return next(self._wanted(case), None)
 
     def _add(self, call: WholeCall, table: Classification) -> None:
         graphs = (graph.case([other]) for graph, other in self.recording.graph_calls() if other.call == call.call)
@@ -138,6 +141,9 @@ class CallChecks:
             seen = replace(failure, stage=stage)
         history = self._case(call, with_history=not eager.divergence).with_settings(backward=case.settings.backward)
         table = explain.first_that_shows(tester, self._variants(call, history, seen), seen, bool(eager.divergence))
+        if not (table or eager.divergence) and failure.stage in set(self._wanted(case)) - {seen.stage}:
+            # Dynamo refuses some things only when a backend is to follow.
+            table = explain.first_that_shows(tester, explain.scenarios(tester, [call], case), failure)
         self.ledger.compared(call.call)
         if table and table.verdict:
             self._add(call, table)

@@ -101,13 +101,14 @@ def variants_of_call(tester: Tester, history: list[WholeCall], whole: Case, seen
     inner, outermost = functions(tester, whole)
     # A function's source shares its globals between runs, so it cannot show what becomes of them.
     yield from inner if seen.gist != PYTHON_STATE else ()
-    if whole.settings.backend not in EXPORTING:
-        yield from scenarios(tester, history, whole)
+    yield from scenarios(tester, history, whole)
     yield from outermost
 
 
 def scenarios(tester: Tester, history: list[WholeCall], whole: Case) -> Iterator[Case]:
     """Yield the last call alone, then after the latest one that compiled, and then with more of its history."""
+    if whole.settings.backend in EXPORTING:
+        return
     *earlier, last = history
     earlier = [call for call in earlier if not call.failure]
     compiled = [call for call in earlier if call.compiled]

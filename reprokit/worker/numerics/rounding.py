@@ -139,7 +139,7 @@ def _judge_floats(
 def _judge_bias(expected: torch.Tensor, actual: torch.Tensor, estimate: NoiseEstimate | None) -> Mismatch | None:
     """Rounding errors cancel in a mean, so it shows a fault far smaller than any single element does."""
     want, elements = mean_magnitude(expected)
-    if elements < _MANY or not math.isfinite(want):
+    if elements < _MANY or not math.isfinite(want) or (estimate and estimate.undefined.any()):
         return None
     got, info = mean_magnitude(actual)[0], torch.finfo(expected.dtype)
     floor = _BIAS_IN_ULPS * info.eps if expected.element_size() == 2 else floor_of(expected.dtype)
