@@ -213,8 +213,10 @@ def main(words=None):
     torch.backends.cudnn.allow_tf32 = chosen.precision == "tf32"
     dtype = getattr(torch, chosen.precision, torch.float32)
     stored = torch.float32 if chosen.name == "training" else dtype
+    torch.set_default_dtype(stored if chosen.name in LARGE else torch.float32)
     with torch.device(chosen.device if chosen.name in LARGE else "cpu"):
         model, inputs = (MODELS | LARGE)[chosen.name](chosen.weights)
+    torch.set_default_dtype(torch.float32)
     model.to(chosen.device, stored).eval()
     for name, value in inputs.items():
         if torch.is_tensor(value):
