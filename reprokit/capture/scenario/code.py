@@ -127,6 +127,8 @@ def members_of(cls: type, reach: Reach) -> dict[str, Any]:
         if isinstance(function, types.FunctionType):
             if function.__code__.co_filename.startswith("<") or (is_dunder and not reach.can_write(function)):
                 return False  # a dataclass makes it again, or Dynamo has put it there
+            if any(name in getattr(base, "__abstractmethods__", ()) for base in cls.__mro__[1:]):
+                return True
             if is_dunder or function.__code__ in reach.entered:
                 return function.__code__ in reach.entered or not (reach.is_lean or name.startswith("__init"))
             return reach.is_named(name) or name in ("backward", "setup_context", "jvp", "vmap")

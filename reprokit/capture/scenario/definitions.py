@@ -15,6 +15,7 @@ from reprokit.capture.scenario.code import FunctionSource, declarations_of, func
 from reprokit.capture.scenario.heap import Heap, Slot, Slots
 from reprokit.capture.source.definitions import renamed
 from reprokit.capture.source.project import closure_of
+from reprokit.core.errors import Unsupported
 
 
 def write_function(heap: Heap, function: types.FunctionType, hint: str) -> None:
@@ -65,8 +66,20 @@ def _global(heap: Heap, function: types.FunctionType, name: str, is_assigned: bo
         return alias
     alias = heap.name_of((function.__globals__.get("__name__"), name), name, True)
     if name in function.__globals__ or is_assigned:
-        schedule(partial(heap.bind, alias, value))
+        schedule(partial(_bind_global, heap, alias, function.__globals__, name))
     return alias
+
+
+def _bind_global(heap: Heap, alias: str, namespace: dict[str, Any], name: str) -> None:
+    """A library's object that cannot be written out, such as a context variable, is imported."""
+    try:
+        heap.bind(alias, namespace.get(name))
+    except (Unsupported, TypeError):
+        if not namespace.get("__spec__"):
+            raise
+        heap.import_module(namespace["__name__"])
+        heap.emit(f"{alias} = {namespace['__name__']}.{name}")
+        heap.known_as(namespace[name], alias, is_final=True)
 
 
 def decorators_of(heap: Heap, function: Any) -> list[ast.expr]:

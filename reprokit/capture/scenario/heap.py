@@ -69,6 +69,7 @@ class Heap:
         self._variables: dict[Hashable, str] = {}
         self._slots: dict[Hashable, Slots] = {}
         self._names: dict[Hashable, str] = {}
+        self._final: set[Hashable] = set()
         self._bound: dict[str, str] = {}
         self._calls: list[LoadedCall] = []
 
@@ -103,7 +104,9 @@ class Heap:
         """Give a new object its variable. A hint that ends in = is a variable of the program's, to be used as it is."""
         return self.known_as(value, hint[:-1] if hint.endswith("=") else self.fresh(hint))
 
-    def known_as(self, value: Any, expression: str) -> str:
+    def known_as(self, value: Any, expression: str, is_final: bool = False) -> str:
+        """Note the expression for an object. The state of a final one is not followed."""
+        self._final.update([self.identity(value)] if is_final else [])
         self._variables[self.identity(value)] = expression
         self._current.add(self.identity(value))
         return expression
@@ -126,7 +129,7 @@ class Heap:
         key = self.identity(value)
         if key not in self._variables:
             self._create(self, value, hint)
-        elif key not in self._current:
+        elif key not in self._current and key not in self._final:
             self._current.add(key)
             self.update(value)
         return self._variables[key]

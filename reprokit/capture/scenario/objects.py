@@ -8,6 +8,7 @@ import copyreg
 import enum
 import functools
 import inspect
+import pickle
 import types
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from reprokit.core.case import COMPILER
 from reprokit.core.errors import Unsupported
 from reprokit.core.render.expressions import is_name, quote
 from reprokit.worker import compat
+from reprokit.worker.bytecode import is_installed
 from reprokit.worker.python_state import attributes_of
 from reprokit.worker.saved_calls import LeftOut
 
@@ -77,6 +79,9 @@ def _wrapped(heap: Heap, value: Any, hint: str) -> str | None:
     kind, spell = type(value), functools.partial(heap.value, hint=hint)
     if kind is LeftOut:
         return "None"
+    if _says_how_to_copy_it(value) and isinstance(name := value.__reduce_ex__(2), str):
+        heap.import_module(home := pickle.whichmodule(value, name))  # type: ignore[attr-defined]
+        return f"{home}.{name}"
     if kind is Compiled:
         return f"{COMPILER}({spell(value.inner)})"
     if (inner := compat.pickling.disabled_inside(value)) is not None:
@@ -135,7 +140,9 @@ def _empty(heap: Heap, value: Any, hint: str) -> str:
         raise Unsupported(f"the source of {value.__qualname__} cannot be copied")
     if kind is collections.defaultdict:
         return f"{heap.value(kind)}({heap.value(value.default_factory, 'default')})"
-    if not (isinstance(value, torch.nn.Module | dict | list) or _is_only_attributes(value)):
+    if _says_how_to_copy_it(value) or not (
+        isinstance(value, torch.nn.Module | dict | list) or _is_only_attributes(value)
+    ):
         make, arguments = value.__reduce_ex__(2)[:2]
         if make is copyreg.__newobj__:  # type: ignore[attr-defined]
             cls = heap.value(kind, kind.__name__)
@@ -145,6 +152,12 @@ def _empty(heap: Heap, value: Any, hint: str) -> str:
     initialised = (base for base in kind.__mro__ if "__init__" in vars(base) and definitions.keeps_init(heap, base))
     is_empty = next(initialised) in _EMPTY_WITHOUT_ARGUMENTS
     return f"{cls}()" if is_empty else f"rebuild({cls})"
+
+
+def _says_how_to_copy_it(value: Any) -> bool:
+    """Tell whether a class that a library has made in a function has a `__reduce__`. No import would find it."""
+    how = getattr(type(value).__reduce__, "__code__", None)
+    return how is not None and is_installed(how.co_filename) and "<locals>" in type(value).__qualname__
 
 
 def _is_only_attributes(value: Any) -> bool:
@@ -163,6 +176,8 @@ def slots_of(heap: Heap, value: Any, name: str) -> Slots:
     if isinstance(value, types.ModuleType):
         held = {key: item for key, item in vars(value).items() if key in heap.reach.names}
         return {key: Slot(f"{name}.{key} = {heap.value(item, key)}") for key, item in held.items() if key[:2] != "__"}
+    if _says_how_to_copy_it(value):
+        return _state(heap, value, name)
     slots[_CLASS] = Slot(f"{name}.__class__ = {heap.value(type(value), type(value).__name__)}")
     if isinstance(value, dict):
         for key, item in dict.items(value):
@@ -174,10 +189,16 @@ def slots_of(heap: Heap, value: Any, name: str) -> Slots:
         fill = "update" if isinstance(value, set) else "extend"
         slots["items",] = Slot(f"{name}.clear()\n{name}.{fill}({_literal(heap, value, name)})")
     elif not (isinstance(value, torch.nn.Module) or _is_only_attributes(value)) and hasattr(value, "__setstate__"):
-        reduced: Any = value.__reduce_ex__(2)
-        state = reduced[2] if len(reduced) > 2 else None
-        return {} if state is None else {"state": Slot(f"{name}.__setstate__({heap.value(state, 'state')})")}
+        return _state(heap, value, name)
     return slots | _attributes(heap, value, name) | _hooks(heap, value, name)
+
+
+def _state(heap: Heap, value: Any, name: str) -> Slots:
+    reduced: Any = value.__reduce_ex__(2)
+    if len(reduced) < 3 or reduced[2] is None:
+        return {}
+    restore = f"{name}.__setstate__" if hasattr(value, "__setstate__") else f"vars({name}).update"
+    return {"state": Slot(f"{restore}({heap.value(reduced[2], 'state')})")}
 
 
 def _attributes(heap: Heap, value: Any, name: str) -> Slots:

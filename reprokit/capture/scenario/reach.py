@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import sys
 import types
 from collections import defaultdict
@@ -60,5 +61,7 @@ class Reach:
         if not self.is_lean or str(value.__module__).partition(".")[0] in _ALWAYS_IMPORTED:
             return False
         if isinstance(value, type):
+            if dataclasses.is_dataclass(value):  # a library often wraps the methods that were generated for it
+                return False
             return str(getattr(sys.modules.get(value.__module__), "__file__", "")).endswith(".py")
         return value.__code__ in self.entered and self.can_write(value)

@@ -31,7 +31,7 @@ from reprokit.diagnose.program.recording import GraphCall, RecordedGraph, WholeC
 from reprokit.diagnose.tester import Tester
 
 _MOST_REPEATS = 2048
-_MOST_EARLIER = 8
+_MOST_EARLIER = _FEW_FUNCTIONS = 8
 FAILURES = (Kind.ERROR, Kind.CRASH, Kind.TIMEOUT)
 
 _log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def first_that_shows(
     """Classify the first case with this failure, or else the first whose results differ in some other way."""
     fallback: Case | None = None
     on_purpose: list[Case] = []
-    found, tried = None, set()
+    tried = set()
     for case in (apply_overrides(case, tester.client.options) for case in cases):
         if case.digest in tried:
             continue
@@ -61,8 +61,8 @@ def first_that_shows(
             return tester.classify(case)
         elif not found.exception:  # inside a model, a wrong shape or a lost mutation may have surfaced as wrong values
             fallback = fallback or case
-    # The whole call came last, and it alone tells whether asking is_compiling() is the cause.
-    if on_purpose and found and found.gist == ON_PURPOSE:
+    # Only the whole call tells whether asking is_compiling() is the cause.
+    if on_purpose and seen.gist == ON_PURPOSE:
         fallback = fallback or on_purpose[0]
     return tester.classify(fallback) if fallback else None
 
@@ -100,9 +100,12 @@ def variants_of_call(tester: Tester, history: list[WholeCall], whole: Case, seen
             yield from (taped.with_settings(backward=True, second_backward=how) for how in KEEPS_THE_GRAPH)
     inner, outermost = functions(tester, whole)
     # A function's source shares its globals between runs, so it cannot show what becomes of them.
-    yield from inner if seen.gist != PYTHON_STATE else ()
+    inner = inner if seen.gist != PYTHON_STATE else []
+    # What needs a history seldom shows in one function, and a library has dozens of them.
+    first = len(inner) if seen.kind in FAILURES or len(history) == 1 or len(inner) <= _FEW_FUNCTIONS else 0
+    yield from inner[:first]
     yield from scenarios(tester, history, whole)
-    yield from outermost
+    yield from (*inner[first:], *outermost)
 
 
 def scenarios(tester: Tester, history: list[WholeCall], whole: Case) -> Iterator[Case]:
