@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import inspect
@@ -45,13 +46,13 @@ class StateWatch:
             before = self._before.get(path, False if path.startswith("hasattr(") else ABSENT)
             if after is before or _is_equal(before, after):
                 continue
-            if not _is_number(after):
+            if not _is_number(after) or path.startswith("len("):
                 seen.changes[path] = Change(_brief(before), after)
                 continue
-            name = f"torch.tensor({path})" if type(after) is float else path
+            name = path if torch.is_tensor(after) else f"torch.tensor({path})"
             if name not in seen.outputs and name not in seen.inputs:
                 held = seen.outputs if is_of_outputs(path) else seen.inputs
-                held[name] = keep(torch.tensor(after, device="cpu") if type(after) is float else after)
+                held[name] = keep(after if torch.is_tensor(after) else torch.tensor(after, device="cpu"))
             if before is not ABSENT:
                 seen.changes[path] = Change(_brief(before), _brief(after), True, _is_far(before, after))
         if len(facts) < _MOST_FACTS:
@@ -69,7 +70,8 @@ def has_changed(before: Facts, after: Facts) -> bool:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) is float or isinstance(value, torch.Tensor)
+    """An int counts too, since rounding can decide one, as it does a count of right answers."""
+    return type(value) is float or isinstance(value, torch.Tensor) or (type(value) is int and abs(value) < 2**63)
 
 
 def _is_equal(first: Any, second: Any) -> bool:
@@ -83,9 +85,11 @@ def _brief(value: Any) -> Any:
 def _is_far(before: Any, after: Any) -> bool:
     if not _is_number(before):
         return True
-    old, new = (torch.as_tensor(value, device="cpu").detach() for value in (before, after))
-    if old.shape != new.shape or old.dtype != new.dtype:
+    old, new = (value.detach() if torch.is_tensor(value) else torch.tensor(value) for value in (before, after))
+    if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
         return True
+    if not (old.is_floating_point() or old.is_complex()):
+        return not torch.equal(old, new)
     old, new = (tensor if tensor.is_complex() else tensor.double() for tensor in (old, new))
     return not torch.allclose(old, new, _CLEAR, 1e-6, equal_nan=True)
 
@@ -109,8 +113,9 @@ def facts_of(**roots: Any) -> Facts:
             if isinstance(value, list | dict | set | deque) or (_has_attributes(value) and not callable(value)):
                 facts[f"id({path})"] = SameAs(first)
             if first == path:
-                facts.update(_own_facts(path, value))
-                waiting += _parts(path, value)
+                with contextlib.suppress(Exception):  # a container's own methods may raise anything
+                    facts.update(_own_facts(path, value))
+                    waiting += _parts(path, value)
     return facts
 
 

@@ -193,6 +193,20 @@ def test_caches_counters_and_logs_are_no_alarm(user):
     assert not any("differs from its replay" in note or "not tested" in note for note in report.notes)
 
 
+def test_a_count_that_rounding_decides_is_no_alarm(user):
+    report = user.check("""
+        class Tally:
+            above = 0
+
+        def step(x):
+            Tally.above += int((x.erf() > 0.5204999).sum()) + 1
+
+        backend = faults.on_op("erf", lambda y, x: y.nextafter(y + 1).nextafter(y + 1))
+        torch.compile(step, backend=backend)(torch.full((8,), 0.5))
+    """)
+    assert (report.findings, report.error) == ([], None) and report.coverage.compared == 1
+
+
 def test_hooks_that_compress_saved_tensors_are_no_alarm(user):
     report = user.check("""
         x = torch.randn(64, requires_grad=True)

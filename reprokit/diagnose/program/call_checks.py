@@ -253,7 +253,7 @@ class CallChecks:
             stage = backend if backend in EXPORTING else seen.stage
             return self._add(call, explain.bare_finding(tester, backend, replace(seen, stage=stage)))
         text = f"{call.call} differs from its replay in eager ({seen.message}), and no compilation in a worker does"
-        if call.function in self._faithful and seen.severity:
+        if call.function in self._faithful and seen.severity and seen.gist != PYTHON_STATE:
             return tester.findings.doubt(f"{text}. Either a guard is missing, or it reads something that changes.")
         return tester.findings.note(f"{text}; it may read something outside its arguments")
 

@@ -88,6 +88,7 @@ class Comparison:
                     self.stage,
                     kind,
                     f"{path}{' after the call' if kind is Kind.MUTATION else ''}: {mismatch.summary}",
+                    gist=PYTHON_STATE if kind is Kind.MUTATION and path.startswith("torch.tensor(") else "",
                     phase="backward" if kind == Kind.GRADIENTS else "forward",
                     probe=Probe(path + mismatch.seen_by, (mismatch.rtol, mismatch.atol)),
                     severity=mismatch.severity,
