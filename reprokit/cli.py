@@ -236,7 +236,7 @@ def main() -> None:
 
     TARGET is a script that calls torch.compile, -m package.module, a pytest node id, a model file, file.py:factory, or
     a repro: these are run once, as is a COMMAND after --. Or it is what PyTorch printed or generated (a graph, a log, a
-    .pt2 file): that is only read. - is stdin.
+    .pt2 file): that is only read. - is stdin. Or it is a folder that `record` wrote.
     """
 
 
@@ -302,6 +302,27 @@ def render(**given: Any) -> None:
 
     own = {**_taken(given, "output", "force"), "reduce": False}
     _write_repro(own, lambda report: 0, **given)
+
+
+@main.command()
+@click.argument("folder", type=PATH)
+@click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
+@reporting
+def record(folder: Path, command: tuple[str, ...], as_json: bool) -> None:
+    """Run COMMAND and keep its compiled calls in FOLDER, which check and minify take later.
+
+    Run it on each machine of a job. Exits as COMMAND does.
+    """
+    from reprokit.commands import api
+    from reprokit.commands import record as recording
+    from reprokit.read.target import COMMAND, read_target
+
+    _exit_after(
+        lambda progress: recording.record(api.current_pool(), read_target(COMMAND, command), folder, progress),
+        lambda result: result.status,
+        as_json,
+        blank=recording.Recorded,
+    )
 
 
 def _shard(context: click.Context, parameter: click.Parameter, value: str) -> tuple[int, int]:

@@ -602,7 +602,7 @@ _UNDECLARED = "is not defined as mutable but was mutated"
 @RunFake.handler
 def run_fake(request: RunFake) -> Outcome:
     job = request.run
-    program, start, modes = Program(job.runnable, job.store), time.monotonic(), compat.modes.mode_state()
+    program, start, modes = Program(job), time.monotonic(), compat.modes.mode_state()
     checker = check_every_op(program, job)
     found = tuple(_as_the_repro_sees_it(program, divergence) for divergence in checker.found.values())
     if job.runnable.outside_fake_mode and not job.eager.divergence:
@@ -614,13 +614,13 @@ def run_fake(request: RunFake) -> Outcome:
 @FailsOnFakes.handler
 def fails_on_fakes(request: FailsOnFakes) -> bool:
     job = request.run
-    return _error_on_fakes(Program(job.runnable, job.store), ()) is not None
+    return _error_on_fakes(Program(job), ()) is not None
 
 
 @PropagateFakes.handler
 def propagate(request: PropagateFakes) -> Outcome:
     job = request.run
-    program = Program(job.runnable, job.store)
+    program = Program(job)
     try:
         with compat.fakes.fake_mode(shape_env=True), mock.patch.object(torch.cuda, "synchronize"):
             program.run(program.model(), 0)

@@ -14,6 +14,7 @@ from torch import fx
 from reprokit.capture.fx import ConvertedGraph
 from reprokit.core.case import Case
 from reprokit.core.errors import Unsupported
+from reprokit.core.graph import Graph, Location, Node, Ref
 from reprokit.core.jobs import LowerToAten
 from reprokit.worker import channel, compat
 from reprokit.worker.program import Program, RunFailed
@@ -22,7 +23,7 @@ from reprokit.worker.program import Program, RunFailed
 @LowerToAten.handler
 def lower(job: LowerToAten) -> list[Case]:
     run, case, decompose = job.run, job.case, job.decompose
-    program, lowered = Program(run.runnable, run.store), []
+    program, lowered = Program(run), []
 
     def record(module: fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
         try:
@@ -31,12 +32,22 @@ def lower(job: LowerToAten) -> list[Case]:
             return module.forward
         return partial(call, module, converted)
 
+    def origin_of(node: Node) -> Location | None:
+        """Return the user's line of the op that this one is part of."""
+        at = node.location
+        line = program.statement_at(at.line) if at and at.file == program.filename else None
+        nodes = case.program.nodes if isinstance(case.program, Graph) else ()
+        return nodes[line].location if line is not None and 0 <= line < len(nodes) else None
+
     def call(module: fx.GraphModule, converted: ConvertedGraph, *args: Any) -> Any:
         plain = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
-        graph = replace(converted.graph, outputs=tuple(out for out in converted.graph.outputs if out is not None))
+        graph = replace(converted.graph, outputs=tuple(out for out in converted.graph.outputs if isinstance(out, Ref)))
+        graph = graph.map_nodes(lambda node: replace(node, location=origin_of(node)))
         found = replace(case, program=graph).with_calls([converted.call(plain, run.store)]).with_graph(graph)
         dynamic = True if converted.all_dynamic else case.settings.dynamic
-        lowered.append(found.with_settings(backward=False, no_gradient=(), autocast=(), dynamic=dynamic))
+        lowered.append(
+            converted.in_its_world(found).with_settings(backward=False, no_gradient=(), autocast=(), dynamic=dynamic)
+        )
         return module.forward(*args)
 
     channel.retire()

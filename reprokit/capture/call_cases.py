@@ -34,7 +34,7 @@ _CANNOT_BE_WRITTEN = (Unsupported, SyntaxError, RecursionError)
 
 def _replay(job: WriteOutCall, visit: Callable[[int, Any, Any, Any], None]) -> None:
     """Open each snapshot, and visit its call under the modes that it had. An export's example comes first."""
-    program = Program(job.run.runnable, job.run.store)
+    program = Program(job.run)
 
     def opened(index: int, model: Any, args: Any, kwargs: Any, reached: Any) -> None:
         export = program.loaded and program.loaded.export
@@ -53,7 +53,7 @@ def _replay(job: WriteOutCall, visit: Callable[[int, Any, Any, Any], None]) -> N
 
 @WriteScenario.handler
 def write_scenario(job: WriteScenario) -> None:
-    program, reach = Program(job.run.runnable, job.run.store), Reach()
+    program, reach = Program(job.run), Reach()
     calls = range(job.run.runnable.calls)
 
     def visit(action: Callable[[int, LoadedCall], None], index: int) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -11,21 +12,28 @@ import torch
 from torch import fx
 
 from reprokit.capture.callables import normalised, target_of
+from reprokit.capture.groups import Groups
 from reprokit.capture.kernels import launch
 from reprokit.capture.source.definitions import Definitions
-from reprokit.core.case import Call
+from reprokit.capture.source.objects import Objects
+from reprokit.core.case import Call, Case
 from reprokit.core.environment import PACKAGE_FOLDER
-from reprokit.core.errors import Collective, Unsupported
+from reprokit.core.errors import NeedsRanks, Unsupported
 from reprokit.core.graph import Build, Code, Graph, Location, Namer, Node, Ref, plain_name
 from reprokit.core.render.expressions import IN_PLACE
 from reprokit.core.store import Store
+from reprokit.core.tensors import Tensor
 from reprokit.worker import compat
 from reprokit.worker.constants import refuse, to_data
 from reprokit.worker.snapshot import Snapshots
+from reprokit.worker.subclasses import is_traceable
 
 _CHECKPOINT = "torch.ops.higher_order.tag_activation_checkpoint"
 _FLEX_ATTENTION = "torch.ops.higher_order.flex_attention"
 _TRITON_KERNEL = "torch.ops.higher_order.triton_kernel_wrapper_mutation"
+_FROM_LOCAL = "torch.distributed.tensor.DTensor.from_local"
+_NEEDS_NO_PEER = re.compile(r"\.(from_local|wait_tensor|_wrap_tensor_autograd)\b")
+_ASKS_FOR_RANK = re.compile(r"\b(get_rank|get_world_size|is_initialized)\(")
 _WITH_LAST_ARGUMENTS = "(lambda function, *last: lambda *first: function(*first, *last))"
 
 
@@ -43,10 +51,41 @@ class ConvertedGraph:
     def __init__(self, module: fx.GraphModule, definitions: Definitions | None, all_dynamic: bool) -> None:
         self._definitions = definitions
         self._inputs: dict[str, _Input] = {}
+        self._groups, self.is_distributed = Groups(), False
         self._has_symbolic_int = False
         self.graph = self._convert(module, top_level=True)
         # Only dynamic=True makes a plain int symbolic from the first call on.
         self.all_dynamic = all_dynamic or self._has_symbolic_int
+
+    def spell_subclasses(self, args: Sequence[Any]) -> None:
+        """Take in the classes and meshes that the inputs need, which must be there before the first call is."""
+        for value in filter(is_traceable, self.arguments(args)):
+            self._data(value, lambda tensor: None)
+
+    def in_its_world(self, case: Case) -> Case:
+        """Add the process groups. Carried code, such as a pass, may ask for its rank too."""
+        asks = any(s.role == "definition" and _ASKS_FOR_RANK.search(s.text) for s in case.setup)
+        world = compat.distributed.current_world() if self.is_distributed or asks else None
+        setup = tuple(dict.fromkeys([*case.setup, *self._groups.statements]))
+        return replace(case, setup=setup).with_settings(world=world)
+
+    def _data(self, value: Any, tensor: Callable[[Any], Any]) -> Any:
+        def other(item: Any) -> Any:
+            if mesh := self._mesh(item):
+                return mesh
+            return (
+                Objects(self._definitions, tensor).data(item)
+                if self._definitions and is_traceable(value)
+                else refuse(item)
+            )
+
+        return to_data(value, tensor, other)
+
+    def _mesh(self, value: Any) -> Code | None:
+        if (mesh := compat.distributed.mesh_in(value)) is None:
+            return None
+        self.is_distributed = True
+        return self._groups.mesh(mesh)
 
     def arguments(self, args: Sequence[Any]) -> list[Any]:
         """Return the live values of the graph's inputs, from the arguments that the backend's function gets."""
@@ -67,8 +106,8 @@ class ConvertedGraph:
         snapshots.expect(arguments)
         values = []
         for source, live in zip(self._inputs.values(), arguments, strict=True):
-            value: Any = to_data(compat.fakes.hint_of(live), snapshots.take)
-            if isinstance(live, torch.Tensor):
+            value: Any = self._data(compat.fakes.hint_of(live), snapshots.take)
+            if isinstance(value, Tensor):
                 static = (
                     self.all_dynamic
                     and not (source.dynamic_dims or value.parameter)
@@ -84,7 +123,10 @@ class ConvertedGraph:
         nodes: list[Node] = []
 
         def data(value: Any) -> Any:
-            return to_data(value, other=lambda item: values[item] if isinstance(item, fx.Node) else refuse(item))
+            return to_data(
+                value,
+                other=lambda item: values[item] if isinstance(item, fx.Node) else self._mesh(item) or refuse(item),
+            )
 
         placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
         values.update({node: Ref(namer.fresh(plain_name(node.name))) for node in placeholders})
@@ -123,6 +165,9 @@ class ConvertedGraph:
             example, name = compat.graphs.example_value(node), values[node].name
             if isinstance(example, torch.Tensor):
                 self._inputs[name] = _Input(position, None, compat.graphs.is_boxed_float(node), _dynamic_dims(example))
+                self._has_symbolic_int |= is_traceable(example) and bool(_dynamic_dims(example))
+            elif compat.distributed.mesh_in(example) is not None:
+                values[node] = self._mesh(example) if node.users else None
             elif node.users and compat.fakes.symbol_of(example) in readers:
                 values[node] = Ref(f"size_{position}_0")
                 reads.append(Node(values[node].name, *readers[compat.fakes.symbol_of(example)]))
@@ -136,14 +181,19 @@ class ConvertedGraph:
         if isinstance(value, fx.GraphModule):
             return self._convert(value, top_level=False)
         if not (isinstance(value, torch.Tensor) and top_level):
-            return to_data(value)
+            return self._mesh(value) or to_data(value)
         name = namer.fresh("constant")
         self._inputs[name] = _Input(None, value)
         return Ref(name)
 
     def _node(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
         reference = self._definitions.reference if self._definitions else None
-        target = f".{node.target}" if node.op == "call_method" else target_of(node.target, reference)
+        if method := compat.distributed.dtensor_method(node.target):
+            name, constants, keywords = self._data(method, refuse)
+            args, kwargs = (*args, *constants), {**keywords, **kwargs}
+            target = _FROM_LOCAL if name == "from_local" else f".{name}"
+        else:
+            target = f".{node.target}" if node.op == "call_method" else target_of(node.target, reference)
         example = compat.graphs.example_value(node)
         if target == _CHECKPOINT:
             if (context_fn := compat.graphs.checkpoint_context_fn(node)) and self._definitions:
@@ -155,8 +205,10 @@ class ConvertedGraph:
             target, args, kwargs = launch(kwargs, self._definitions.decorated)
         elif "triton_kernel_wrapper" in target:
             raise Unsupported("a user-defined Triton kernel is not supported in an ATen graph")
-        elif compat.operators.is_collective(target):
-            raise Collective(f"the collective {Node('', target).op} is not supported")
+        elif (at := compat.distributed.group_position(target)) is not None and isinstance(args[at], str):
+            args, self.is_distributed = (*args[:at], self._groups.group(args[at]), *args[at + 1 :]), True
+        elif compat.distributed.is_distributed(target) and not _NEEDS_NO_PEER.search(target):
+            raise NeedsRanks(f"the collective {Node('', target).op} is not supported")
         elif target in IN_PLACE and not isinstance(compat.graphs.example_value(node.args[0]), torch.Tensor):
             target = "operator." + {"iand": "and_", "ior": "or_"}.get(op := target.removeprefix("operator."), op[1:])
         return normalised(Node(node.name, target, args, kwargs, _location(node), _dynamic_dims(example)))

@@ -22,5 +22,5 @@ def isolate(job: IsolateFake) -> Case | None:
             tape.add(func, args, kwargs)
             cases.append(tape.case())
 
-    check_every_op(Program(job.run.runnable, job.run.store), job.run, record)
+    check_every_op(Program(job.run), job.run, record)
     return cases[0] if cases else None

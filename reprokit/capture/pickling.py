@@ -25,8 +25,8 @@ from reprokit.core.errors import Unsupported
 from reprokit.core.observation import RngState, Snapshot
 from reprokit.core.store import Store
 from reprokit.worker import compat
-from reprokit.worker.saved_calls import LeftOut, local_module
-from reprokit.worker.snapshot import Snapshots, unsupported_kind
+from reprokit.worker.saved_calls import LeftOut, local_module, made_again, sparse_tensor
+from reprokit.worker.snapshot import Snapshots, unrecordable_kind, unsupported_kind
 
 _MOST_OBJECTS, _MOST_PICKLE_BYTES, _MOST_TENSOR_BYTES = 1_000_000, 2**28, 2**34
 _OF_THE_PROCESS = (
@@ -126,8 +126,12 @@ class _Pickler(cloudpickle.Pickler):
             return self._namespaces.get(id(value))
         if kind is types.CodeType:
             return ("code", marshal.dumps(value))
+        if kind.__module__.startswith("torch.distributed") and compat.distributed.needs_other_ranks(value):
+            raise Unsupported(f"it reaches a {kind.__name__}, which needs the other ranks")
         if issubclass(kind, torch.Tensor):
-            return ("left out",) if unsupported_kind(value) else ("tensor", self._position_of(value))
+            if unrecordable_kind(value):
+                return ("left out",)
+            return None if unsupported_kind(value) else ("tensor", self._position_of(value))
         return None
 
     def _position_of(self, tensor: torch.Tensor) -> int:
@@ -141,6 +145,8 @@ class _Pickler(cloudpickle.Pickler):
         if id(value) in self._modules:
             state = {name: item for name, item in vars(value).items() if not name.startswith("__")}
             return local_module, _identity(value), state
+        if issubclass(kind, torch.Tensor):
+            return _from_plain_tensors(value)
         if kind in _LOCKS:
             return (threading.Lock if kind is _LOCKS[0] else threading.RLock), ()
         if isinstance(value, io.IOBase) and kind not in (io.BytesIO, io.StringIO):
@@ -187,6 +193,25 @@ _COMPILER = object()  # stands for what the replay compiles with
 
 def _compiled_by(compiler: Any, inner: Any) -> Any:
     return compiler(inner)
+
+
+def _from_plain_tensors(tensor: torch.Tensor) -> Any:
+    arguments: tuple[Any, ...]
+    if parts := compat.tensors.sparse_parts(tensor):
+        make, arguments = (
+            sparse_tensor,
+            (parts, tensor.shape, tensor.layout, tensor.is_sparse and tensor.is_coalesced()),
+        )
+    elif tensor.is_nested:
+        make, arguments = (
+            functools.partial(torch.nested.nested_tensor_from_jagged, **compat.tensors.jagged_parts(tensor)),
+            (),
+        )
+    else:
+        names, context = tensor.__tensor_flatten__()
+        inner = {name: getattr(tensor, name) for name in names}
+        make, arguments = tensor.__tensor_unflatten__, (inner, context, tensor.shape, tensor.stride())
+    return made_again, (make, arguments, tensor.requires_grad, isinstance(tensor, torch.nn.Parameter))
 
 
 def _has_gradient(tensor: torch.Tensor) -> bool:

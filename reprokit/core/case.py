@@ -12,7 +12,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from reprokit.core.graph import LAUNCH, Device, Graph, Location, Node, leaves, map_leaves
+from reprokit.core.collectives import World
+from reprokit.core.graph import LAUNCH, Device, Graph, Location, Node, Subclass, leaves, map_leaves
 from reprokit.core.tensors import Literal, Random, Recorded, Tensor, itemsize
 
 SHORT_LITERAL = 8  # up to this many elements, writing them all out reads better than planting some
@@ -86,10 +87,13 @@ class Settings:
     cotangent_scale: float | None = field(default=None, repr=False)
     saved_tensor_hooks: str | None = field(default=None, repr=False)  # the pack and the unpack hook, as arguments
     retained: tuple[str, ...] = field(default=(), repr=False)  # outputs whose own gradient the target reads
+    world: World | None = field(default=None, repr=False)  # it needs a process group
+    ddp_bucket_bytes: int | None = field(default=None, repr=False)  # it is split as DistributedDataParallel has it
 
     @property
     def beyond_repr(self) -> tuple[Any, ...]:
-        return self.graph_caches, self.keeps_outputs, self.cotangent_scale, self.saved_tensor_hooks, self.retained
+        around = self.graph_caches, self.keeps_outputs, self.cotangent_scale, self.saved_tensor_hooks, self.retained
+        return *around, self.world, self.ddp_bucket_bytes
 
     @property
     def complexity(self) -> int:
@@ -102,6 +106,7 @@ class Settings:
             + len(self.options)
             + len(self.autocast)
             + len(self.env)
+            + (self.world.size if self.world else 0)
         )
 
 
@@ -202,6 +207,12 @@ class Case:
     def launches_kernels(self) -> bool:
         """A Triton kernel checks no size, stride or dtype: with other ones it would read out of bounds."""
         return isinstance(self.program, Graph) and any(node.op == LAUNCH for node in self.program.all_nodes())
+
+    @cached_property
+    def has_subclasses(self) -> bool:
+        nodes = self.program.all_nodes() if isinstance(self.program, Graph) else ()
+        given = (value for call in self.calls[-1:] for value in call)
+        return any(isinstance(value, Subclass) for value in given) or any(node.op == "from_local" for node in nodes)
 
     @property
     def uses_cuda(self) -> bool:

@@ -63,6 +63,10 @@ class Classification:
         *earlier, last = (replace(outcome, inspection=None) for outcome in self.outcomes)
         return replace(self, outcomes=(*earlier, replace(last, inspection=inspection)))
 
+    def on_rank(self, rank: int | None) -> Classification:
+        outcomes = (replace(o, divergences=tuple(replace(d, rank=rank) for d in o.divergences)) for o in self.outcomes)
+        return replace(self, outcomes=tuple(outcomes), pinned=self.pinned and replace(self.pinned, rank=rank))
+
     def outcome(self, stage: str) -> Outcome:
         return next(outcome for outcome in self.outcomes if outcome.stage == stage)
 

@@ -1,20 +1,26 @@
-"""Convert cases and outcomes to and from JSON. Unlike pickle, reading builds only the classes listed here."""
+"""Convert cases, outcomes and events to and from JSON. Unlike pickle, reading builds only the classes listed here."""
 
 from __future__ import annotations
 
+import base64
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+from reprokit.core import events
 from reprokit.core.blame import Blame, Inspection
 from reprokit.core.case import Case, Settings, Source, Statement
-from reprokit.core.graph import Build, Code, Device, Graph, Location, Node, Ref
+from reprokit.core.collectives import Collective, Exchange, Turn, World
+from reprokit.core.graph import Build, Code, Device, Graph, Location, Node, Ref, Subclass
+from reprokit.core.observation import Change, Observation, SameAs, Snapshot
 from reprokit.core.outcome import Divergence, FakeRun, Outcome, Probe
 from reprokit.core.tensors import Filled, Literal, Mark, Random, Recorded, Tensor
 
 _CLASSES: dict[str, Any] = {
     cls.__name__: cls
     for cls in (
-        *(Case, Settings, Source, Statement, Build, Code, Device, Graph, Location, Node, Ref),
+        *(Case, Settings, Source, Statement, Build, Code, Device, Graph, Location, Node, Ref, Subclass),
+        *(World, Collective, Exchange, Turn, Change, Observation, SameAs, Snapshot),
+        *(cls for cls in vars(events).values() if getattr(cls, "__module__", None) == events.__name__),
         *(Blame, Inspection, Divergence, Outcome, Probe, Filled, Literal, Mark, Random, Recorded, Tensor),
     )
 }
@@ -29,6 +35,10 @@ def encode(value: Any) -> Any:
         return [encode(item) for item in value]
     if isinstance(value, list):
         return {"list": encode(tuple(value))}
+    if isinstance(value, frozenset):
+        return {"frozenset": encode(tuple(value))}
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
     if isinstance(value, dict):
         return {"dict": encode(tuple(value.items()))}
     if isinstance(value, slice):
@@ -51,4 +61,4 @@ def decode(value: Any) -> Any:
     items = decode(content)
     if tag in ("slice", "complex"):
         return slice(*items) if tag == "slice" else complex(*items)
-    return {"list": list, "dict": dict}[tag](items)
+    return base64.b64decode(items) if tag == "bytes" else {"list": list, "dict": dict, "frozenset": frozenset}[tag](items)

@@ -22,7 +22,7 @@ class Unsupported(CannotTest):
     """The program holds something that cannot be written into a repro."""
 
 
-class Collective(Unsupported):
+class NeedsRanks(Unsupported):
     """Without the other ranks, not even the call's source can be tested."""
 
 

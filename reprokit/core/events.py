@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from reprokit.core.case import Call, Case
+from reprokit.core.collectives import Collective, Exchange, Turn
 from reprokit.core.observation import Observation, RngState, Snapshot
 from reprokit.core.outcome import Divergence
 from reprokit.core.tensors import Tensor
@@ -18,9 +19,10 @@ class CallRef:
     process: int
     number: int  # within its process, from 0
     where: str
+    rank: int | None = None
 
     def __str__(self) -> str:
-        return f"call {self.number + 1}, at {self.where}"
+        return f"call {self.number + 1}{'' if self.rank is None else f' of rank {self.rank}'}, at {self.where}"
 
 
 # Whole calls
@@ -59,6 +61,7 @@ class GraphFound:
     call: CallRef
     template: Case | str  # a case without calls, or why the graph is not supported
     runs_backend: bool  # False where the options leave the program's own backend out
+    ddp_bucket_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,18 @@ class GraphReturned:
     mutated: frozenset[str] = frozenset()
     differentiable: frozenset[int] = frozenset()
     turned_non_finite: bool = False
+    exchanges: tuple[Exchange, ...] = ()
+
+
+@dataclass(frozen=True)
+class Issued:
+    """One of a graph's first calls is about to start a collective."""
+
+    graph: int
+    index: int
+    phase: str
+    collective: Collective
+    turn: Turn | None
 
 
 @dataclass(frozen=True)
@@ -105,6 +120,7 @@ class BackwardEnded:
     cotangents: dict[int, Tensor]  # by output
     gradients: dict[str, Tensor]  # by path; empty where they cannot be told from the rest of the backward pass
     retained: frozenset[int] = frozenset()  # outputs whose own gradient the program reads
+    exchanges: tuple[Exchange, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,11 @@ class Build:
 
 
 @dataclass(frozen=True)
+class Subclass(Build):
+    """A tensor of a subclass, such as a DTensor, made from the plain tensors among the arguments."""
+
+
+@dataclass(frozen=True)
 class Location:
     """The line of the user's source that an op came from."""
 
@@ -162,7 +167,7 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, slice):
         return slice(*map_leaves((value.start, value.stop, value.step), change))
     if isinstance(value, Build):
-        return Build(value.callee, map_leaves(value.args, change), map_leaves(value.kwargs, change))
+        return type(value)(value.callee, map_leaves(value.args, change), map_leaves(value.kwargs, change))
     return change(value)
 
 

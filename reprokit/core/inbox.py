@@ -3,6 +3,7 @@
 plan.pickle     what to record
 status-PID      a few numbers that the process keeps up to date; it holds a lock on the file while it lives
 files-PID       the files that it changes, and those with the name of an output file that it opens
+rank-PID        its rank, and then what it has raised; it holds a lock on this file too
 parcel-PID-N/   one event and the tensors that it names; renamed into place once it is whole
 """
 
@@ -43,12 +44,14 @@ class Plan:
     focus: frozenset[int] = frozenset()  # calls to record whatever the sampling says
     all_uncompiled: bool = False
     last_call: int | None = None  # stop the program before the one after it
+    first_calls_only: bool = False  # nothing tests and then drops the later ones
 
 
 class Phase(IntEnum):
     OUTSIDE = 0
     FORWARD = 1
     BACKWARD = 2
+    WAITING = 3  # in either, for a collective
 
 
 class Status(NamedTuple):
@@ -60,3 +63,8 @@ class Status(NamedTuple):
 
 
 STATUS = struct.Struct("<qqqd?")
+
+
+def read_statuses(inbox: Path) -> dict[int, Status]:
+    files = {int(file.name.partition("-")[2]): file.read_bytes() for file in inbox.glob("status-*")}
+    return {pid: Status(*STATUS.unpack(data)) for pid, data in files.items() if len(data) == STATUS.size}

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from reprokit.core.case import Case, Statement
+from reprokit.core.collectives import Exchange
 from reprokit.core.header import ReproHeader
 from reprokit.core.machine import Machine
 from reprokit.core.observation import ValueInfo
@@ -219,6 +220,7 @@ class StageRun:
     precedes_aot_autograd: bool = False  # it is Dynamo alone, which the target does not use so
     alone: bool = False  # no other query runs beside it
     exact: bool = False  # compare graphs in float64, and kernels with their ops
+    exchanges: tuple[tuple[Exchange, ...], ...] = ()  # for each call, its real collectives; else peers are simulated
 
 
 @dataclass(frozen=True)

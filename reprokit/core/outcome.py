@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from reprokit.core.blame import Inspection
+from reprokit.core.collectives import Collective
 from reprokit.core.graph import Location
 
 EAGER, FAKE, DYNAMO, INDUCTOR = "eager", "fake", "dynamo", "inductor"
@@ -109,6 +110,7 @@ class Divergence:
     site: str = ""  # what tells it from other exceptions with the same gist
     raising_line: str = ""  # by which a repro knows an exception that has no message
     where: str | None = field(default=None, compare=False)  # the call or the printed graph
+    rank: int | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "kind", Kind(self.kind))  # stored formats hold the string
@@ -169,6 +171,7 @@ class Outcome:
     backward_is_seen: bool = False  # the program has hooks or retained gradients that look into it
     non_finite: int = 0  # elements of eager's outputs and gradients
     inspection: Inspection | None = None
+    collectives: tuple[Collective, ...] = ()  # that eager issues in the first call
 
     @classmethod
     def diverged(cls, *divergences: Divergence, seconds: float = 0.0) -> Outcome:

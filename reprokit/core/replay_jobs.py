@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from reprokit.core.case import Case
+from reprokit.core.collectives import Turn
 from reprokit.core.jobs import CaseJob
 from reprokit.core.observation import Observation
 from reprokit.core.outcome import Divergence
@@ -28,6 +29,7 @@ class Compared:
     excused: str | None = None  # an output that is far off, and that rounding alone moves as far
     has_non_finite_inputs: bool = False
     backward_hooks: tuple[tuple[str, int], ...] = ()  # of the modules that it reaches. No result shows them.
+    turns: tuple[Turn | None, ...] = ()  # that eager's collectives had in the real run, in eager's order
 
 
 @dataclass(frozen=True)

@@ -175,7 +175,7 @@ def finding_as_json(divergence: Divergence) -> dict[str, Any]:
         "phase": divergence.phase,
         "severity": "warning" if divergence.is_warning else "error",
         "where": divergence.where,
-        "rank": None,
+        "rank": divergence.rank,
         "inputs": list(divergence.inputs),
         "real": divergence.real,
         "fake": divergence.fake,

@@ -20,13 +20,13 @@ def cost_of_snapshot(input_bytes: int) -> float:
 class Sampler:
     """Takes every call at first, and then calls ever further apart. It depends on counts alone, never on time."""
 
-    def __init__(self) -> None:
-        self.seen = 0
+    def __init__(self, first_calls_only: bool = False) -> None:
+        self.seen, self._first_calls_only = 0, first_calls_only
         self._next = 0
 
     def wants_next(self) -> bool:
         self.seen += 1
-        return self.seen > self._next
+        return self.seen > self._next and not (self._first_calls_only and self.seen > FIRST_CALLS)
 
     def recorded(self, cost: float) -> None:
         if self.seen < FIRST_CALLS or self.seen * cost < _DENSE_BUDGET:

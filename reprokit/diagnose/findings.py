@@ -8,6 +8,7 @@ from typing import Any
 
 from reprokit.core.blame import Inspection
 from reprokit.core.classification import Classification, Diagnosis, merged, precedence
+from reprokit.core.events import CallRef
 from reprokit.core.outcome import Kind
 
 _MOST_CASES = 256  # of healthy tables, kept for --dump-graphs and render
@@ -31,10 +32,11 @@ class Findings:
 
     def add(self, position: Any, where: str, table: Classification, size: dict[str, int] | None = None) -> None:
         size = size or self.cut_from.get(table.case.digest if table.case else "")
+        rank = position[0].rank if isinstance(position, tuple) and isinstance(position[0], CallRef) else None
         outcomes = (
             replace(o, divergences=tuple(replace(d, where=where) for d in o.divergences)) for o in table.outcomes
         )
-        table = replace(table, outcomes=tuple(outcomes))
+        table = replace(table, outcomes=tuple(outcomes)).on_rank(rank)
         if table.case and (table.case.is_snapshot or not (table.findings or len(self.tested) < _MOST_CASES)):
             table = replace(table, case=None)
         for outcome in (outcome for outcome in table.outcomes if outcome.sensitive):

@@ -70,7 +70,7 @@ def _probes(reducer: Reducer) -> Iterator[tuple[str, str, Case]]:
     compiles = failure is not None and is_compiling(failure.stage)
     if compiles and case.settings.dynamic is None and any(t.numel > 1 and not t.dynamic_dims for t in tensors):
         yield "dynamic shapes", "static shapes", case.with_settings(dynamic=True)
-    if case.launches_kernels:
+    if case.launches_kernels or case.has_subclasses:
         return
     if all(tensor.contiguous and not tensor.storage for tensor in tensors) and any(
         tensor.numel > 1 for tensor in tensors

@@ -64,6 +64,7 @@ class Minification:
         self.explanation = Explanation()
         self.complete = False
         self.timing = {"diagnosis": time.monotonic() - start}
+        self.rank = report.verdict.rank if report.verdict else None
         self._written: tuple[int, ...] | None = None
         client.spreads = True
         self._pin(self._made_renderable(report.table))
@@ -131,7 +132,8 @@ class Minification:
             self._reduce()
             if self._pin_wrong_values():
                 self._reduce()
-            if self.request.level == "aten" and self._lower():
+            # Below AOTAutograd, a subclass is plain tensors.
+            if (self.request.level == "aten" or self.reducer.best.has_subclasses) and self._lower():
                 self._reduce()
             if self.reducer.has_stalled:
                 self.report.notes.append(
@@ -205,7 +207,8 @@ class Minification:
                 if found and found.renderable and any(same_failure(found, one, Across.COMPILERS) for one in wanted):
                     self._repin(table)
                     return True
-        self.report.notes.append("the failure does not show in the ATen graphs, so the repro stays at the torch level")
+        stays = "keeps its tensor subclass" if self.reducer.best.has_subclasses else "stays at the torch level"
+        self.report.notes.append(f"the failure does not show in the ATen graphs, so the repro {stays}")
         return False
 
     def _on_answer(self, pass_name: str, improved: bool) -> None:
@@ -272,6 +275,8 @@ class Minification:
         assert step.failure
         if not verified:
             self.report.table = replace(self.table, case=step.case, pinned=step.failure)
+        assert self.report.table
+        self.report.table = self.report.table.on_rank(self.rank)
         case, history = step.case, self.reducer.history
         self.report.other_findings = []
         self.report.reduction = Reduction(

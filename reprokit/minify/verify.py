@@ -11,7 +11,7 @@ from pathlib import Path
 
 from reprokit.core.case import Case
 from reprokit.core.graph import Graph
-from reprokit.core.outcome import Divergence, is_compiling
+from reprokit.core.outcome import EAGER, NUMERIC_KINDS, Divergence, is_compiling
 from reprokit.core.render import repro as render
 from reprokit.core.render.text import public
 from reprokit.core.report import Reduction, Report
@@ -47,6 +47,7 @@ class ReproWriter:
     timeout: Callable[[Case], float]
     eager_raises: bool
     problem: str = ""  # why the last verification failed
+    starts_ranks: bool = True  # else a case with a world gets a fake process group
 
     def text(self, case: Case, failure: Divergence, explanation: Explanation, rate: Rate | None) -> str:
         machine = self.client.machine
@@ -58,7 +59,13 @@ class ReproWriter:
         spare = _COLD_START if render.uses_inductor(case, failure.stage) else _FIRST_CALL
         watchdog = (self.client.options.timeout or self.timeout(case)) + spare
         return render.repro(
-            case, failure, header, watchdog=watchdog, attempts=attempts_for(rate), eager_raises=self.eager_raises
+            case,
+            failure,
+            header,
+            watchdog=watchdog,
+            attempts=attempts_for(rate),
+            eager_raises=self.eager_raises,
+            starts_ranks=self.starts_ranks and case.settings.world is not None,
         )
 
     def write(self, case: Case, failure: Divergence, explanation: Explanation, rate: Rate | None) -> list[Path]:
@@ -67,7 +74,19 @@ class ReproWriter:
     def verify(
         self, case: Case, failure: Divergence, explanation: Explanation, rate: Rate | None
     ) -> tuple[bool, Rate | None]:
-        """Whether the written file reproduces. Plain runs can show it to be flaky where forked workers did not."""
+        """Write the simplest file that reproduces, and tell whether there is one."""
+        # What a fake process group's collectives return is no basis for comparing values.
+        if case.settings.world and not (failure.kind in NUMERIC_KINDS and self.client.run(case, EAGER).collectives):
+            self.starts_ranks = False
+            if (answer := self._verify(case, failure, explanation, rate))[0]:
+                return answer
+        self.starts_ranks = True
+        return self._verify(case, failure, explanation, rate)
+
+    def _verify(
+        self, case: Case, failure: Divergence, explanation: Explanation, rate: Rate | None
+    ) -> tuple[bool, Rate | None]:
+        """Plain runs can show the failure to be flaky where forked workers did not."""
         files = self.write(case, failure, explanation, rate)
         limit = (_START_UP + (self.client.options.timeout or self.timeout(case))) * attempts_for(rate)
         with ThreadPoolExecutor(self.client.jobs_for(case)) as threads:
@@ -84,7 +103,7 @@ class ReproWriter:
                 runs += threads.map(lambda _: run_alone(self.client, files, limit), range(_DOUBTFUL_RUNS - 1))
         shown = sum(run.shows(failure) for run in runs)
         if 0 < shown < len(runs):
-            return self.verify(case, failure, explanation, (shown, len(runs)))
+            return self._verify(case, failure, explanation, (shown, len(runs)))
         return bool(shown) or self._refuse("it does not show the failure under plain python", runs[0]), rate
 
     def _refuse(self, reason: str, run: PlainRun) -> bool:

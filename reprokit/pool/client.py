@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from reprokit.core.blame import Inspection
 from reprokit.core.case import Case, Source, Statement, recurrent_nodes
+from reprokit.core.collectives import Exchange
 from reprokit.core.environment import LARGE_MODEL, available_cores, available_memory, case_env
 from reprokit.core.errors import CannotTest, OutOfMemory
 from reprokit.core.graph import Graph
@@ -102,6 +103,7 @@ class Client:
     stop: threading.Event = field(default_factory=threading.Event)
     chosen_gpus: str | None = None  # what the target has set CUDA_VISIBLE_DEVICES to
     spreads: bool = False  # queries may use every GPU
+    exchanges: tuple[tuple[Exchange, ...], ...] = ()  # for each call of the cases, its real collectives
     _turns: Turns = field(default_factory=Turns)
 
     @staticmethod
@@ -282,7 +284,12 @@ class Client:
         self, case: Case, stage: str = EAGER, eager: Outcome | None = None, pinned: Divergence | None = None
     ) -> StageRun:
         options = self.options
-        job = StageRun(render.runnable(case, stage), self.store, fallback_kernels=options.fallback_kernels)
+        job = StageRun(
+            render.runnable(case, stage),
+            self.store,
+            fallback_kernels=options.fallback_kernels,
+            exchanges=self.exchanges,
+        )
         if eager is None:
             return job
         return replace(

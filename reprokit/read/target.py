@@ -15,7 +15,7 @@ from typing import Any
 
 from reprokit.core.errors import CannotTest, Unreadable
 from reprokit.core.header import ReproHeader, header_of
-from reprokit.read import documents
+from reprokit.read import documents, recordings
 from reprokit.read.documents import Document, Found
 from reprokit.read.limits import MAX_FILE_BYTES
 
@@ -38,6 +38,7 @@ class Target:
     script: str | None = None  # trusted code to run in place of the file
     is_generated: bool = False  # by PyTorch
     command: tuple[str, ...] = ()  # what starts it, if it is not a file to run
+    recording: tuple[Path, ...] = ()  # the parts of a run that is over
 
     @property
     def files(self) -> set[Path]:
@@ -67,6 +68,8 @@ def read_target(spec: str, arguments: tuple[str, ...] = (), trust: bool = False)
         module, path = _find_module(spec.removeprefix(MODULE))
         fingerprint = hashlib.sha1(path.read_bytes() + repr((module, arguments)).encode()).hexdigest()
         return Target(path, module, None, arguments, Path.cwd(), fingerprint, module=module)
+    if os.path.isdir(spec) and (parts := recordings.parts_of(Path(spec))):
+        return _recording(spec, parts, trust)
     name, _, factory = spec.rpartition(":")
     if Path(spec).exists() or not (name and factory.isidentifier()):
         name, factory = spec, ""
@@ -96,6 +99,15 @@ def _command(name: str, words: tuple[str, ...], files: list[Path]) -> Target:
     digest = hashlib.sha1(os.fsencode(repr(words)) + b"".join(file.read_bytes() for file in scripts))
     path = scripts[0].absolute() if scripts else Path.cwd() / "<command>"
     return Target(path, name, None, (), Path.cwd(), digest.hexdigest(), command=words)
+
+
+def _recording(name: str, parts: list[Path], trust: bool) -> Target:
+    fingerprint = hashlib.sha1(repr(list(map(recordings.manifest_of, parts))).encode()).hexdigest()
+    if not trust:
+        raise CannotTest(
+            f"{name} is a recording, and testing it runs code of that program's. Pass --trust if it is safe."
+        )
+    return Target(Path(name).absolute(), name, None, (), Path.cwd(), fingerprint, recording=tuple(parts))
 
 
 def _find_module(name: str) -> tuple[str, Path]:

@@ -11,7 +11,9 @@ from torch.nn.attention import SDPBackend
 
 from reprokit.core.errors import Unsupported
 from reprokit.core.graph import Build, Code, Device
+from reprokit.worker import compat
 from reprokit.worker.snapshot import device_name
+from reprokit.worker.subclasses import as_subclass, is_traceable, placement_as_data
 
 
 def refuse(value: Any) -> Any:
@@ -24,7 +26,7 @@ def to_data(value: Any, tensor: Callable[[Any], Any] = refuse, other: Callable[[
         if item is None or kind in (bool, int, float, complex, str):
             return item
         if isinstance(item, torch.Tensor):
-            return tensor(item)
+            return as_subclass(item, convert) if is_traceable(item) else tensor(item)
         if kind in (tuple, list, immutable_list):
             return (tuple if kind is tuple else list)(map(convert, item))
         if kind in (dict, immutable_dict) and all(type(key) in (str, int, bool, type(None)) for key in item):
@@ -41,6 +43,6 @@ def to_data(value: Any, tensor: Callable[[Any], Any] = refuse, other: Callable[[
             return Code(f"torch.nn.attention.SDPBackend.{item.name}")
         if item is ... or kind in (torch.dtype, torch.layout, torch.memory_format, range, bytes):
             return Code("..." if item is ... else repr(item))
-        return other(item)
+        return (placement_as_data(item) if compat.distributed.is_placement(item) else None) or other(item)
 
     return convert(value)

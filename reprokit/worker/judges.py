@@ -15,12 +15,13 @@ from reprokit.worker import channel, compat
 from reprokit.worker.observe import tensors_in
 from reprokit.worker.program import Program, RunFailed
 from reprokit.worker.snapshot import unsupported_kind
+from reprokit.worker.subclasses import PlainTensorMode
 
 
 @AskPredicate.handler
 def ask_predicate(request: AskPredicate) -> Outcome:
     job = request.run
-    program = Program(job.runnable, job.store)
+    program = Program(job)
     names = program.namespace
     for call in range(job.runnable.calls):
         channel.emit(Running(call, "forward"))
@@ -38,7 +39,7 @@ def ask_predicate(request: AskPredicate) -> Outcome:
 def find_non_finite(request: FindNonFinite) -> Outcome:
     """Find the first op that makes a NaN or an infinity from finite values, and whose output reaches a result."""
     job = request.run
-    program, message = Program(job.runnable, job.store), None
+    program, message = Program(job), None
     for call in range(job.runnable.calls):
         tracker = _Tracker(program)
         try:
@@ -80,9 +81,7 @@ def _state(value: Any) -> int:
     return 2 if value.isnan().any() else 1
 
 
-class _Tracker(compat.TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class _Tracker(PlainTensorMode):
     def __init__(self, program: Program) -> None:
         super().__init__()
         self.program, self.count = program, 0
@@ -98,7 +97,7 @@ class _Tracker(compat.TorchDispatchMode):
         entry = self._origins.get(compat.tensors.storage_id(value)) if isinstance(value, torch.Tensor) else None
         return entry[0] if entry else None
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         backward = compat.autograd.inside_backward()
         line = (
             self._lines.get(compat.autograd.running_autograd_node()) if backward else self.program.running_statement()
@@ -107,7 +106,7 @@ class _Tracker(compat.TorchDispatchMode):
             self._lines.setdefault(compat.autograd.next_autograd_node() - 1, line)
         operands = [(leaf, state) for leaf in compat.tree_leaves((args, kwargs)) if (state := _state(leaf))]
         inherited = [origin for leaf, _ in operands if (origin := self.origin_of(leaf))]
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **kwargs)
         name = str(getattr(func, "overloadpacket", func))
         before = {id(leaf): state for leaf, state in operands}
         given = (

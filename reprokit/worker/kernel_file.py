@@ -28,7 +28,7 @@ _BENCHMARK = re.compile(r"^def (get_args|benchmark_compiled_module)\(", re.MULTI
 def extract_kernel(request: ExtractKernel) -> str | None:
     job, recording = request.run, Recording()
     channel.retire()
-    program = Program(job.runnable, job.store)
+    program = Program(job)
     compat.config.reset_compiler()
     compat.config.set_compile_threads(1)
     aligned = compat.config.eager_random_numbers() if request.failure.aligned_rng else contextlib.nullcontext()

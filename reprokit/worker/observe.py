@@ -15,6 +15,7 @@ from reprokit.core.observation import Observation, RngState
 from reprokit.core.render.expressions import quote
 from reprokit.worker import compat
 from reprokit.worker.snapshot import LARGE_TENSOR, unsupported_kind
+from reprokit.worker.subclasses import inner_tensors, is_traceable
 
 TANGENT = "torch.autograd.forward_ad.unpack_dual({}).tangent"
 
@@ -88,6 +89,9 @@ def observe(
                 if (kept := keep_input(value)) is not None:
                     seen.inputs[path] = kept
                 note_storage(path, value)
+            elif is_traceable(value):
+                kept_parts = {at: keep_input(inner) for at, inner in _plain_parts(path, value).items()}
+                seen.inputs.update({at: kept for at, kept in kept_parts.items() if kept is not None})
             elif _is_numeric_array(value) and value.nbytes < LARGE_TENSOR:
                 seen.inputs[f"torch.tensor({path}.copy())"] = keep_output(torch.tensor(value.copy(), device="cpu"))
             elif isinstance(value, (list, dict)):
@@ -101,6 +105,10 @@ def observe(
                     seen.outputs[TANGENT.format(path)] = keep_output(tangent)
                 if compat.autograd.has_dual_level():
                     seen.form[f"{TANGENT.format(path)} is None"] = tangent is None
+            elif is_traceable(value):
+                for at, inner in _plain_parts(path, value).items():
+                    seen.form.update({f"{at}.shape": tuple(inner.shape), f"{at}.dtype": str(inner.dtype)})
+                    seen.outputs[at] = keep_output(inner)
             elif _is_numeric_array(value):
                 seen.form.update({f"{path}.shape": value.shape, f"str({path}.dtype)": str(value.dtype)})
                 seen.outputs[f"torch.tensor({path}.copy())"] = keep_output(torch.tensor(value.copy(), device="cpu"))
@@ -109,6 +117,11 @@ def observe(
             elif type(value) in (float, complex):
                 seen.outputs[f"torch.tensor({path})"] = keep_output(torch.tensor(value, device="cpu"))
     return seen
+
+
+def _plain_parts(path: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Return the inner tensors that hold values. A jagged tensor caches its lengths in the sizes of empty ones."""
+    return {at: part for at, part in inner_tensors(tensor, path).items() if not unsupported_kind(part) and part.numel()}
 
 
 def _is_numeric_array(value: Any) -> bool:
@@ -126,6 +139,8 @@ def describe_output(seen: Observation, path: str, value: Any) -> None:
         if type(value) in (bool, int, str):
             seen.scalars[path] = value
     elif not value.is_nested:
+        if compat.distributed.is_dtensor(value):
+            seen.form[f"str({path}.placements)"] = str(value.placements)
         seen.form.update({f"{path}.shape": tuple(value.shape), f"{path}.dtype": str(value.dtype)})
         seen.form[f"{path}.device"] = str(value.device)
         seen.layout.update({f"{path}.stride({dim})": step for dim, step in significant_strides(value).items()})
@@ -133,7 +148,7 @@ def describe_output(seen: Observation, path: str, value: Any) -> None:
 
 
 def significant_strides(tensor: torch.Tensor) -> dict[int, int]:
-    if tensor.layout != torch.strided or not tensor.numel():
+    if tensor.layout != torch.strided or not tensor.numel() or is_traceable(tensor):
         return {}
     return {dim: tensor.stride(dim) for dim, size in enumerate(tensor.shape) if size > 1}
 
@@ -149,6 +164,8 @@ def observe_gradients(seen: Observation, tensors: dict[str, Any]) -> None:
             gradient = tensor.grad
             if gradient is None:
                 seen.gradients[f"{path}.grad"] = None
+            elif is_traceable(gradient):
+                seen.gradients.update(_plain_parts(f"{path}.grad", gradient.detach()))
             else:
                 sparse = gradient.layout != torch.strided
                 seen.gradients[f"{path}.grad" + (".to_dense()" if sparse else "")] = gradient.to_dense().detach()

@@ -18,11 +18,10 @@ from typing import Any
 import torch
 
 from reprokit.core.errors import Unsupported
+from reprokit.core.jobs import StageRun
 from reprokit.core.observation import Observation
 from reprokit.core.outcome import Divergence
-from reprokit.core.render.runnable import Runnable
-from reprokit.core.store import Store
-from reprokit.worker import exceptions, user_files
+from reprokit.worker import exceptions, peers, user_files
 from reprokit.worker.observe import observe, observe_gradients, restore_rng, rng_state, tensors_in
 from reprokit.worker.python_state import Facts, StateWatch, facts_of, has_changed, in_brief
 from reprokit.worker.saved_calls import LeftOut, LoadedCall, exported_again, load_call
@@ -62,8 +61,12 @@ class _Observed(Exception):
 
 
 class Program:
-    def __init__(self, runnable: Runnable, store: Store) -> None:
-        self.runnable = runnable
+    def __init__(self, job: StageRun) -> None:
+        runnable, store = job.runnable, job.store
+        self.runnable, self.exchanges = runnable, job.exchanges
+        self.conversation = peers.Conversation((), store)  # of the last run
+        if runnable.has_world:
+            peers.install()
         if runnable.is_source and not runnable.snapshots:  # as its repro will, it runs far from the user's files
             os.chdir(tempfile.mkdtemp(dir=os.environ["TMPDIR"]))
         if runnable.has_subgraphs:  # in eager too, cond and scan go through Dynamo, which remembers earlier cases
@@ -119,7 +122,9 @@ class Program:
 
     def run(self, fn: Callable[..., Any], call: int) -> None:
         has_duals = any(tensor.is_dual for snapshot in self.runnable.snapshots for tensor in snapshot.tensors)
+        self.conversation = peers.Conversation(self.exchanges[call] if self.exchanges else (), self.store)
         with (
+            peers.talking(self.conversation),
             user_files.protected(without_processes=self.runnable.is_source and not self.runnable.builds),
             torch.autograd.forward_ad.dual_level() if has_duals else nullcontext(),
         ):
@@ -177,6 +182,10 @@ class Program:
         observation.backward_is_seen = bool(midway) and has_changed(midway, facts)
         retained = {path: out for path, out in tensors_in("outputs", outputs).items() if out.retains_grad}
         observe_gradients(observation, tensors_in("args", args) | retained | facts)
+        for at, (sent, in_backward) in self.conversation.sent.items():
+            (observation.gradients if in_backward else observation.outputs)[peers.path_of(self.exchanges[call], at)] = (
+                sent
+            )
         return observation
 
     def statement_at(self, line: int | None) -> int | None:

@@ -49,6 +49,18 @@ def local_module(name: str, file: str | None, package: str | None) -> types.Modu
     return module
 
 
+def made_again(make: Callable[..., Any], arguments: Any, requires_grad: bool, is_parameter: bool) -> torch.Tensor:
+    """Make a sparse tensor, or one of a subclass, from plain ones."""
+    tensor = make(*arguments).detach()
+    return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+
+
+def sparse_tensor(parts: Any, shape: Any, layout: torch.layout, is_coalesced: bool) -> torch.Tensor:
+    if layout == torch.sparse_coo:
+        return torch.sparse_coo_tensor(*parts, shape, is_coalesced=is_coalesced)
+    return torch.sparse_compressed_tensor(*parts, shape, layout=layout)
+
+
 @functools.cache
 def _code(data: bytes) -> Any:
     """Load equal code as one object, so that Dynamo's cache serves later snapshots as it served later calls."""

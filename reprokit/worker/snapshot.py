@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from reprokit.core.errors import Unsupported
 from reprokit.core.store import Store
 from reprokit.core.tensors import Recorded, Tensor, contiguous_strides
 from reprokit.worker import compat
+from reprokit.worker.subclasses import inner_tensors
 
 # A small view of a large storage, such as a batch of a data set, keeps this many elements around it at most.
 _SLACK = 4096
@@ -29,6 +30,7 @@ def device_name(device: Any) -> str:
 
 
 def unsupported_kind(tensor: torch.Tensor) -> str | None:
+    """Name the kind of a tensor that is not plain, dense memory."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return f"the tensor subclass {type(tensor).__name__}"
     if tensor.is_nested or tensor.is_quantized or tensor.is_meta:
@@ -36,6 +38,13 @@ def unsupported_kind(tensor: torch.Tensor) -> str | None:
     if tensor.layout != torch.strided:
         return f"a tensor with layout {tensor.layout}"
     return "a tensor inside a torch.func transform" if compat.tensors.is_transformed(tensor) else None
+
+
+def unrecordable_kind(tensor: torch.Tensor) -> str | None:
+    """Name the kind of a tensor that cannot be put together from plain ones either."""
+    if compat.distributed.is_pending(tensor) or compat.tensors.sparse_parts(tensor):
+        return None
+    return next(filter(None, map(unsupported_kind, inner_tensors(tensor).values())), None)
 
 
 def record(tensor: torch.Tensor, store: Store) -> Recorded:
@@ -130,12 +139,14 @@ class Snapshots:
     def expect(self, values: Iterable[Any]) -> None:
         """Announce tensors that belong together, so that views of one storage get one window."""
         with compat.modes.unobserved():
-            for value in values:
-                if isinstance(value, torch.Tensor) and not unsupported_kind(value):
-                    self._window(value)
+            for tensor in (value for value in values if isinstance(value, torch.Tensor)):
+                for inner in (inner for inner in inner_tensors(tensor).values() if not unsupported_kind(inner)):
+                    self._window(inner)
 
     def take(self, tensor: torch.Tensor) -> Tensor:
         with compat.modes.unobserved():
+            if compat.distributed.is_pending(tensor):
+                return replace(self.take(compat.distributed.awaited(tensor)), requires_grad=tensor.requires_grad)
             if kind := unsupported_kind(tensor):
                 raise Unsupported(f"{kind} is not supported")
             if tensor.is_neg():

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from reprokit.core.blame import Inspection
+from reprokit.core.collectives import Collective
 from reprokit.core.environment import available_cores
 from reprokit.core.errors import Unsupported
 from reprokit.core.jobs import RunCompiled, RunEager, Running, StageRun, WarmUp
@@ -52,14 +53,16 @@ class _PastTheFailure(BaseException):
 @RunEager.handler
 def run_eager(request: RunEager) -> Outcome:
     job = request.run
-    program, start, modes = Program(job.runnable, job.store), time.monotonic(), compat.modes.mode_state()
+    program, start, modes = Program(job), time.monotonic(), compat.modes.mode_state()
     uses_rng, backward_is_seen, non_finite = False, False, 0
+    collectives: list[Collective] = []
     for call in range(job.runnable.calls):
         try:
             seen = program.observe(program.model(), call, partial(_announce, call))
             uses_rng |= seen.uses_rng
             backward_is_seen |= seen.backward_is_seen
             non_finite += sum(map(count_non_finite, (*seen.outputs.values(), *seen.gradients.values())))
+            collectives = collectives or program.conversation.issued
             del seen
         except RunFailed as failure:
             retire_if_tainted(job, modes)
@@ -67,7 +70,7 @@ def run_eager(request: RunEager) -> Outcome:
     if retire_if_tainted(job, modes):
         raise Unsupported("it switches a global mode and does not switch it back")
     outcome = Outcome(EAGER, "ok", seconds=time.monotonic() - start, uses_rng=uses_rng, non_finite=non_finite)
-    return replace(outcome, backward_is_seen=backward_is_seen)
+    return replace(outcome, backward_is_seen=backward_is_seen, collectives=tuple(collectives))
 
 
 @RunCompiled.handler
@@ -80,7 +83,7 @@ def run_compiled(request: RunCompiled) -> Outcome:
 
 
 def _run_compiled(job: StageRun) -> Outcome:
-    program, start, modes = Program(job.runnable, job.store), time.monotonic(), compat.modes.mode_state()
+    program, start, modes = Program(job), time.monotonic(), compat.modes.mode_state()
     # Worker processes for Triton take longer to start than a kernel takes to build; C++ builds only need threads.
     compat.config.set_compile_threads(1 if job.runnable.cuda else min(available_cores(), 8))
     # Lining up the random numbers changes what is compiled, so it serves for comparing numbers only.

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from reprokit.core.errors import Unsupported
+from reprokit.core.graph import Code
 from reprokit.core.jobs import DescribeValues, RecordValues, Running, StageRun, ValueDescribed
 from reprokit.core.observation import ValueInfo
 from reprokit.core.render.forward import END_OF_BLOCK
 from reprokit.worker import channel, compat
-from reprokit.worker.constants import to_data
+from reprokit.worker.constants import refuse, to_data
 from reprokit.worker.program import Program
 from reprokit.worker.snapshot import Snapshots, device_name, dtype_name, unsupported_kind
 from reprokit.worker.stages import retire_if_tainted
+from reprokit.worker.subclasses import is_traceable
 
-BeforeLine = Callable[[int, dict[str, Any]], None]
+BeforeLine = Callable[[int, dict[str, Any], Program], None]
 
 
 class _Enough(BaseException):
@@ -26,7 +29,7 @@ class _Enough(BaseException):
 
 
 def _watch(job: StageRun, call: int, before_line: BeforeLine) -> None:
-    program, modes = Program(job.runnable, job.store), compat.modes.mode_state()
+    program, modes = Program(job), compat.modes.mode_state()
 
     def forward_only(*args: Any) -> None:
         # Not by sys.settrace, which copies every variable at every line.
@@ -35,7 +38,7 @@ def _watch(job: StageRun, call: int, before_line: BeforeLine) -> None:
         with contextlib.ExitStack() as all_blocks:
             blocks: list[contextlib.ExitStack] = []
             for number, line in enumerate(map(str.lstrip, job.runnable.body.splitlines()[code.co_firstlineno :])):
-                before_line(number, variables)
+                before_line(number, variables, program)
                 if line.startswith("return "):
                     raise _Enough
                 if line.startswith("with "):
@@ -57,22 +60,46 @@ def _watch(job: StageRun, call: int, before_line: BeforeLine) -> None:
 def describe_values(job: DescribeValues) -> None:
     operands: list[tuple[torch.Tensor, int]] = []  # of the line that ran last, with their versions before it
 
-    def before_line(line: int, variables: dict[str, Any]) -> None:
+    def before_line(line: int, variables: dict[str, Any], program: Program) -> None:
         for name in [job.nodes[line - 1][0]] if line else job.inputs:
-            channel.emit(ValueDescribed(name, _info(variables.get(job.variables.get(name, "")), operands)))
+            channel.emit(ValueDescribed(name, _info(variables.get(job.variables.get(name, "")), operands, program)))
         values = [variables.get(job.variables[name]) for name in job.nodes[line][1]] if line < len(job.nodes) else []
         operands[:] = [(value, compat.tensors.version_of(value)) for value in values if isinstance(value, torch.Tensor)]
 
     _watch(job.run, job.run.runnable.calls - 1, before_line)
 
 
-def _info(value: Any, operands: list[tuple[torch.Tensor, int]]) -> ValueInfo:
+def _named_in(program: Program, value: Any) -> Code:
+    """Return how the case already spells a subclass, or its mesh."""
+    is_mesh = compat.distributed.mesh_in(value) is not None
+    for name, held in program.namespace.items():
+        if held is value or (is_mesh and compat.distributed.mesh_in(held) == value):
+            return Code(name)
+    if isinstance(value, type) and value.__module__.partition(".")[0] in program.namespace:
+        return Code(f"{value.__module__}.{value.__qualname__}")
+    return refuse(value)
+
+
+def _can_be_spelled(tensor: torch.Tensor, program: Program) -> bool:
+    with contextlib.suppress(Unsupported):
+        return bool(to_data(tensor, lambda inner: None, partial(_named_in, program)))
+    return False
+
+
+def _info(value: Any, operands: list[tuple[torch.Tensor, int]], program: Program) -> ValueInfo:
     mutates = any(compat.tensors.version_of(operand) != version for operand, version in operands)
     if not isinstance(value, torch.Tensor):
         plain = isinstance(value, (bool, int, float, complex, torch.Size, torch.dtype, torch.device))
         return ValueInfo(plain, mutates, holds_tensors=any(map(torch.is_tensor, compat.tree_leaves(value))))
     if unsupported_kind(value) or compat.modes.inside_transform():
-        return ValueInfo(False, mutates, None if value.is_nested else tuple(value.shape), dtype_name(value.dtype))
+        shape = (
+            tuple(size if isinstance(size, int) else -1 for size in value.shape)
+            if is_traceable(value) or not value.is_nested
+            else None
+        )
+        return ValueInfo(
+            is_traceable(value) and _can_be_spelled(value, program), mutates, shape, dtype_name(value.dtype)
+        )
     storages = {compat.tensors.storage_id(operand) for operand, _ in operands if not unsupported_kind(operand)}
     is_view = compat.tensors.storage_id(value) in storages
     return ValueInfo(
@@ -92,12 +119,12 @@ def record_values(job: RecordValues) -> dict[str, Any]:
     snapshots = Snapshots(job.run.store, job.prefix)
     recorded: dict[str, Any] = {}
 
-    def before_line(line: int, variables: dict[str, Any]) -> None:
+    def before_line(line: int, variables: dict[str, Any], program: Program) -> None:
         names = [name for name in job.wanted.get(line, ()) if name in variables and name not in recorded]
         snapshots.expect(variables[name] for name in names)
         for name in names:
             with contextlib.suppress(Unsupported):
-                recorded[name] = to_data(variables[name], snapshots.take)
+                recorded[name] = to_data(variables[name], snapshots.take, partial(_named_in, program))
         if line == max(job.wanted, default=0):
             raise _Enough
 

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from reprokit.capture.script.collectives import CollectiveLog
 from reprokit.core import events
 from reprokit.core.store import Store
 from reprokit.worker import compat
 from reprokit.worker.snapshot import freeze, unsupported_kind
+from reprokit.worker.subclasses import is_traceable, structure_of, values_of
 
 if TYPE_CHECKING:
     from reprokit.capture.script.recorder import Recorder
@@ -36,6 +38,8 @@ class BackwardWatch:
         self._sums: dict[str | int, torch.Tensor] = {}  # gradients by path, and cotangents by output
         self._views: list[tuple[torch.Tensor, int]] = []
         self._outputs: dict[int, weakref.ref[torch.Tensor]] = {}
+        self._structures: dict[int, Any] = {}  # of the outputs
+        self._log = CollectiveLog(graph, index, "backward")
         self._with_gradients = self._started = self._ended = False
 
     def attach(self, outputs: Any, with_gradients: bool) -> None:
@@ -45,6 +49,7 @@ class BackwardWatch:
             if isinstance(out, torch.Tensor) and out.grad_fn and compat.autograd.number_of(out.grad_fn) in made:
                 entries.setdefault((out.grad_fn, out.output_nr), position)
                 self._outputs[position] = weakref.ref(out)
+                self._structures[position] = structure_of(out)
                 if compat.tensors.is_view(out):  # changing it in place would send gradients around its node
                     self._views.append((out.detach(), compat.tensors.version_of(out)))
         routes = self._routes(entries, made) if with_gradients else None
@@ -89,6 +94,7 @@ class BackwardWatch:
                 self._started = True
                 compat.autograd.after_backward_pass(self._end)
                 self._recorder.outbox.post(events.BackwardStarted(self._graph, self._index))
+            self._recorder.collectives.log = self._log
             for slot, position in slots.items():
                 self._add(position, cotangents[slot], 1)
 
@@ -103,9 +109,13 @@ class BackwardWatch:
         if gradient is None:
             return
         was_exact, self._with_gradients = self._with_gradients, False
-        if unsupported_kind(gradient):
-            return
-        if not was_exact:  # only which outputs are reached is of use
+        if isinstance(key, int) and structure_of(gradient) != self._structures[key]:
+            was_exact = False  # the compiler converts it first
+        if is_traceable(gradient) and (found := values_of(gradient)):
+            key, gradient = key if isinstance(key, int) else key + found[0], found[1]
+            was_exact &= key not in self._sums  # two placements do not add up
+        gradient = compat.distributed.awaited(gradient)
+        if not was_exact or unsupported_kind(gradient):  # only which outputs are reached is of use
             self._sums.setdefault(key, torch.zeros(0, device="cpu"))
             return
         copy = gradient.detach().to("cpu", copy=True).mul_(sign)
@@ -114,7 +124,7 @@ class BackwardWatch:
 
     def _end(self) -> None:
         sums, views = self._sums, self._views
-        self._ended, self._sums, self._views = True, {}, []
+        self._ended, self._sums, self._views, self._log.is_open = True, {}, [], False
         exact = self._with_gradients and all(compat.tensors.version_of(view) == version for view, version in views)
 
         held = {position: output() for position, output in self._outputs.items()}
@@ -125,7 +135,9 @@ class BackwardWatch:
         def event(store: Store) -> events.BackwardEnded:
             cotangents = {key: freeze(total, store) for key, total in sums.items() if isinstance(key, int)}
             gradients = {key: freeze(total, store) for key, total in sums.items() if isinstance(key, str) and exact}
-            return events.BackwardEnded(self._graph, self._index, cotangents, gradients, retained)
+            return events.BackwardEnded(
+                self._graph, self._index, cotangents, gradients, retained, self._log.close(store)
+            )
 
         with self._recorder.guarded():
             self._recorder.outbox.post_with_data(event, sum(total.nbytes for total in sums.values()))

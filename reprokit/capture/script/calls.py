@@ -22,7 +22,7 @@ from reprokit.core.sampling import Backoff, Sampler, cost_of_snapshot
 from reprokit.core.store import Store
 from reprokit.worker import compat, exceptions
 from reprokit.worker.observe import rng_state, tensors_in
-from reprokit.worker.snapshot import unsupported_kind
+from reprokit.worker.snapshot import unrecordable_kind
 from reprokit.worker.transforms import from_outside
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Function:
     """What is kept of a compiled function. Modules of one class count as one, as they do for Dynamo."""
 
     name: str
-    sampler: Sampler = field(default_factory=Sampler)
+    sampler: Sampler
     compilations: int = 0
     rare_events: Backoff = field(default_factory=Backoff)
     too_large: str | None = None
@@ -49,7 +49,9 @@ class Subject:
         self.recorder, self.callee, self.site = recorder, callee, site
         name = getattr(callee, "__qualname__", type(callee).__qualname__)
         key = (getattr(callee, "__code__", type(callee)), name, variant)
-        self.function = recorder.functions.setdefault(key, Function(f"{name} {len(recorder.functions)}"))
+        self.function = recorder.functions.setdefault(
+            key, Function(f"{name} {len(recorder.functions)}", Sampler(recorder.plan.first_calls_only))
+        )
         self.export: Any = None  # goes into each snapshot, for an export
         self._template: Case | str | None = None
 
@@ -107,7 +109,9 @@ class ActiveCall:
 
     @cached_property
     def ref(self) -> events.CallRef:
-        return events.CallRef(self._started, self.recorder.outbox.process, self.number, self.recorder.running_line())
+        recorder, world = self.recorder, compat.distributed.current_world()
+        rank = world.rank if world and world.size > 1 else None
+        return events.CallRef(self._started, recorder.outbox.process, self.number, recorder.running_line(), rank)
 
     def run(self, subject: Subject, action: Callable[[], Any], args: Any, kwargs: Any, observed: bool = True) -> Any:
         self._subject, self._args, self._kwargs = subject, args, kwargs
@@ -148,7 +152,7 @@ class ActiveCall:
         try:
             if function.too_large or isinstance(template, str):
                 raise Unsupported(function.too_large or str(template))
-            callee, args = from_outside(subject.callee, self._args)
+            callee, args = from_outside(compat.distributed.without_ddp(subject.callee), self._args)
             pickled = PickledCall(self.recorder.project, callee, args, self._kwargs, subject.export)
         except Exception as error:
             function.too_large = reason = exceptions.as_reason(error)
@@ -179,9 +183,8 @@ class ActiveCall:
         owner = getattr(self._subject.callee, "__self__", self._subject.callee)
         # Only now, when lazy layers have their weights. Dynamo leaves some of these out of its graphs.
         tensors = tensors_in("", [self._args, self._kwargs, owner if isinstance(owner, torch.nn.Module) else None])
-        kind = next(filter(None, map(unsupported_kind, tensors.values())), None)
-        if kind or any("sparse" in reason.lower() for reason in self.graph_breaks):  # in a global, or made on the way
-            outbox.post(events.CallRefused(self.ref, f"{kind or 'a sparse tensor'} is not supported"))
+        if kind := next(filter(None, map(unrecordable_kind, tensors.values())), None):
+            outbox.post(events.CallRefused(self.ref, f"{kind} is not supported"))
         try:
             if watch and observed:
                 return outbox.post_with_data(

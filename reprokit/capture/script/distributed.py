@@ -50,7 +50,7 @@ def _alone(note: Callable[[str], None], given: dict[str, Any]) -> dict[str, Any]
     _keep_gradients_local()
     from reprokit.worker import compat  # not before the script imports the compiler itself
 
-    return {**place, "backend": compat.operators.fake_process_group_backend()}
+    return {**place, "backend": compat.distributed.fake_backend()}
 
 
 def _has_started_peers() -> bool:

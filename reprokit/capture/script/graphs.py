@@ -14,11 +14,12 @@ from torch import fx
 from reprokit.capture.fx import ConvertedGraph
 from reprokit.capture.script.backward import BackwardWatch
 from reprokit.capture.script.calls import ActiveCall, WatchedFunction
+from reprokit.capture.script.collectives import CollectiveLog
 from reprokit.capture.script.compiled_autograd import BackwardGraph
 from reprokit.capture.script.results import ResultWatch, ReuseWatch, all_finite, is_capturing, nbytes
 from reprokit.core import events
 from reprokit.core.case import Case
-from reprokit.core.errors import Collective
+from reprokit.core.errors import NeedsRanks
 from reprokit.core.inbox import Phase
 from reprokit.core.sampling import Backoff, Sampler, cost_of_graph
 from reprokit.core.store import Store
@@ -46,7 +47,7 @@ class WatchedGraph:
         site = watched.site_with(compat.watching.backend_of_graph(output_graph))
         self.stage, self.runs_backend = site.stage, recorder.runs_backend(site)
         self.converted: ConvertedGraph | None = None
-        self._sampler, self._rare_events = Sampler(), Backoff()
+        self._sampler, self._rare_events = Sampler(recorder.plan.first_calls_only), Backoff()
         self._reuse: ReuseWatch | None = None
         self._was_finite, self._mutates = True, False
         self._first_inputs: list[Any] | None = None
@@ -58,19 +59,24 @@ class WatchedGraph:
                 self.converted, site.dynamic = BackwardGraph(module, definitions, inputs), None
             else:
                 self.converted = ConvertedGraph(module, definitions, site.dynamic is True)
+                self.converted.spell_subclasses(inputs)
             template = site.case(self.converted.graph, [], definitions, self.converted.all_dynamic or site.dynamic)
+            if self.converted.is_distributed:
+                recorder.collectives.install()
+            template = self.converted.in_its_world(template)
             template = template.with_settings(grad_mode=call.modes.grad_mode, autocast=call.modes.autocast)
             self._reuse = ReuseWatch(compat.watching.uses_cuda_graphs(site.mode, site.options))
         except Exception as error:
             self.converted, template = None, exceptions.as_reason(error)
-            if isinstance(error, Collective):
+            if isinstance(error, NeedsRanks):
                 recorder.outbox.post(events.CallRefused(call.ref, template))
+        bucket_bytes = compat.distributed.ddp_bucket_bytes(output_graph)
         if not self.runs_backend:
             compat.graphs.checkpoint_as_eager_does(module)
             compat.watching.use_backend(output_graph, lambda module, inputs: module.forward)
         elif site.overridden:
             compat.watching.use_backend(output_graph, site.backend)
-        recorder.outbox.post(events.GraphFound(self.id, call.ref, template, self.runs_backend))
+        recorder.outbox.post(events.GraphFound(self.id, call.ref, template, self.runs_backend, bucket_bytes))
         # Before the backend sees them, so that a crash or a hang leaves a case.
         with recorder.guarded(call):
             if self.converted and not is_capturing():
@@ -107,15 +113,17 @@ class WatchedGraph:
             with recorder.guarded(call):
                 recorder.outbox.post(events.GraphReturned(self.id, index, None))
         recorder.outbox.set_status(Phase.FORWARD, self.id)
+        log = CollectiveLog(self.id, index, "forward") if watch else None
         try:
-            outputs = compiled(*args)
+            with recorder.collectives.logging(log):
+                outputs = compiled(*args)
         except Exception as error:
             with recorder.guarded(call):
                 self._after_failure(call, index, args, error, recorded=watch is not None)
             raise
         if self.converted:
             with recorder.guarded(call):
-                self._after_call(call, index, args, outputs, watch, backward)
+                self._after_call(call, index, args, outputs, watch, backward, log)
         recorder.outbox.set_status(Phase.FORWARD)
         return outputs
 
@@ -164,6 +172,7 @@ class WatchedGraph:
         outputs: Any,
         watch: ResultWatch | None,
         backward: BackwardWatch | None,
+        log: CollectiveLog | None,
     ) -> None:
         assert self.converted
         try:
@@ -179,13 +188,15 @@ class WatchedGraph:
         if self._reuse and self.runs_backend and index < _CALLS_WATCHED_FOR_REUSE and self._reuse.reuses(args, outputs):
             self._reuse = None
             self.recorder.outbox.post(events.OutputReused(self.id, call.ref))
-        self._post_results(index, tuple(outputs), watch, turned)
+        self._post_results(index, tuple(outputs), watch, turned, log)
         if backward:
             # Hooks may change what is saved, and the compiler need not save what eager does.
             is_exact = not (self._mutates_differentiable(watch) or compat.autograd.saved_tensor_hooks())
             backward.attach(outputs, with_gradients=self.runs_backend and is_exact)
 
-    def _post_results(self, index: int, outputs: tuple[Any, ...], watch: ResultWatch, turned: bool) -> None:
+    def _post_results(
+        self, index: int, outputs: tuple[Any, ...], watch: ResultWatch, turned: bool, log: CollectiveLog | None
+    ) -> None:
         assert self.converted
         inputs = zip(self.converted.graph.inputs, watch.args, strict=True)
         mutated = frozenset(name for name, arg in inputs if isinstance(arg, torch.Tensor) and watch.has_changed(arg))
@@ -195,7 +206,10 @@ class WatchedGraph:
         try:
             if self.runs_backend:
                 return self.recorder.outbox.post_with_data(
-                    lambda store: replace(returned, result=watch.observe(outputs, store)), watch.nbytes(outputs)
+                    lambda store: replace(
+                        returned, result=watch.observe(outputs, store), exchanges=log.close(store) if log else ()
+                    ),
+                    watch.nbytes(outputs),
                 )
         except Exception:
             self.recorder.outbox.post(returned)

@@ -14,12 +14,14 @@ from typing import Any
 
 from reprokit.capture.global_state import GlobalState
 from reprokit.capture.script.calls import ActiveCall, WatchedFunction
+from reprokit.capture.script.collectives import CollectiveWatch
 from reprokit.capture.script.exporting import Exports
 from reprokit.capture.script.graphs import WatchedGraph
 from reprokit.capture.script.outbox import Outbox
 from reprokit.capture.site import CompileSite, import_modules
 from reprokit.capture.source.project import Project, Scope
 from reprokit.core import events
+from reprokit.core.collectives import is_about_a_peer
 from reprokit.core.errors import CannotTest, Unsupported
 from reprokit.core.inbox import PLAN, Phase, Plan
 from reprokit.core.outcome import EAGER, Divergence
@@ -39,6 +41,7 @@ class Recorder:
         self.outbox = Outbox(inbox)
         self.global_state = GlobalState(baseline=False)
         self.thread, self.exports = _Thread(), Exports(self)
+        self.collectives = CollectiveWatch(self)
         self.functions: dict[Any, Any] = {}  # what is kept for each compiled function or module class
         self.compiled_anything = self._saw_backward = False
         self._lock = threading.Lock()
@@ -106,7 +109,9 @@ class Recorder:
         return self.plan.runs_backends and not self.options.device and site.stage in self.options.selected(site.stage)
 
     def describe(self, error: BaseException, stage: str, phase: str = "forward") -> Divergence | None:
-        """Return the error as a divergence, or None if it speaks of the machine."""
+        """Return the error as a divergence, or None if it speaks of the machine or of another rank."""
+        if is_about_a_peer(f"{type(error).__name__}: {error}"):
+            return None
         try:
             return exceptions.describe(error, stage, phase=phase)
         except CannotTest as problem:

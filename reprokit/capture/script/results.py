@@ -14,6 +14,7 @@ from reprokit.worker import compat
 from reprokit.worker.observe import observe, tensors_in
 from reprokit.worker.python_state import StateWatch
 from reprokit.worker.snapshot import LARGE_TENSOR, freeze, unsupported_kind
+from reprokit.worker.subclasses import inner_tensors
 
 
 def is_capturing() -> bool:
@@ -22,7 +23,8 @@ def is_capturing() -> bool:
 
 
 def nbytes(values: Any) -> int:
-    return sum(tensor.nbytes for tensor in tensors_in("", values).values() if not unsupported_kind(tensor))
+    tensors = (inner for tensor in tensors_in("", values).values() for inner in inner_tensors(tensor).values())
+    return sum(tensor.nbytes for tensor in tensors if not unsupported_kind(tensor))
 
 
 def all_finite(outputs: Any) -> bool:
@@ -46,7 +48,7 @@ class ResultWatch:
     def __init__(self, args: list[Any], rng: RngState, with_state: bool = False) -> None:
         self.args, self.rng = args, rng
         self._state = StateWatch(args) if with_state else None
-        tensors = tensors_in("", args).values()
+        tensors = [each for t in tensors_in("", args).values() for each in (t, *inner_tensors(t).values())]
         self._versions = {id(tensor): compat.tensors.version_of(tensor) for tensor in tensors}
 
     def has_changed(self, tensor: torch.Tensor) -> bool:

@@ -6,10 +6,12 @@ Nothing here imports torch, so the program's own settings and imports come first
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import importlib.util
 import os
 import sys
+import time
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING, Any
@@ -25,6 +27,7 @@ _LOAD_THE_COMPILER_LATE = (("torch.export", "export"), ("torch._inductor", "aoti
 installed_path: list[str] = []  # sys.path before the program adds to it
 _inbox = ""
 _noted: set[str] = set()
+_rank_files: dict[int, int] = {}  # the descriptor, by process
 
 
 def start() -> None:
@@ -38,6 +41,7 @@ def start() -> None:
         redirect.install()
     sys.addaudithook(_audit)
     after_import("torch", _watch_saving)
+    after_import("torch.distributed.distributed_c10d", _watch_joining)
     for module, name in _LOAD_THE_COMPILER_LATE:
         after_import(module, functools.partial(_load_the_compiler_first, module, name))
     after_import("torch._dynamo", _watch_the_compiler)
@@ -123,9 +127,30 @@ def _watch_saving() -> None:
         writer.__init__ = noting
 
 
+def _watch_joining() -> None:
+    c10d: Any = sys.modules["torch.distributed.distributed_c10d"]
+    update = c10d._update_default_pg
+
+    def noting(group: Any) -> None:
+        update(group)
+        if group is not None and os.getpid() not in _rank_files:
+            with contextlib.suppress(OSError, AttributeError):
+                unfinished = os.path.join(_inbox, f".rank-{os.getpid()}")
+                file = _rank_files[os.getpid()] = os.open(unfinished, os.O_WRONLY | os.O_CREAT)
+                fcntl.lockf(file, fcntl.LOCK_EX)  # which a data loader's workers do not inherit
+                os.write(file, b"%d\n" % group.rank())
+                os.rename(unfinished, os.path.join(_inbox, f"rank-{os.getpid()}"))
+
+    c10d._update_default_pg = noting
+
+
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event == "open":
         _note_file("changed" if args[2] & WRITING else "opened", args[0])
+    elif event == "sys.excepthook" and (file := _rank_files.get(os.getpid())):
+        with contextlib.suppress(Exception):
+            error = f"{args[1].__name__}: {args[2]}".partition("\n")[0][:300]
+            os.write(file, f"{time.monotonic()} {error}".encode(errors="replace"))
     elif event in CHANGING_EVENTS:
         for position in CHANGING_EVENTS[event]:
             _note_file("changed", args[position], must_be_new=event == "os.mkdir")

@@ -20,7 +20,7 @@ LOOPS = {
 RESERVED = frozenset(
     {*dir(builtins), *keyword.kwlist, "self", "torch", "operator", "math", "call", "rand_strided", "DATA"}
     | {"Repro", "make_args", "run", "rebuild", "sys", "os", "compiled", "expected", "actual", "exported"}
-    | {*LOOPS.values(), "random"}
+    | {*LOOPS.values(), "random", "cotangent"}
 )
 # Longer graphs free each value after its last use, as the user's program did. Short ones read better without.
 FREE_VALUES_ABOVE = 20

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from reprokit.core.case import Call
-from reprokit.core.graph import Code, Namer, leaves
+from reprokit.core.graph import Code, Namer, Subclass, leaves
 from reprokit.core.render.expressions import Expressions, quote
 from reprokit.core.render.forward import RESERVED
 from reprokit.core.tensors import DUAL, EXPORT_DIM, Filled, Literal, Random, Recorded, Shape, Tensor
@@ -28,10 +28,12 @@ class _CallSpeller:
         for tensor in (leaf for leaf in leaves(call) if isinstance(leaf, Tensor)):
             self._stored[tensor.storage] = max(self._stored.get(tensor.storage, 0), tensor.stored)
         nested = Expressions(lambda tensor: self._tensor(self._namer.fresh("tensor"), tensor))
-        values = [
-            self._tensor(name, value) if isinstance(value, Tensor) else nested.value(value)
-            for name, value in zip(names, call, strict=True)
-        ]
+        values = []
+        for name, value in zip(names, call, strict=True):
+            values.append(self._tensor(name, value) if isinstance(value, Tensor) else nested.value(value))
+            if isinstance(value, Subclass):
+                self.lines.append(f"{name} = {values.pop()}")
+                values.append(name)
         self.lines += [*self._finishing, f"return [{', '.join(values)}]"]
 
     def _tensor(self, name: str, tensor: Tensor) -> str:

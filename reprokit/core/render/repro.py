@@ -48,6 +48,7 @@ _STANDARD_MODULES = (
     "pathlib",
     "random",
     "re",
+    "socket",
     "subprocess",
     "sys",
     "tempfile",
@@ -58,6 +59,8 @@ _TORCH_IMPORTS = {
     "rand_strided(": "from torch._dynamo.testing import rand_strided",
     "FakeTensorMode(": "from torch._subclasses import FakeTensorMode",
     "SchemaCheckMode(": "from torch._subclasses.schema_check_mode import SchemaCheckMode",
+    "DDPOptimizer(": "from torch._dynamo.backends.distributed import DDPOptimizer",
+    "FakeStore(": "from torch.testing._internal.distributed.fake_pg import FakeStore",
     "ShapeEnv(": "from torch.fx.experimental.symbolic_shapes import ShapeEnv",
     "aoti_compile_and_package(": "import torch._inductor",
     "numpy.random.seed(": "import numpy",
@@ -67,7 +70,14 @@ _TORCH_IMPORTS = {
     "tree_map_only(": "from torch.utils._pytree import tree_map_only",
 }
 # `import torch` does not load these.
-_LAZY_MODULES = ("torch._inductor.config", "torch._functorch.config", "torch.utils.checkpoint", "torch.nn.attention")
+_LAZY_MODULES = (
+    "torch._inductor.config",
+    "torch._functorch.config",
+    "torch.utils.checkpoint",
+    "torch.nn.attention",
+    "torch.distributed.device_mesh",
+    "torch.distributed.tensor",
+)
 MODULES_WITH_OPS = {
     "torch._inductor.inductor_prims": r"torch\.ops\.prims\.(inductor_|_low_memory|fma|prepare_softmax|_unsafe_index)",
     "torch.ao.quantization.fx._decomposed": r"torch\.ops\.quantized_decomposed\.",
@@ -101,8 +111,9 @@ def fill(template: str, **values: Any) -> str:
 
 def runnable(case: Case, stage: str = EAGER) -> Runnable:
     case = as_run_by(case, stage)
-    body, settings = _program(case, None, stage), case.settings
-    setup = "\n".join(["import torch", *_imports_for("\n".join(_setup(case))), *_setup(case)]) if case.setup else ""
+    body, settings = _program(case, None, stage, False), case.settings
+    statements = [*_joining(case, starts_ranks=False), *_setup(case)]
+    setup = "\n".join(["import torch", *_imports_for("\n".join(statements)), *statements]) if statements else ""
     return Runnable(
         setup,
         "\n".join(["import torch", *_imports_for(body + compile_call(case, stage)), body]),
@@ -120,6 +131,8 @@ def runnable(case: Case, stage: str = EAGER) -> Runnable:
         settings.graph_caches,
         is_compiling(stage) and stage != DYNAMO,
         tuple(call[0] for call in case.calls) if case.is_snapshot else (),
+        settings.world is not None,
+        case.has_subclasses,
     )
 
 
@@ -149,6 +162,10 @@ def compile_call(case: Case, stage: str) -> str:
         kwargs["backend"] = "eager" if stage == DYNAMO else stage
     if stage == settings.backend:
         kwargs.update({key: value for key, value in (("mode", settings.mode), ("options", settings.options)) if value})
+    if stage == settings.backend and settings.ddp_bucket_bytes:
+        named = Build("torch._dynamo.lookup_backend", (kwargs.get("backend", stage),))
+        splitter = Expressions().call("DDPOptimizer", (settings.ddp_bucket_bytes, named))
+        kwargs = {"backend": Code(f"{splitter}.compile_fn")}
     if settings.fullgraph:
         kwargs["fullgraph"] = True
     if settings.dynamic is not None:
@@ -177,8 +194,12 @@ def repro(
     watchdog: float = 60,
     attempts: int = 1,
     eager_raises: bool = False,
+    starts_ranks: bool = False,
 ) -> str:
-    """The standalone script. It starts itself up to `attempts` times, for a failure that shows only sometimes."""
+    """The standalone script. It starts itself up to `attempts` times, for a failure that shows only sometimes.
+
+    A case with a world gets a fake process group, or with `starts_ranks` a real one.
+    """
     case, compiles = as_run_by(case, failure.stage), is_compiling(failure.stage)
     if failure.stage == FAKE and failure.phase == "forward":
         case = case.with_settings(backward=False, no_gradient=())
@@ -200,14 +221,15 @@ def repro(
         cuda=case.uses_cuda,
         watchdog=round(watchdog),
         attempts=attempts,
+        starts_ranks=starts_ranks,
         eager_raises=eager_raises,
     )
-    program = _program(case, None if failure.stage == FAKE else failure.probe, failure.stage)
+    program = _program(case, None if failure.stage == FAKE else failure.probe, failure.stage, starts_ranks)
     # Torch's graph caches do not know of carried code: they would hide its effect, or keep it for other programs.
     carries_code = any(statement.role != "config" for statement in case.setup)
     without_caches = carries_code and uses_inductor(case, failure.stage) and not case.settings.graph_caches
     env = (*case.settings.env, *(_NO_GRAPH_CACHES if without_caches else ()))
-    definitions = _setup(case, without="import")
+    definitions = [*_joining(case, starts_ranks), *_setup(case, without="import")]
     imports = _imports_for("\n".join([*definitions, program, check, "sys.", "os." if env else ""]))
     imports += ["import pathlib"] if data_names(case) else []
     standard = sorted({line for line in imports if line.removeprefix("import ") in _STANDARD_MODULES})
@@ -235,6 +257,11 @@ def repro(
     )
 
 
+def _joining(case: Case, starts_ranks: bool) -> list[str]:
+    world = case.settings.world
+    return [fill("world.py", world=world, starts_ranks=starts_ranks, cuda=case.uses_cuda).strip()] if world else []
+
+
 def _setup(case: Case, without: str | None = None) -> list[str]:
     ordered = sorted(case.setup, key=lambda statement: statement.role != "import")
     return [statement.text for statement in ordered if statement.role != without]
@@ -247,7 +274,7 @@ def _imports_for(text: str) -> list[str]:
     return lines + [line for use, line in _TORCH_IMPORTS.items() if use in text]
 
 
-def _program(case: Case, probe: Probe | None, stage: str) -> str:
+def _program(case: Case, probe: Probe | None, stage: str, starts_ranks: bool) -> str:
     forward, settings = spell_forward(case), case.settings
     names = forward.function.parameters
     calls = [
@@ -270,6 +297,8 @@ def _program(case: Case, probe: Probe | None, stage: str) -> str:
         forward=forward,
         calls=calls,
         seed=settings.seed,
+        starts_ranks=starts_ranks,
+        subclasses=case.has_subclasses,
         contexts=contexts,
         backward=_differentiated(case) if settings.backward else None,
         second_backward=settings.second_backward,
@@ -280,7 +309,7 @@ def _program(case: Case, probe: Probe | None, stage: str) -> str:
         strict=settings.strict_export,
         aoti_options=f", inductor_configs={Expressions().value(settings.options)}" if settings.options else "",
         has_dims=any(mark.function == EXPORT_DIM for _, tensor in case.all_tensors() for mark in tensor.marks),
-        held=[name for name, value in zip(names, case.calls[0], strict=True) if isinstance(value, Build | Code)],
+        held=[name for name, value in zip(names, case.calls[0], strict=True) if type(value) in (Build, Code)],
         keeps_outputs=settings.keeps_outputs and uses_dynamo(stage),
         cotangent_scale=settings.cotangent_scale,
         result=probe.expression if probe else "outputs",

@@ -27,3 +27,5 @@ class Runnable:
     graph_caches: bool
     builds: bool  # the stage may start a compiler's process
     snapshots: tuple[Snapshot, ...]  # for a whole call: they stand in for `make_args`
+    has_world: bool
+    has_subclasses: bool

@@ -13,6 +13,7 @@ from reprokit.core.inbox import Phase, Status
 from reprokit.core.outcome import EAGER, Divergence, Kind
 from reprokit.diagnose.program.explain import bare_finding
 from reprokit.diagnose.program.launch import Launch
+from reprokit.diagnose.program.ranks import Rank, first_to_end, first_to_stall
 from reprokit.diagnose.program.recording import GraphCall, Item, Recording
 from reprokit.diagnose.tester import Tester
 from reprokit.pool.client import FIRST_TIMEOUT, death_as_divergence
@@ -26,6 +27,7 @@ class Endings:
         self.tester, self.launch, self.recording = tester, launch, recording
         self.missed_call: int | None = None  # in which the program died, unrecorded
         self._silence: Divergence | None = None
+        self._stalled: str | None = None  # says which rank the others wait for
         self._overdue: set[tuple[int, float]] = set()
         self._backward_failures: list[tuple[GraphCall, Divergence]] = []
         self._accounted: list[events.BackwardFailed] = []
@@ -39,6 +41,12 @@ class Endings:
         for process, status in statuses.items():
             if status.phase == Phase.OUTSIDE or now - status.since < timeout or not self.recording.is_alive(process):
                 continue
+            if process in (ranks := self.launch.ranks()) and len(ranks) > 1:
+                first = first_to_stall(ranks, statuses)
+                self._stalled = _describe_stall(ranks[first], statuses.get(first, Status()))
+                if process != first or status.phase == Phase.WAITING:  # it is no fault of its own
+                    self._give_up_on_ranks(now - status.since, statuses.get(first, Status()))
+                    continue
             hang = Divergence(EAGER, Kind.TIMEOUT, f"no result after {timeout:g} s")
             if (process, status.since) not in self._overdue:
                 self._overdue.add((process, status.since))
@@ -56,6 +64,12 @@ class Endings:
                 self._silence = Divergence(EAGER, Kind.TIMEOUT, message)
                 self.launch.stop()
         return found
+
+    def _give_up_on_ranks(self, waited: float, first: Status) -> None:
+        timeout = self.tester.client.options.timeout
+        if timeout and waited > timeout + FIRST_TIMEOUT and first.phase in (Phase.OUTSIDE, Phase.WAITING):
+            self.tester.findings.doubt(f"the job hangs: {self._stalled}.")
+            self.launch.stop()
 
     def account_for_backward_failures(self) -> None:
         for event in self.recording.others:
@@ -99,8 +113,18 @@ class Endings:
             raise CannotTest(f"{launch.target.name} was ended by {ending.cause}. If memory ran out, free some.")
         if problem := self.recording.event(events.MachineProblem):
             self.tester.findings.doubt(problem.message)
-        for process, status in self.recording.statuses().items():
-            if status.phase != Phase.OUTSIDE and not launch.was_stopped:
+        ranks, statuses = launch.ranks(), self.recording.statuses()
+        if launch.target.recording and launch.was_stopped and len(ranks) > 1:  # as by its scheduler
+            first = first_to_stall(ranks, statuses)
+            self.tester.findings.doubt(
+                f"the job did not end: {_describe_stall(ranks[first], statuses.get(first, Status()))}."
+            )
+        elif self._stalled and (ending.status or launch.was_stopped):
+            self.tester.findings.note(self._stalled)
+        elif ending.status and (text := first_to_end(ranks)):
+            self.tester.findings.note(text)
+        for process, status in statuses.items():
+            if status.phase not in (Phase.OUTSIDE, Phase.WAITING) and not launch.was_stopped:
                 # Programs end their own threads and children in the middle of a call.
                 is_sure = (
                     process == launch.pid and bool(ending.status) and not self.recording.event(events.ScriptFailed)
@@ -129,6 +153,8 @@ class Endings:
     def may_rerun(self, question: str) -> bool:
         """Announce another run, or note what stays unanswered without one."""
         name = self.launch.target.name
+        if self.launch.target.recording:
+            return False
         if (changed := self.launch.changed_file()) and not self.tester.client.options.rerun:
             self.tester.findings.note(
                 f"{name} changed {changed}, so it was not run again to learn {question}; --rerun allows that"
@@ -151,7 +177,8 @@ class Endings:
             return early
         fails = f"{where} fails ({failure.message}), though no call that was compared diverges"
         if not self.may_rerun("whether it also fails without the compiler"):
-            findings.doubt(f"{fails}. It changed files, so it was not run without the compiler; --rerun allows that.")
+            why = "It changed files, so it was not run without the compiler; --rerun allows that."
+            findings.doubt(f"{fails}. {'' if self.launch.target.recording else why}".strip())
         elif not self._fails_uncompiled(failure):
             self._blame_the_compiler(f"{fails}, and it does not without the compiler. --every-call compares all calls.")
         return early
@@ -207,3 +234,10 @@ class Endings:
         if failure.exception == "SystemExit":
             return f"{text} If it needs arguments, put them after --."
         return f"{text} Make it run {'without reprokit' if self.launch.target.command else 'under plain python'} first."
+
+
+def _describe_stall(rank: Rank, status: Status) -> str:
+    if status.phase == Phase.WAITING:
+        return f"all ranks wait for collectives, rank {rank.number} first"
+    where = f"after {status.calls} compiled call(s)" if status.phase == Phase.OUTSIDE else f"in call {status.calls}"
+    return f"rank {rank.number} stopped first, {where}, and the others wait for it"

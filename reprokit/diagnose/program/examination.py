@@ -19,11 +19,13 @@ from reprokit.core.jobs import DescribeMachine
 from reprokit.core.outcome import EXPORTING, Kind, is_compiling
 from reprokit.diagnose.findings import Findings
 from reprokit.diagnose.program.call_checks import CallChecks
+from reprokit.diagnose.program.collective_checks import CollectiveChecks
 from reprokit.diagnose.program.coverage import Ledger
 from reprokit.diagnose.program.endings import Endings
 from reprokit.diagnose.program.graph_checks import GraphChecks
 from reprokit.diagnose.program.launch import Launch, plan_for
 from reprokit.diagnose.program.recording import RecordedGraph, Recording, WholeCall
+from reprokit.diagnose.program.stored import StoredLaunch
 from reprokit.diagnose.tester import Tester
 from reprokit.pool.client import MAX_JOBS
 from reprokit.read.target import Target
@@ -56,10 +58,12 @@ def examine_program(tester: Tester, target: Target) -> Diagnosis:
 class _Examination:
     def __init__(self, tester: Tester, target: Target, plan: Plan, quiet: bool = False) -> None:
         self.tester, self.client, self.target = tester, tester.client, target
-        self.launch = Launch(self.client, target, plan, (lambda line: None) if quiet else tester.progress.target_output)
+        kind = StoredLaunch if target.recording else Launch
+        self.launch = kind(self.client, target, plan, (lambda line: None) if quiet else tester.progress.target_output)
         self.recording, self.ledger = Recording(self.client, self.launch.inbox), Ledger()
         self.endings = Endings(tester, self.launch, self.recording)
         self.whole_calls = CallChecks(tester, self.recording, self.ledger)
+        self.collectives = CollectiveChecks(tester, self.recording)
         self.graphs: dict[RecordedGraph, GraphChecks] = {}
         self._verdict_since: float | None = None
         self._gpu_is_free: bool | None = None
@@ -125,6 +129,7 @@ class _Examination:
                 self.graphs[graph] = GraphChecks(self.tester, graph, self.ledger, self.whole_calls)
         graphs = [checks for checks in self.graphs.values() if checks.has_work(final)]
         self._side_by_side([partial(self._check_graph, checks, final) for checks in graphs])
+        self.collectives.check()
         functions: dict[str, list[WholeCall]] = {}
         waiting = {call.call for _, call in self.recording.graph_calls() if not call.tested}
         for call in self.recording.whole_calls.values():

@@ -9,6 +9,7 @@ from typing import Any
 
 from reprokit.core.case import KEEPS_THE_GRAPH, Case, Settings
 from reprokit.core.classification import Classification
+from reprokit.core.cut import keep
 from reprokit.core.graph import Graph
 from reprokit.core.observation import Snapshot
 from reprokit.core.outcome import (
@@ -29,9 +30,11 @@ from reprokit.diagnose.ladder import untested
 from reprokit.diagnose.overrides import apply_overrides
 from reprokit.diagnose.program.recording import GraphCall, RecordedGraph, WholeCall
 from reprokit.diagnose.tester import Tester
+from reprokit.pool.recorder import ValueRecorder
 
 _MOST_REPEATS = 2048
 _MOST_EARLIER = _FEW_FUNCTIONS = 8
+_COLLECTIVES = ("torch.ops._c10d_functional", "torch.ops._dtensor")
 FAILURES = (Kind.ERROR, Kind.CRASH, Kind.TIMEOUT)
 
 _log = logging.getLogger(__name__)
@@ -86,10 +89,24 @@ def variants_of_graph(graph: RecordedGraph, call: GraphCall, seen: Divergence) -
     data = [cotangent.data for cotangent in call.cotangents.values() if isinstance(cotangent.data, Recorded)]
     if seen.kind == Kind.GRADIENTS and (scale := float(f"{max((max(d.high, -d.low) for d in data), default=0):.1g}")):
         yield from (alone.with_settings(cotangent_scale=signed) for signed in (scale, -scale))
+    if graph.ddp_bucket_bytes:  # the smallest buckets split it wherever they can, however small it gets
+        yield from (alone.with_settings(ddp_bucket_bytes=size) for size in (1, graph.ddp_bucket_bytes))
     if render.uses_inductor(alone, seen.stage):
         yield history.with_settings(graph_caches=True)
     if len(history.calls) <= call.index < _MOST_REPEATS:  # a backend may count its calls
         yield replace(alone, calls=alone.calls * (call.index + 1))
+
+
+def between_collectives(tester: Tester, case: Case, call: GraphCall) -> Iterator[Case]:
+    """Yield the call's ATen graphs without their collectives, whose true results become inputs."""
+    if not call.exchanges:
+        return
+    client = replace(tester.client, exchanges=(call.exchanges,))
+    recorder = ValueRecorder(client)
+    for lowered in client.lower(case, decompose=False):
+        computing = [node.name for node in lowered.graph.nodes if not node.target.startswith(_COLLECTIVES)]
+        if cut := keep(lowered, computing, recorder):
+            yield cut
 
 
 def variants_of_call(tester: Tester, history: list[WholeCall], whole: Case, seen: Divergence) -> Iterator[Case]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import time
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from reprokit.core.case import Case
@@ -18,7 +19,7 @@ from reprokit.core.tensors import Filled
 from reprokit.diagnose.ladder import propagated, untested
 from reprokit.diagnose.overrides import apply_overrides
 from reprokit.diagnose.program.coverage import Ledger
-from reprokit.diagnose.program.explain import bare_finding, first_that_shows, variants_of_graph
+from reprokit.diagnose.program.explain import bare_finding, between_collectives, first_that_shows, variants_of_graph
 from reprokit.diagnose.program.recording import GraphCall, RecordedGraph
 from reprokit.diagnose.tester import Tester
 from reprokit.pool.client import Query
@@ -51,6 +52,7 @@ class GraphChecks:
     unsupported: str | None = None  # why it does not go down the ladder
     poisoned: CallRef | None = None  # the first call that got a NaN or an infinity and passed it on
     _laddered: frozenset[int] | None = None  # the outputs with cotangents, when it last went down the ladder
+    _follows_peer: bool = False  # another rank's graph went down the ladder in its place
     _compiled_for: set[str] = field(default_factory=set)  # the specializations that workers have compiled
     _to_compile: list[GraphCall] = field(default_factory=list)
 
@@ -71,7 +73,8 @@ class GraphChecks:
             self._laddered = frozenset(self.graph.reached)
             first = [c for c in self.graph.calls[:FIRST_CALLS] if c.tested and (c.exact or c.failure)]
             self._compiled_for.update(map(self._specialization, first))
-            self._down_the_ladder(first, True)
+            self._follows_peer = self._is_like_a_peers(first)
+            self._down_the_ladder([] if self._follows_peer else first, True)
         for call in (call for call in ready if call.index == 0 and call.exact and not call.failure):
             # Dynamo compiled the graph again, as for a new shape, and the compiler may have taken another way.
             if not self.is_at_fault and (specialization := self._specialization(call)) not in self._compiled_for:
@@ -93,6 +96,14 @@ class GraphChecks:
     def _specialization(self, call: GraphCall) -> str:
         """Return a digest of all that a compilation knows of a call, which leaves out the tensors' values."""
         return self.graph.case([call]).map_tensors(lambda _, tensor: replace(tensor, data=Filled(0))).digest
+
+    def _is_like_a_peers(self, calls: list[GraphCall]) -> bool:
+        """Tell whether another rank has had the same graph and shapes. Then this one's real results are enough."""
+        if not (calls and (world := (case := self.graph.case(calls[:1])).settings.world)):
+            return False
+        blank = case.map_tensors(lambda _, tensor: replace(tensor, data=Filled(0), device="any"))
+        is_first = self.tester.is_new(blank.with_settings(world=replace(world, rank=0)))
+        return not is_first and all(call.real for call in calls)
 
     def _add(self, call: GraphCall, table: Classification) -> None:
         self.tester.findings.add(call.position, str(call.call), table)
@@ -177,6 +188,7 @@ class GraphChecks:
         if real and not self.is_at_fault:
             case = self.graph.case([call for call, _ in real]).with_settings(backward=False, no_gradient=())
             run = replace(client.stage_run(case), stage=self._stage, rtol=client.options.rtol, atol=client.options.atol)
+            run = replace(run, exchanges=tuple(call.exchanges for call, _ in real))
             results = [replace(r, cotangents={}) if client.options.backward is False else r for _, r in real if r]
             try:
                 compared = client.case_job(case, CompareWithEager(run, tuple(results))) or []
@@ -189,10 +201,11 @@ class GraphChecks:
                 self.ledger.left_out(call.call, "its graph was already found at fault")
             elif answer.doubt:
                 self.ledger.left_out(call.call, answer.doubt)
-                if call not in first and call.exact:
+                if (self._follows_peer or call not in first) and call.exact:
                     self._to_compile.append(call)
             else:
                 self._compared(call)
+                call.turns = answer.turns
             if not self.is_at_fault:
                 self._act_on(call, answer)
 
@@ -210,7 +223,10 @@ class GraphChecks:
     def _explain(self, call: GraphCall, seen: Divergence, *more: Divergence) -> None:
         tester = self.tester
         tester.progress.step(f"{call.call} diverges; looking for a case that shows it alone")
-        table = None if self.unsupported else first_that_shows(tester, variants_of_graph(self.graph, call, seen), seen)
+        cases = chain(
+            variants_of_graph(self.graph, call, seen), between_collectives(tester, self.graph.case([call]), call)
+        )
+        table = None if self.unsupported else first_that_shows(tester, cases, seen)
         if not (table and table.verdict) and call.failure and not self.unsupported:
             table = first_that_shows(tester, [self.graph.case([call])], replace(seen, stage=EAGER), eager_fails=True)
         if not (table and table.verdict) and not seen.is_warning:
@@ -250,5 +266,5 @@ def _is_old(calls: list[GraphCall]) -> bool:
 
 def _is_foreign(target: str) -> bool:
     if target.startswith("torch.ops."):
-        return target.split(".")[2] not in ("aten", "prims", "higher_order")
+        return target.split(".")[2] not in ("aten", "prims", "higher_order", "_c10d_functional")
     return not target.startswith((".", "torch.", "operator.", "math.")) and target not in vars(builtins)

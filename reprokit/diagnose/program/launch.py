@@ -21,6 +21,7 @@ from reprokit.core.environment import PACKAGE_FOLDER, case_env, plain_environmen
 from reprokit.core.inbox import PLAN, Plan, Script
 from reprokit.core.jobs import BecomeProgram, CaptureSetup
 from reprokit.core.paths import INBOX, belongs_to_a_tool
+from reprokit.diagnose.program.ranks import Rank, RankWatch
 from reprokit.pool.client import Client
 from reprokit.pool.process import Died, Worker
 from reprokit.read.target import OWN_PYTHON, Target
@@ -41,7 +42,7 @@ _SECONDS_TO_CLEAN_UP = 5
 def plan_for(client: Client, target: Target) -> Plan:
     options, environment = client.options, _users_environment(client)
     torch = None if client.pool.python else importlib.util.find_spec("torch")
-    is_file = not (target.command or target.live)
+    is_file = not (target.command or target.live or target.recording)
     script = Script(target.path, target.name, target.arguments, target.module, target.factory, target.is_generated)
     return Plan(
         CaptureSetup(options, client.store, target.cwd, target.repro),
@@ -71,6 +72,7 @@ class Launch:
         self._start = time.monotonic()
         self.last_lines: deque[str] = deque(maxlen=40)
         self._show_output = show_output
+        self._rank_watch = RankWatch(self.inbox)
         self._worker: Worker | None = None
         self._pump: threading.Thread | None = None
         self._files_before: dict[str, tuple[int, int]] = {}
@@ -92,6 +94,7 @@ class Launch:
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         self.stop(signal.SIGINT if error is KeyboardInterrupt else signal.SIGTERM)
+        self._rank_watch.close()
 
     def _job(self) -> BecomeProgram:
         environment = {**_users_environment(self.client), INBOX: str(self.inbox)}
@@ -135,6 +138,9 @@ class Launch:
                     self._worker.ending(_SECONDS_TO_CLEAN_UP)
             self._worker.stop()
             self.ending = Died(0, None)
+
+    def ranks(self) -> dict[int, Rank]:
+        return self._rank_watch.ranks()
 
     def noted(self, what: str) -> list[str]:
         """Return the entries of one sort that the program's processes have written down."""

@@ -13,9 +13,10 @@ from typing import Any
 
 from reprokit.core import events
 from reprokit.core.case import Call, Case
+from reprokit.core.collectives import Exchange, Turn
 from reprokit.core.events import CallRef
 from reprokit.core.graph import Ref, leaves
-from reprokit.core.inbox import EVENT, STATUS, Status
+from reprokit.core.inbox import EVENT, Status, read_statuses
 from reprokit.core.observation import Observation, Snapshot
 from reprokit.core.outcome import Divergence
 from reprokit.core.replay_jobs import RealResult
@@ -59,6 +60,9 @@ class GraphCall(Item):
     awaits_backward: bool = False
     in_backward: bool = False
     cotangents: dict[int, Tensor] = field(default_factory=dict)
+    issued: list[events.Issued] = field(default_factory=list)
+    exchanges: tuple[Exchange, ...] = ()
+    turns: tuple[Turn | None, ...] = ()  # of its collectives, in eager's order
 
     @property
     def is_settled(self) -> bool:
@@ -97,6 +101,7 @@ class RecordedGraph:
     template: Case | str
     found_in: CallRef
     runs_backend: bool
+    ddp_bucket_bytes: int | None = None
     compilations: dict[int, Case | str] = field(default_factory=dict)  # they differ in which sizes are dynamic
     calls: list[GraphCall] = field(default_factory=list)
     mutated: set[str] = field(default_factory=set)
@@ -150,8 +155,7 @@ class Recording:
             self._take(event)
 
     def statuses(self) -> dict[int, Status]:
-        files = {int(file.name.partition("-")[2]): file.read_bytes() for file in self.inbox.glob("status-*")}
-        return {pid: Status(*STATUS.unpack(data)) for pid, data in files.items() if len(data) == STATUS.size}
+        return read_statuses(self.inbox)
 
     def is_alive(self, process: int) -> bool:
         with (self.inbox / f"status-{process}").open("rb") as file:
@@ -210,7 +214,7 @@ class Recording:
             case events.NotRecorded(call, reason):
                 self.not_recorded[call] = reason
             case events.GraphFound(number, call, template, runs_backend):
-                self._found(number, RecordedGraph(self._cleaned(template), call, runs_backend))
+                self._found(number, RecordedGraph(self._cleaned(template), call, runs_backend, event.ddp_bucket_bytes))
             case events.GraphCalled(number, index, call, order, values, exact) if number in self._graphs:
                 self._abandon(number, index)
                 made = GraphCall(call, order, graph=number, index=index, values=values, exact=exact)
@@ -221,6 +225,9 @@ class Recording:
             case events.GraphReturned(number) | events.BackwardStarted(number) | events.BackwardEnded(number):
                 if number in self._graphs:
                     self._update(self._graphs[number], self._graph_calls.get((number, event.index)), event)
+            case events.Issued(number, index):
+                if issuer := self._graph_calls.get((number, index)):
+                    issuer.issued.append(event)
             case events.OutputReused(number):
                 self._graphs[number].reuses_outputs = True
             case events.GpusChosen(visible):
@@ -249,12 +256,13 @@ class Recording:
             if call:
                 call.result, call.ended, call.is_presumed, call.tested = event.result, time.monotonic(), False, False
                 call.awaits_backward, call.turned_non_finite = bool(event.differentiable), event.turned_non_finite
+                call.exchanges = event.exchanges
         elif isinstance(event, events.BackwardEnded):
             graph.reached |= event.cotangents.keys()
             graph.retained |= event.retained
             if call:
                 call.awaits_backward = call.in_backward = False
-                call.cotangents = event.cotangents
+                call.cotangents, call.exchanges = event.cotangents, call.exchanges + event.exchanges
                 if isinstance(call.result, Observation) and event.gradients:
                     call.result.gradients, call.tested = event.gradients, False
         elif call:
@@ -271,7 +279,7 @@ def _data_keys(item: Item) -> set[str]:
     held: list[Any] = [*item.result.tensors_by_kind().values()] if isinstance(item.result, Observation) else []
     keys = set()
     if isinstance(item, GraphCall):
-        held += [item.values, item.cotangents]
+        held += [item.values, item.cotangents, [(each.sent, each.received) for each in item.exchanges]]
     elif isinstance(item, WholeCall) and isinstance(item.snapshot, Snapshot):
         held.append(item.snapshot.tensors)
         keys.add(item.snapshot.key)

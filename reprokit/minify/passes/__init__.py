@@ -2,23 +2,61 @@
 
 from __future__ import annotations
 
-from functools import wraps
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial, wraps
 
-from reprokit.minify.edit import Pass
-from reprokit.minify.passes import arguments, launches, layout, nodes, recurrent, settings, shapes, subgraphs, values
+from reprokit.core.case import Case
+from reprokit.minify.edit import Context, Edit, Pass
+from reprokit.minify.passes import (
+    arguments,
+    launches,
+    layout,
+    nodes,
+    recurrent,
+    settings,
+    shapes,
+    subgraphs,
+    values,
+    world,
+)
 from reprokit.minify.passes import source as statements
 
 
 def _changing_layouts(*passes: Pass) -> tuple[Pass, ...]:
-    """Wrap passes so that they skip cases with Triton kernels.
+    """Wrap passes so that they skip cases with Triton kernels or tensor subclasses.
 
-    They rely on eager to refuse an invalid program, which a Triton kernel does not do.
+    They rely on eager to refuse an invalid program, which neither of those does.
     """
 
     def guarded(propose: Pass) -> Pass:
-        return wraps(propose)(lambda case, context: iter(()) if case.launches_kernels else propose(case, context))
+        return wraps(propose)(
+            lambda case, context: iter(()) if case.launches_kernels or case.has_subclasses else propose(case, context)
+        )
 
     return tuple(map(guarded, passes))
+
+
+def _changing_values(*passes: Pass) -> tuple[Pass, ...]:
+    """Wrap passes so that they leave the integers of a case with subclasses, which may be offsets into its values."""
+
+    def guarded(propose: Pass) -> Pass:
+        @wraps(propose)
+        def proposing(case: Case, context: Context) -> Iterator[Edit]:
+            for edit in propose(case, context):
+                yield replace(edit, build=partial(_with_same_offsets, case, edit)) if case.has_subclasses else edit
+
+        return proposing
+
+    return tuple(map(guarded, passes))
+
+
+def _with_same_offsets(case: Case, edit: Edit) -> Case | None:
+    candidate, before = edit.build(), case.tensors()
+    for label, tensor in candidate.tensors().items() if candidate else ():
+        if tensor.dtype in ("int32", "int64") and label in before and tensor.data != before[label].data:
+            return None
+    return candidate
 
 
 PHASES: tuple[tuple[Pass, ...], ...] = (
@@ -39,13 +77,19 @@ PHASES: tuple[tuple[Pass, ...], ...] = (
     (
         settings.drop_setup,
         settings.drop_settings,
+        world.drop_ranks,
         statements.reduce_definitions,
         nodes.inline_scalars,
         nodes.inline_sizes,
     ),
-    (values.randomise, values.plant),
+    _changing_values(values.randomise, values.plant),
     _changing_layouts(arguments.shorten_lists, arguments.drop_arguments, layout.simplify_layouts),
     _changing_layouts(shapes.shrink_everything, arguments.infer_sizes, shapes.shrink_sizes, shapes.drop_dimensions),
     (launches.shrink_launches,),
-    (values.write_literals, values.blank_halves, *_changing_layouts(layout.simplify_dtypes), settings.move_to_cpu),
+    (
+        values.write_literals,
+        *_changing_values(values.blank_halves),
+        *_changing_layouts(layout.simplify_dtypes),
+        settings.move_to_cpu,
+    ),
 )

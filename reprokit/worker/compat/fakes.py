@@ -112,3 +112,7 @@ def symbol_of(size: Any) -> Any:
 def hint_of(value: Any) -> Any:
     """Return the number behind a symbolic example input, without adding a guard. Other values stay as they are."""
     return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
+
+
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import inspect
 import os
 import re
@@ -21,7 +20,7 @@ from reprokit.worker.compat.tensors import storage_id
 
 TORCH_NAMESPACES = frozenset(
     """aten prims prim higher_order inductor quantized _quantized quantized_decomposed mkldnn mkl onednn profiler
-    rngprims _c10d_functional c10d""".split()  # noqa: SIM905
+    rngprims _c10d_functional _c10d_functional_autograd _dtensor c10d""".split()  # noqa: SIM905
 )
 
 
@@ -127,15 +126,6 @@ def read_only_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[st
         for name, value in given[0].items()
         if storages.isdisjoint(storage_id(leaf) for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
     }
-
-
-def is_collective(target: str) -> bool:
-    return bool(re.match(r"torch\.(ops\.(_?c10d\w*|_dtensor|symm_mem)|distributed)\.", target))
-
-
-def fake_process_group_backend() -> str:
-    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # which registers it
-    return "fake"
 
 
 def is_overload(func: Any) -> bool:

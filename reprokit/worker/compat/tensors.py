@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -35,3 +38,28 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 def storage_use_count(tensor: torch.Tensor) -> int:
     return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+def is_wrapper_subclass(value: Any) -> bool:
+    return bool(is_traceable_wrapper_subclass(value))
+
+
+def jagged_parts(tensor: Any) -> dict[str, Any]:
+    """Return the arguments of torch.nested.nested_tensor_from_jagged that make this tensor."""
+    parts = {"values": tensor._values.detach(), "offsets": tensor._offsets, "lengths": tensor._lengths}
+    parts |= {"min_seqlen": tensor._maybe_min_seqlen, "max_seqlen": tensor._maybe_max_seqlen}
+    parts |= {"jagged_dim": tensor._ragged_idx} if tensor._ragged_idx != 1 else {}
+    return {name: part for name, part in parts.items() if part is not None}
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Return the indices and the values of a sparse tensor, or nothing for another."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return ()
+    if tensor.layout == torch.sparse_coo:
+        return tensor._indices(), tensor._values().detach()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()
+    return ()

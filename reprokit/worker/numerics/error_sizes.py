@@ -16,7 +16,7 @@ from reprokit.worker.program import Program, RunFailed
 def measure_errors(request: MeasureErrors) -> dict[str, tuple[float, float, bool]]:
     job, verdict = request.run, request.verdict
     channel.retire()
-    program, last = Program(job.runnable, job.store), job.runnable.calls - 1
+    program, last = Program(job), job.runnable.calls - 1
     compat.config.reset_compiler()
     compiled = eval(job.compile_call, program.namespace)
     channel.emit(Running(last, "forward"))

@@ -11,6 +11,7 @@ import torch
 
 from reprokit.worker import compat
 from reprokit.worker.numerics.float64 import WIDER
+from reprokit.worker.subclasses import PlainTensorMode
 
 NOISY_RUNS = 6
 # Honest float32 kernels differ by a few ulps. Half types compute in float32 and round once.
@@ -28,7 +29,7 @@ _EXACT = frozenset(
     new_zeros ones ones_like new_ones scalar_tensor eye hardtanh_backward threshold_backward select_backward
     slice_backward select_scatter slice_scatter max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
     histc searchsorted bucketize nextafter _local_scalar_dense equal rand rand_like randn randn_like uniform normal
-    bernoulli set resize""".split()  # noqa: SIM905
+    bernoulli set resize wait_tensor all_gather_into_tensor all_to_all_single broadcast""".split()  # noqa: SIM905
 )
 UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _BREAKS_TIES = ("argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "nanmedian", "mode")
@@ -40,21 +41,18 @@ _FUSED_PRODUCTS = re.compile(r"attention|cudnn_rnn")
 _PRODUCTS = ("addbmm", "mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward")
 
 
-class RoundingNoiseMode(compat.TorchDispatchMode):
+class RoundingNoiseMode(PlainTensorMode):
     """Move results by a rounding error, fill uninitialised memory, and break ties another way.
 
     Runs 2k and 2k + 1 move every value in opposite directions, so a nearby threshold is crossed in one of them.
     """
-
-    supports_higher_order_operators = True
 
     def __init__(self, run: int) -> None:
         super().__init__()
         self._run, self._sign = run, 1 - 2 * (run % 2)
         self._generators: dict[torch.device, torch.Generator] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if compat.operators.is_higher_order(func):
             return compat.tree_map_only(torch.Tensor, self._round_otherwise, func(*args, **kwargs))
         name = func.overloadpacket.__name__.removesuffix("_")

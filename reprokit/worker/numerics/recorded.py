@@ -15,7 +15,7 @@ from reprokit.core.jobs import Running
 from reprokit.core.observation import Observation, same_state
 from reprokit.core.replay_jobs import OTHER_RANDOM_NUMBERS, Compared, CompareWithEager, RealResult
 from reprokit.core.store import Store
-from reprokit.worker import channel, compat, exceptions
+from reprokit.worker import channel, compat, exceptions, peers
 from reprokit.worker.numerics.compare import Comparison
 from reprokit.worker.numerics.repeatability import keep_what_repeats
 from reprokit.worker.numerics.reruns import measure_noise
@@ -24,6 +24,7 @@ from reprokit.worker.observe import restore_rng
 from reprokit.worker.program import Program, RunFailed
 from reprokit.worker.snapshot import thaw
 from reprokit.worker.stages import differs_on_purpose, is_bookkeeping, retire_if_tainted
+from reprokit.worker.subclasses import with_values
 
 
 class _AsItWasCalled(Program):
@@ -46,14 +47,16 @@ class _AsItWasCalled(Program):
 
         super().run(keeping, call)
         pairs = [(returned[0][at], cotangent) for at, cotangent in self.results[call].cotangents.items()]
-        if pairs := [(out, thaw(cotangent, self.store).to(out)) for out, cotangent in pairs if out.requires_grad]:
+        if pairs := [
+            (out, with_values(out, thaw(cotangent, self.store))) for out, cotangent in pairs if out.requires_grad
+        ]:
             torch.autograd.backward(*map(list, zip(*pairs, strict=True)))
 
 
 @CompareWithEager.handler
 def compare_with_eager(request: CompareWithEager) -> list[Compared]:
     job, modes = request.run, compat.modes.mode_state()
-    program = _AsItWasCalled(job.runnable, job.store)
+    program = _AsItWasCalled(job)
     program.results = request.results
     program.namespace["make_args"] = partial(program.make_args, program.namespace["make_args"])
     answers = []
@@ -71,6 +74,12 @@ def compare_with_eager(request: CompareWithEager) -> list[Compared]:
 
 def _compare(request: CompareWithEager, program: Program, call: int) -> Compared:
     job, expected = request.run, program.observe(program.model(), call)
+    conversation, real = program.conversation, request.results[call].seen
+    if conversation.unanswered:
+        return Compared(doubt=f"eager's {conversation.unanswered[0].kind} has no counterpart in the compiled call")
+    for at, (_, in_backward) in conversation.sent.items():
+        path = peers.path_of(conversation.exchanges, at)
+        (real.gradients if in_backward else real.outputs)[path] = conversation.exchanges[at].sent
     poisoned = any(map(count_non_finite, expected.inputs.values())) and any(
         map(count_non_finite, expected.outputs.values())
     )
@@ -79,7 +88,7 @@ def _compare(request: CompareWithEager, program: Program, call: int) -> Compared
     comparison = Comparison(
         job.stage, Tolerance(job.rtol, job.atol), measure, lambda path, gross: excused.extend([path] if gross else [])
     )
-    actual = _thawed(request.results[call].seen, expected, job.store)
+    actual = _thawed(real, expected, job.store)
     if job.runnable.is_source and keep_what_repeats(expected, program, call):
         expected.aliases = {}
     random = expected.uses_rng
@@ -91,7 +100,7 @@ def _compare(request: CompareWithEager, program: Program, call: int) -> Compared
     # Two generators can move equally far and still give other numbers.
     if random and (not same_draws or any(divergence.severity for divergence in found)):
         return Compared(tuple(d for d in found if not d.severity), OTHER_RANDOM_NUMBERS, backward_hooks=hooks)
-    return Compared(tuple(found), None, next(iter(excused), None), poisoned, hooks)
+    return Compared(tuple(found), None, next(iter(excused), None), poisoned, hooks, tuple(conversation.turns))
 
 
 def _thawed(seen: Observation, expected: Observation, store: Store) -> Observation:

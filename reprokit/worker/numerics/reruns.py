@@ -17,7 +17,7 @@ from reprokit.worker.numerics.float64 import float64_ops, widen_in_place
 from reprokit.worker.numerics.loops import plain_loops
 from reprokit.worker.numerics.noise import NOISY_RUNS, RoundingNoiseMode
 from reprokit.worker.program import Program, RunFailed
-from reprokit.worker.snapshot import LARGE_TENSOR
+from reprokit.worker.snapshot import LARGE_TENSOR, unsupported_kind
 
 _SLIGHT_LOSS = 0.1  # of the largest element
 
@@ -56,7 +56,8 @@ def _measure_noise(program: Program, call: int, estimates: NoiseEstimates, resee
         with contextlib.suppress(RunFailed):
             _add_run_without_hooks(program, call, estimates)
     with contextlib.suppress(RunFailed, Unsupported, *([OutOfMemory] if alone else [])):
-        _add_float64_run(program, call, estimates, set() if needs_gradients else unchanged)
+        if not program.runnable.has_subclasses:  # which state their own dtypes
+            _add_float64_run(program, call, estimates, set() if needs_gradients else unchanged)
     for estimate in estimates.values():
         estimate.is_complete = True
     yield
@@ -96,4 +97,4 @@ def _only_values(estimates: NoiseEstimates) -> bool:
 
 
 def _is_large(value: Any) -> bool:
-    return isinstance(value, torch.nn.Parameter) and value.nbytes >= LARGE_TENSOR
+    return isinstance(value, torch.nn.Parameter) and not unsupported_kind(value) and value.nbytes >= LARGE_TENSOR

@@ -62,6 +62,7 @@ def compare_exactly(recording: Recording, lines_of: LinesOf = lambda ops: ()) ->
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         parts = [_check_kernels(kernel_runs.pop(0), lines_of) for _ in range(len(kernel_runs))]
+        parts += [Inspection(graphs_left_out=(("it takes tensor subclasses", 1),))] * recording.has_subclasses
         return Inspection.total(
             [*parts, *(_check_graph(recording, run, lines_of) for run in graph_runs if run.lowered)]
         )

@@ -19,6 +19,7 @@ from reprokit.worker.numerics.exact.frozen import FrozenGraph, Node
 from reprokit.worker.numerics.float64 import WIDER
 from reprokit.worker.observe import rng_state
 from reprokit.worker.snapshot import LARGE_TENSOR, unsupported_kind
+from reprokit.worker.subclasses import is_traceable
 
 NO_NODE = "it holds no op's result, or cpp_wrapper hides it"
 OVERWRITTEN = "it is overwritten within one kernel call, or inside a CUDA graph"
@@ -119,6 +120,7 @@ class Recording:
         self.graph_runs: list[GraphRun] = []
         self.kernel_runs: list[KernelRun] = []
         self.error: Exception | None = None
+        self.has_subclasses = False  # below AOTAutograd such a graph has other inputs, so only its kernels are compared
         self._by_graph: dict[Any, LoweredGraph] = {}
         self._by_key: dict[str, LoweredGraph] = {}
         self._has_run: set[str] = set()
@@ -169,6 +171,9 @@ class Recording:
         @functools.wraps(function, updated=())
         def recorded(*inputs: Any) -> Any:
             nonlocal is_first
+            if is_first and any(map(is_traceable, inputs)):
+                is_first = False
+                self.has_subclasses = True
             if is_first:
                 with self._own_work():
                     is_first, kept = False, copies([*inputs, *attributes], mutated.__contains__)
