@@ -493,6 +493,8 @@ class Checker:
         if kind := next(filter(None, map(unsupported_kind, tensors)), None):
             self.remarks[f"ops on {kind} were not compared"] = None
             return func(*args, **kwargs)
+        if compat.distributed.is_distributed(compat.operators.operator_path(func) or ""):
+            return func(*args, **kwargs)  # its kernel here is a stand-in for the other ranks
         self.ops += 1
         if self._seen_before(func, operands):
             return func(*args, **kwargs)

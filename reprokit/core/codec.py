@@ -61,4 +61,6 @@ def decode(value: Any) -> Any:
     items = decode(content)
     if tag in ("slice", "complex"):
         return slice(*items) if tag == "slice" else complex(*items)
-    return base64.b64decode(items) if tag == "bytes" else {"list": list, "dict": dict, "frozenset": frozenset}[tag](items)
+    return (
+        base64.b64decode(items) if tag == "bytes" else {"list": list, "dict": dict, "frozenset": frozenset}[tag](items)
+    )

@@ -63,13 +63,14 @@ def prune(graph: Graph, infos: Infos, before: Graph) -> Graph:
 
 
 def closure(graph: Graph, names: Collection[str], infos: Infos) -> frozenset[str]:
-    """Return these nodes, the mode switches around them, and the producers of operands that cannot be recorded."""
+    """Add to these nodes their waits, their mode switches, and the producers of operands that cannot be recorded."""
     kept, pairs = set(names) & graph.by_name.keys(), mode_pairs(graph)
     while True:
         size = len(kept)
         for node in reversed(graph.nodes):
             if node.name in kept:
                 kept.update(n for n in node.operands if n in graph.by_name and not infos.get(n, _UNKNOWN).recordable)
+        kept.update(*(graph.waits[name] for name in kept & graph.waits.keys()))
         for start, end in pairs:
             if any(node.name in kept for node in graph.nodes[start : end + 1]):
                 kept.update((graph.nodes[start].name, graph.nodes[end].name))

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 LAUNCH = "triton_kernel"  # `add.triton_kernel(grid, **arguments)` is the node for `add[grid](**arguments)`
+WAIT = "wait_tensor"
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,11 @@ class Node:
         parts = self.target.split(".")
         return parts[3] if parts[:2] == ["torch", "ops"] else parts[-1]
 
+    @property
+    def is_collective(self) -> bool:
+        """Tell whether its result may be read only through wait_tensor."""
+        return self.target.startswith("torch.ops._c10d_functional") and self.op not in (WAIT, "_wrap_tensor_autograd")
+
     @cached_property
     def operands(self) -> tuple[str, ...]:
         return names_in((self.args, self.kwargs))
@@ -120,6 +126,24 @@ class Graph:
     @cached_property
     def used(self) -> frozenset[str]:
         return frozenset(name for node in self.nodes for name in node.operands).union(names_in(self.outputs))
+
+    @cached_property
+    def waits(self) -> dict[str, set[str]]:
+        """Return for each collective the nodes that wait for it, with those that unpack its results on the way."""
+        owners: dict[str, str] = {}
+        found: dict[str, set[str]] = {}
+        for node in self.nodes:
+            owner = next((owners[name] for name in node.operands if name in owners), None)
+            if owner and node.op in (WAIT, "getitem"):
+                found[owner].add(node.name)
+            if node.is_collective or (owner and node.op == "getitem"):
+                found.setdefault(owners.setdefault(node.name, owner or node.name), set())
+        return found
+
+    @property
+    def has_a_race(self) -> bool:
+        """Tell whether nothing waits for one of its collectives."""
+        return any(all(self.by_name[name].op != WAIT for name in names) for names in self.waits.values())
 
     def all_nodes(self) -> Iterator[Node]:
         for node in self.nodes:

@@ -128,7 +128,7 @@ class Reducer:
                     continue
                 proposed.add(edit.key)
                 candidate = edit.build()
-                if candidate is not None and candidate.size < case.size:
+                if candidate is not None and candidate.size < case.size and _has_a_race(candidate) <= _has_a_race(case):
                     yield Attempt(name, edit, candidate)
 
     def _already_rejected(self, edit: Edit) -> bool:
@@ -176,6 +176,11 @@ class Reducer:
         if case.digest not in self._counted:
             self._counted.add(case.digest)
             self.queries += trial.queries
+
+
+def _has_a_race(case: Case) -> bool:
+    """A worker's collectives end at once, so no query would show it."""
+    return isinstance(case.program, Graph) and case.program.has_a_race
 
 
 def _is_slow(case: Case) -> bool:

@@ -53,6 +53,7 @@ class CollectiveLog:
 
 class CollectiveWatch(threading.local):
     log: CollectiveLog | None = None
+    error: BaseException | None = None  # the last that a collective itself has raised
     _is_installed = False
 
     def __init__(self, recorder: Recorder) -> None:
@@ -73,20 +74,27 @@ class CollectiveWatch(threading.local):
 
     def _on_call(self, call: CollectiveCall) -> Any:
         if not ((log := self.log) and log.is_open):
-            return call.run()
+            return self._run(call)
         entries: list[_Entry] = []
         with self._recorder.guarded():
             turn = compat.distributed.next_turn(call.group) if len(call.inputs) == 1 else None
             entries = [_Entry(call.collective(sent), turn, _copy(sent)) for sent in call.inputs]
             for entry in entries if log.index < FIRST_CALLS else ():  # before it, since it may never end
                 self._recorder.outbox.post(events.Issued(log.graph, log.index, log.phase, entry.collective, turn))
-        result = call.run()
+        result = self._run(call)
         for entry, tensor in zip(entries, compat.tree_leaves(result), strict=False):
             entry.result = tensor
             log.entries.append(entry)
             if entry.collective.kind == "shard_dim_alltoall":  # which waits by itself
                 self._take_result(tensor)
         return result
+
+    def _run(self, call: CollectiveCall) -> Any:
+        try:
+            return call.run()
+        except Exception as error:
+            self.error = error
+            raise
 
     def _around_wait(self, wait: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
         outbox = self._recorder.outbox

@@ -113,6 +113,10 @@ class Recorder:
         if is_about_a_peer(f"{type(error).__name__}: {error}"):
             return None
         try:
+            if error is self.collectives.error:
+                raise CannotTest(
+                    f"a collective fails ({exceptions.as_reason(error)}), and cannot be tried in eager here."
+                )
             return exceptions.describe(error, stage, phase=phase)
         except CannotTest as problem:
             self.outbox.post(events.MachineProblem(str(problem)))

@@ -33,6 +33,7 @@ from reprokit.diagnose.tester import Tester
 from reprokit.pool.recorder import ValueRecorder
 
 _MOST_REPEATS = 2048
+_SMALLEST_BUCKET = 2**20  # that DistributedDataParallel's splitter takes
 _MOST_EARLIER = _FEW_FUNCTIONS = 8
 _COLLECTIVES = ("torch.ops._c10d_functional", "torch.ops._dtensor")
 FAILURES = (Kind.ERROR, Kind.CRASH, Kind.TIMEOUT)
@@ -89,8 +90,8 @@ def variants_of_graph(graph: RecordedGraph, call: GraphCall, seen: Divergence) -
     data = [cotangent.data for cotangent in call.cotangents.values() if isinstance(cotangent.data, Recorded)]
     if seen.kind == Kind.GRADIENTS and (scale := float(f"{max((max(d.high, -d.low) for d in data), default=0):.1g}")):
         yield from (alone.with_settings(cotangent_scale=signed) for signed in (scale, -scale))
-    if graph.ddp_bucket_bytes:  # the smallest buckets split it wherever they can, however small it gets
-        yield from (alone.with_settings(ddp_bucket_bytes=size) for size in (1, graph.ddp_bucket_bytes))
+    if graph.ddp_bucket_bytes:
+        yield from (alone.with_settings(ddp_bucket_bytes=size) for size in (_SMALLEST_BUCKET, graph.ddp_bucket_bytes))
     if render.uses_inductor(alone, seen.stage):
         yield history.with_settings(graph_caches=True)
     if len(history.calls) <= call.index < _MOST_REPEATS:  # a backend may count its calls

@@ -50,7 +50,8 @@ class _AsItWasCalled(Program):
         if pairs := [
             (out, with_values(out, thaw(cotangent, self.store))) for out, cotangent in pairs if out.requires_grad
         ]:
-            torch.autograd.backward(*map(list, zip(*pairs, strict=True)))
+            with peers.talking(self.conversation):
+                torch.autograd.backward(*map(list, zip(*pairs, strict=True)))
 
 
 @CompareWithEager.handler
