@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 POSITIVE = click.FloatRange(min=0, min_open=True)
 COUNT = click.IntRange(min=1)
 PATH = click.Path(path_type=Path)
+COST_KIND = click.Choice(["graph_break", "recompile", "compile_time", "slow", "memory"])
 
 
 def _device(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
@@ -162,6 +163,7 @@ on_a_target = combined(
     option("--input", "inputs", multiple=True, metavar="NAME=f32[4,8]", callback=_inputs, help="An input's shape."),
     reporting,
 )
+failing_on = option("--fail-on", multiple=True, type=COST_KIND, help="A cost of this kind is a failure. Repeatable.")
 listing = flag("--list", "only_list", help="List the printed graphs in TARGET, and stop.")
 target = combined(click.argument("target", required=False), listing, on_a_target)
 writing = combined(
@@ -248,17 +250,23 @@ def main() -> None:
 @flag("--explain", help="Show where along the graph the error first exceeds rounding.")
 @option("--dump-graphs", type=PATH, metavar="DIR", help="Save each stage's graphs, kernels and logs.")
 @option("--ignore", multiple=True, type=click.Choice(["strides"]), help="Warnings that do not set the exit status.")
+@failing_on
+@option("--baseline", type=PATH, metavar="FILE", help="Known costs, which do not fail.")
+@flag("--update-baseline", help="Write this run's costs into the baseline.")
 @option("--junit", type=PATH, metavar="FILE", help="Write the results as JUnit XML.")
 def check(
     specs: tuple[str, ...], arguments: tuple[str, ...], junit: Path | None, only_list: bool, as_json: bool, **given: Any
 ) -> None:
     """Say which stage diverges from eager, and how. A folder stands for the repros in it.
 
-    Exits 1 if a target diverges, else 125 if one cannot be tested, else 0.
+    Exits 1 if a target diverges or has a cost of --fail-on, else 125 if one cannot be tested, else 0.
     """
     from reprokit.commands.ci import check_targets
 
-    own = _taken(given, "expect", "explain", "dump_graphs")
+    own = _taken(given, "expect", "explain", "dump_graphs", "baseline")
+    if (updates := given.pop("update_baseline")) and not own["baseline"]:
+        raise click.UsageError("--update-baseline needs --baseline FILE")
+    new_baseline = own.pop("baseline") if updates else None
     _checked_options(given)
     if len(specs) > 1 and (only_list or own["dump_graphs"]):
         raise click.UsageError("--list and --dump-graphs take one target. Arguments for a script go after --.")
@@ -267,7 +275,7 @@ def check(
 
     def work(progress: Progress) -> Any:
         check_one = partial(reprokit.check, args=arguments, progress=progress, **own, **given)
-        return check_targets(specs, check_one, junit, progress)
+        return check_targets(specs, check_one, junit, progress, new_baseline)
 
     _exit_after(work, _check_status, as_json)
 
@@ -283,6 +291,7 @@ def check(
 )
 @option("--time-limit", type=POSITIVE, metavar="SECONDS", help="Then verify the best repro so far, and stop.")
 @flag("--resume", help="Go on with an unfinished run.")
+@option("--for", "reduce_for", type=COST_KIND, help="Reduce the worst cost of this kind, and no divergence.")
 @flag("--bisect", help="Also find the compiler pass at fault, and a workaround.")
 def minify(**given: Any) -> None:
     """Write the smallest repro.py that fails the same way.
@@ -408,6 +417,8 @@ def _run(
 @option("--build", metavar="COMMAND", help="Run by the shell in each checkout. A commit for which it fails is skipped.")
 @flag("--in-place", help="Check commits out in the repository itself, for incremental builds.")
 @_find_fix
+@failing_on
+@option("--baseline", type=PATH, metavar="FILE", help="Known costs, which do not fail.")
 @_repro
 def git(**given: Any) -> None:
     """Find the first bad commit, in a temporary worktree."""
@@ -440,6 +451,7 @@ class _WithManyPythons(WithScriptArguments):
 @option("--cache-dir", type=PATH, metavar="DIR", help="For the environments. Default: ~/.cache/reprokit/environments.")
 @flag("--all", "test_all", help="Test every version between the ends.")
 @_find_fix
+@failing_on
 @_repro
 def versions(**given: Any) -> None:
     """Find the first bad torch release."""

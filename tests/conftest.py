@@ -90,7 +90,9 @@ class User:
         return self.check_file(self.script(source), **options)
 
     def check_file(self, spec, arguments=(), **options):
-        extras = {name: options.pop(name) for name in ("expect", "explain", "dump_graphs") if name in options}
+        extras = {
+            name: options.pop(name) for name in ("expect", "explain", "dump_graphs", "baseline") if name in options
+        }
         report = checking.check(
             self.pool,
             read_target(spec, arguments, options.get("trust", False)),

@@ -36,6 +36,7 @@ def check(
     explain: bool = False,
     dump_graphs: PathLike | None = None,
     expect: PathLike | None = None,
+    baseline: PathLike | None = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> Report:
@@ -46,7 +47,7 @@ def check(
     line's, and `mode`, `options` and `fullgraph` of torch.compile. Raises CannotTest where no verdict can be given.
     """
     target, chosen = _prepared(model, args, kwargs, options)
-    extras = checking.Extras(_path(expect), explain, _path(dump_graphs))
+    extras = checking.Extras(_path(expect), explain, _path(dump_graphs), _path(baseline))
     with workers() as pool:
         return _unless_failed(checking.check(pool, target, chosen, progress or Progress(), extras))
 
@@ -83,7 +84,7 @@ def assert_consistent(model: Any, args: Any = (), kwargs: Mapping[str, Any] | No
     __tracebackhide__ = True
     report = check(model, args, kwargs, **options)
     if report.fails:
-        raise AssertionError(f"{report.verdict}\n\n{report}")
+        raise AssertionError(f"{report.verdict or report.failing_costs[0].message}\n\n{report}")
     if not report.compared:
         raise CannotTest("there is no CUDA device, so nothing real was compared.", report)
     return report
@@ -163,7 +164,7 @@ def options_from(given: dict[str, Any]) -> Options:
     for name in ("backend", "predicate"):
         if not isinstance(given.get(name, ""), str):
             raise TypeError(f"with a path, give {name} as 'module:function'")
-    for name in {"stages", "imports", "inputs", "ignore"} & given.keys():
+    for name in {"stages", "imports", "inputs", "ignore", "fail_on"} & given.keys():
         given[name] = (given[name],) if isinstance(given[name], str) else tuple(given[name])
     if "symbols" in given:
         given["symbols"] = tuple(dict(given["symbols"]).items())

@@ -8,11 +8,12 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from reprokit.commands import cost_baseline
 from reprokit.core.classification import Diagnosis
 from reprokit.core.error_table import ErrorTable
 from reprokit.core.errors import CannotTest
 from reprokit.core.options import OWN_PREDICATE, Options
-from reprokit.core.outcome import NAN, PREDICATE, Across, Divergence, Kind, same_failure
+from reprokit.core.outcome import COST, NAN, PREDICATE, Across, Divergence, Kind, same_failure
 from reprokit.core.progress import Progress
 from reprokit.core.report import SCHEMA, Report
 from reprokit.diagnose import dump
@@ -29,16 +30,21 @@ class Extras:
     expect: Path | None = None
     explain: bool = False
     dump_graphs: Path | None = None
+    baseline: Path | None = None
 
 
 def check(pool: Pool, target: Target, options: Options, progress: Progress, extras: Extras = Extras()) -> Report:
     start, expect = time.monotonic(), extras.expect
     expected = expected_verdict(expect) if expect else None
+    known = cost_baseline.read(extras.baseline) if extras.baseline else None
     if extras.dump_graphs:
         dump.check_folder(extras.dump_graphs)
     with tempfile.TemporaryDirectory(dir=pool.scratch) as folder:
         client = client_for(pool, target, options, Path(folder))
+        client.lists_costs = True
         diagnosis = diagnose(client, target, progress, every_stage=True, patience=CHECKING_PATIENCE)
+        if known is not None and extras.baseline:
+            diagnosis.costs = cost_baseline.with_known_marked(diagnosis.costs, known, extras.baseline)
         report = report_of(client, diagnosis)
         report.graph_at_fault = find_graph_at_fault(client, diagnosis.table)
         if extras.explain and report.verdict:
@@ -66,7 +72,9 @@ def client_for(pool: Pool, target: Target, options: Options, folder: Path) -> Cl
         dynamic = True if options.dynamic is None and repro.dynamic_fakes else options.dynamic
         fallback_kernels = options.fallback_kernels and repro.fallback_kernels
         options = replace(options, repeat=repeat, dynamic=dynamic, fallback_kernels=fallback_kernels)
-        if not (options.fake or options.stages or options.judge):
+        if repro.stage == COST and not (options.fake or options.stages or options.judge or options.device):
+            options = replace(options, fail_on=options.fail_on or (repro.kind,))
+        elif not (options.fake or options.stages or options.judge):
             predicate = OWN_PREDICATE if repro.stage == PREDICATE else None
             options = replace(options, nan=repro.stage == NAN, predicate=predicate)
     return Client.set_up(pool, folder, options)
@@ -85,6 +93,9 @@ def report_of(client: Client, diagnosis: Diagnosis) -> Report:
         coverage=diagnosis.coverage,
         blame=diagnosis.table.blame,
         ignored=client.options.ignore,
+        costs=diagnosis.costs,
+        compile_times=diagnosis.compile_times,
+        fail_on=client.options.fail_on,
     )
     if not report.fails:
         report.error = diagnosis.unanswered

@@ -6,12 +6,13 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from reprokit.commands import cost_baseline
 from reprokit.commands.running import reported
 from reprokit.core.errors import CannotTest
 from reprokit.core.header import REPRO_MARK
@@ -86,7 +87,8 @@ class Reports:
             report.show()
             print(f"Not tested: {one_line(report.error, 2000)}\n" if report.error else "", flush=True)
         healthy = len(self.by_target) - len(self.diverging) - len(self.untested)
-        print(f"{len(self.diverging)} diverge, {len(self.untested)} cannot be tested, {healthy} show no divergence")
+        fail = "fail" if any(report.failing_costs for report in self.by_target.values()) else "diverge"
+        print(f"{len(self.diverging)} {fail}, {len(self.untested)} cannot be tested, {healthy} show no divergence")
 
 
 def check_junit_path(path: Path) -> None:
@@ -114,6 +116,10 @@ def write_junit(path: Path, reports: Reports) -> None:
         )
         if report.error:
             ElementTree.SubElement(case, "error", message=clean(report.error))
+        elif report.failing_costs and not report.diverges:
+            worst = report.failing_costs[0]
+            failure = ElementTree.SubElement(case, "failure", type=f"cost/{worst.kind}", message=clean(worst.message))
+            failure.text = clean(str(report))
         elif report.verdict and report.fails:
             failure = ElementTree.SubElement(
                 case, "failure", type=clean(report.verdict.label), message=clean(report.verdict.message)
@@ -132,18 +138,36 @@ def append_summary(reports: Reports) -> None:
             summary.write(render.fill("summary.md", reports=reports))
 
 
+def _update_baseline(baseline: Path, reports: Reports) -> None:
+    if reports.untested:
+        return print(
+            f"reprokit: {baseline} is left as it was, since {reports.untested[0]} was not tested", file=sys.stderr
+        )
+    for report in reports.by_target.values():
+        report.costs = [replace(cost, is_known=True) for cost in report.costs]
+    return cost_baseline.write(baseline, (cost for report in reports.by_target.values() for cost in report.costs))
+
+
 def check_targets(
-    specs: tuple[str, ...], check: Callable[[str], Report], junit: Path | None, progress: Progress
+    specs: tuple[str, ...],
+    check: Callable[[str], Report],
+    junit: Path | None,
+    progress: Progress,
+    new_baseline: Path | None = None,
 ) -> Report | Reports:
     """Check each target, and write the files for CI. A single target gives its own report."""
     if junit:
         check_junit_path(junit)
+    if new_baseline and new_baseline.exists():
+        cost_baseline.read(new_baseline)  # which refuses to write over any other file
     names = list(dict.fromkeys(name for spec in specs for name in targets_in(spec)))
     reports = Reports()
     for number, name in enumerate(names, 1):
         if len(names) > 1:
             progress.step(f"target {number} of {len(names)}: {name}")
         reports.by_target[name] = reported(partial(check, name))
+    if new_baseline:
+        _update_baseline(new_baseline, reports)
     if junit:
         write_junit(junit, reports)
     try:

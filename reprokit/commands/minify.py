@@ -83,7 +83,7 @@ def minify_diagnosis(
         Minification(client, output, request, progress, report, start).run(
             diagnosis.size or diagnosis.table.case.measure()
         )
-        if request.bisect and not (report.error or report.interrupted):
+        if request.bisect and not (client.options.reduce_for or report.error or report.interrupted):
             _blame_a_pass(client, report, diagnosis.table.case, progress)
     elif report.verdict:
         report.error = (

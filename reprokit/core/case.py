@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from reprokit.core.collectives import World
+from reprokit.core.costs import Goal
 from reprokit.core.graph import LAUNCH, Device, Graph, Location, Node, Subclass, leaves, map_leaves
 from reprokit.core.tensors import Literal, Random, Recorded, Tensor, itemsize
 
@@ -89,11 +90,12 @@ class Settings:
     retained: tuple[str, ...] = field(default=(), repr=False)  # outputs whose own gradient the target reads
     world: World | None = field(default=None, repr=False)  # it needs a process group
     ddp_bucket_bytes: int | None = field(default=None, repr=False)  # it is split as DistributedDataParallel has it
+    goal: Goal | None = field(default=None, repr=False)  # what the stage COST measures
 
     @property
     def beyond_repr(self) -> tuple[Any, ...]:
         around = self.graph_caches, self.keeps_outputs, self.cotangent_scale, self.saved_tensor_hooks, self.retained
-        return *around, self.world, self.ddp_bucket_bytes
+        return *around, self.world, self.ddp_bucket_bytes, self.goal
 
     @property
     def complexity(self) -> int:

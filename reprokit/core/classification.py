@@ -7,6 +7,7 @@ from pathlib import Path
 
 from reprokit.core.blame import Blame, Inspection
 from reprokit.core.case import Case
+from reprokit.core.costs import CompileTime, Cost
 from reprokit.core.graph import Graph, Node
 from reprokit.core.outcome import BUILTIN_STAGES, DYNAMO, EAGER, FAKE, NUMERIC_KINDS, Divergence, Outcome
 
@@ -100,6 +101,8 @@ class Diagnosis:
     opened: set[Path] = field(default_factory=set)  # files with the names of output files, which the target opened
     coverage: Coverage | None = None
     unanswered: str | None = None  # why it cannot be called healthy, though nothing may have been found
+    costs: list[Cost] = field(default_factory=list)
+    compile_times: list[CompileTime] = field(default_factory=list)
 
 
 def merged(tables: list[Classification]) -> Classification:

@@ -10,7 +10,9 @@ from reprokit.core import events
 from reprokit.core.blame import Blame, Inspection
 from reprokit.core.case import Case, Settings, Source, Statement
 from reprokit.core.collectives import Collective, Exchange, Turn, World
+from reprokit.core.costs import Goal
 from reprokit.core.graph import Build, Code, Device, Graph, Location, Node, Ref, Subclass
+from reprokit.core.guards import FailedGuard
 from reprokit.core.observation import Change, Observation, SameAs, Snapshot
 from reprokit.core.outcome import Divergence, FakeRun, Outcome, Probe
 from reprokit.core.tensors import Filled, Literal, Mark, Random, Recorded, Tensor
@@ -19,7 +21,7 @@ _CLASSES: dict[str, Any] = {
     cls.__name__: cls
     for cls in (
         *(Case, Settings, Source, Statement, Build, Code, Device, Graph, Location, Node, Ref, Subclass),
-        *(World, Collective, Exchange, Turn, Change, Observation, SameAs, Snapshot),
+        *(FailedGuard, Goal, World, Collective, Exchange, Turn, Change, Observation, SameAs, Snapshot),
         *(cls for cls in vars(events).values() if getattr(cls, "__module__", None) == events.__name__),
         *(Blame, Inspection, Divergence, Outcome, Probe, Filled, Literal, Mark, Random, Recorded, Tensor),
     )

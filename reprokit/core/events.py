@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from reprokit.core.case import Call, Case
 from reprokit.core.collectives import Collective, Exchange, Turn
+from reprokit.core.graph import Location
+from reprokit.core.guards import FailedGuard
 from reprokit.core.observation import Observation, RngState, Snapshot
 from reprokit.core.outcome import Divergence
 from reprokit.core.tensors import Tensor
@@ -140,6 +142,43 @@ class OutputReused:
 
     graph: int
     call: CallRef
+
+
+# Costs
+
+
+@dataclass(frozen=True)
+class GraphBroke:
+    call: CallRef
+    text: str  # Dynamo's, with its explanation and hints
+    innermost: Location | None
+    at: Location | None  # the user's own line that leads there
+
+
+@dataclass(frozen=True)
+class Recompiled:
+    call: CallRef
+    function: str
+    guard: FailedGuard
+    is_past_limit: bool = False
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class PhasesTimed:
+    graph: int
+    seconds: dict[str, float]
+
+
+@dataclass(frozen=True)
+class CudaGraphsSkipped:
+    text: str
+    at: Location | None
+
+
+@dataclass(frozen=True)
+class MemoryGrew:
+    """The process has grown from call to call, whoever is the cause."""
 
 
 # The program

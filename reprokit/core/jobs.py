@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from reprokit.core.case import Case, Statement
 from reprokit.core.collectives import Exchange
+from reprokit.core.costs import Measurement
 from reprokit.core.header import ReproHeader
 from reprokit.core.machine import Machine
 from reprokit.core.observation import ValueInfo
@@ -221,6 +222,7 @@ class StageRun:
     alone: bool = False  # no other query runs beside it
     exact: bool = False  # compare graphs in float64, and kernels with their ops
     exchanges: tuple[tuple[Exchange, ...], ...] = ()  # for each call, its real collectives; else peers are simulated
+    screens: tuple[tuple[Kind, str], ...] = ()  # costs to take a quick look at, each with the source that measures it
 
 
 @dataclass(frozen=True)
@@ -246,6 +248,13 @@ class FindNonFinite(CaseJob[Outcome]):
 
 class AskPredicate(CaseJob[Outcome]):
     pass
+
+
+@dataclass(frozen=True)
+class MeasureCost(CaseJob[Measurement]):
+    source: str  # it defines `measure`
+    setting: str = ""  # a statement to run first
+    on_arguments: str = ""  # a statement to run before each call of a snapshot
 
 
 class PropagateFakes(CaseJob[Outcome]):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from reprokit.core.outcome import EAGER, EXPORTING, FAKE, INDUCTOR, NAN, PREDICATE, STRIDES, ladder
+from reprokit.core.costs import COST_KINDS
+from reprokit.core.outcome import COST, EAGER, EXPORTING, FAKE, INDUCTOR, NAN, PREDICATE, STRIDES, ladder
 
 OWN_PREDICATE = "<its own>"  # the predicate is no module:function, but comes with the repro or the live model
 
@@ -35,6 +36,8 @@ class Options:
     every_call: bool = False
     rerun: bool = False
     ignore: tuple[str, ...] = ()  # sorts of warnings
+    fail_on: tuple[str, ...] = ()  # kinds of costs
+    reduce_for: str | None = None  # a kind of cost
     # For printed graphs.
     graph: int | None = None
     symbols: tuple[tuple[str, int | float], ...] = ()
@@ -46,6 +49,14 @@ class Options:
             raise ValueError("the device must be cpu, cuda or cuda:N")
         if unknown := set(self.ignore) - {STRIDES}:
             raise ValueError(f"{min(unknown)!r} is no sort of warning; {STRIDES!r} is")
+        if unknown := {*self.fail_on, *filter(None, [self.reduce_for])} - set(COST_KINDS):
+            raise ValueError(f"{min(unknown)!r} is no kind of cost; these are: {', '.join(COST_KINDS)}")
+        if (self.fail_on or self.reduce_for) and (
+            self.nan or self.predicate or self.fake or self.stages or self.device
+        ):
+            raise ValueError(
+                "costs are those of the program as it is: leave out --nan, --predicate, --fake, --stage and --device"
+            )
         if sum(map(bool, (self.nan, self.predicate, self.fake or self.stages))) > 1:
             raise ValueError("--nan and --predicate replace the stages: give one of them, without --fake and --stage")
 
@@ -55,7 +66,7 @@ class Options:
 
     @property
     def judge(self) -> str | None:
-        return NAN if self.nan else PREDICATE if self.predicate else None
+        return NAN if self.nan else PREDICATE if self.predicate else COST if self.reduce_for else None
 
     def selected(self, backend: str) -> tuple[str, ...]:
         """The stages to run, in the ladder's order."""

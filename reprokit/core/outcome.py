@@ -14,6 +14,7 @@ EAGER, FAKE, DYNAMO, INDUCTOR = "eager", "fake", "dynamo", "inductor"
 BUILTIN_STAGES = (DYNAMO, "aot_eager", "aot_eager_decomp_partition", INDUCTOR)
 EXPORT, AOTI = EXPORTING = ("export", "aoti")
 NAN, PREDICATE = JUDGING = ("nan", "predicate")  # these test an eager run, in place of the ladder
+COST = "cost"  # measures a case, in place of the ladder
 ON_PURPOSE = "is_compiling"  # the gist of a difference that the code itself asks for
 FROZEN = "frozen random numbers"  # the gist of a result that no seed changes
 PYTHON_STATE = "Python state"  # the gist of a difference in objects, containers and variables
@@ -37,6 +38,12 @@ class Kind(str, Enum):
     MUTATION = "mutation"
     ALIASING = "aliasing"
     GRADIENTS = "gradients"
+    # Of the stage COST.
+    GRAPH_BREAK = "graph_break"
+    RECOMPILE = "recompile"
+    COMPILE_TIME = "compile_time"
+    SLOW = "slow"
+    MEMORY = "memory"
 
     __str__ = str.__str__
     __repr__ = str.__repr__
@@ -135,7 +142,11 @@ class Divergence:
     @property
     def renderable(self) -> bool:
         """Whether a repro has a way to see it. A fake mismatch inside a graph may not reach the outputs."""
-        return self.kind in (Kind.CRASH, Kind.TIMEOUT) or self.stage == PREDICATE or bool(self.probe or self.marker)
+        return (
+            self.kind in (Kind.CRASH, Kind.TIMEOUT)
+            or self.stage in (PREDICATE, COST)
+            or bool(self.probe or self.marker)
+        )
 
     def matches(self, pattern: str | None) -> bool:
         return pattern is None or re.search(pattern, f"{self.message}\n{self.detail}") is not None
@@ -172,6 +183,7 @@ class Outcome:
     non_finite: int = 0  # elements of eager's outputs and gradients
     inspection: Inspection | None = None
     collectives: tuple[Collective, ...] = ()  # that eager issues in the first call
+    suspected_costs: tuple[Kind, ...] = ()
 
     @classmethod
     def diverged(cls, *divergences: Divergence, seconds: float = 0.0) -> Outcome:
@@ -200,7 +212,7 @@ def is_compiling(stage: str) -> bool:
 
 
 def uses_dynamo(stage: str) -> bool:
-    return is_compiling(stage) and stage not in EXPORTING
+    return is_compiling(stage) and stage not in (*EXPORTING, COST)
 
 
 def stage_of_backend(name: str) -> str:

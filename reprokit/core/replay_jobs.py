@@ -30,6 +30,7 @@ class Compared:
     has_non_finite_inputs: bool = False
     backward_hooks: tuple[tuple[str, int], ...] = ()  # of the modules that it reaches. No result shows them.
     turns: tuple[Turn | None, ...] = ()  # that eager's collectives had in the real run, in eager's order
+    makes_nan: bool = False  # eager does, from inputs without one
 
 
 @dataclass(frozen=True)

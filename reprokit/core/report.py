@@ -12,10 +12,11 @@ import reprokit
 from reprokit.core.blame import Blame
 from reprokit.core.case import Case, Source
 from reprokit.core.classification import Classification, Coverage, GraphAtFault
+from reprokit.core.costs import CompileTime, Cost
 from reprokit.core.error_table import ErrorTable
 from reprokit.core.graph import Location, Node
 from reprokit.core.machine import Machine
-from reprokit.core.outcome import EAGER, FAKE, STRIDES, Divergence, FakeRun, Outcome, is_compiling
+from reprokit.core.outcome import COST, EAGER, FAKE, STRIDES, Divergence, FakeRun, Outcome, is_compiling
 
 SCHEMA = 1
 
@@ -59,6 +60,9 @@ class Report:
     coverage: Coverage | None = None
     ignored: tuple[str, ...] = ()  # sorts of warnings
     blame: Blame | None = None
+    costs: list[Cost] = field(default_factory=list)
+    compile_times: list[CompileTime] = field(default_factory=list)
+    fail_on: tuple[str, ...] = ()  # kinds of costs
 
     @property
     def verdict(self) -> Divergence | None:
@@ -66,6 +70,14 @@ class Report:
 
     @property
     def fails(self) -> bool:
+        return self.diverges or bool(self.failing_costs)
+
+    @property
+    def failing_costs(self) -> list[Cost]:
+        return [cost for cost in self.costs if cost.kind in self.fail_on and not cost.is_known]
+
+    @property
+    def diverges(self) -> bool:
         """Tell whether there is a verdict that the user has not chosen to ignore."""
         return self.verdict is not None and not (self.verdict.is_warning and STRIDES in self.ignored)
 
@@ -96,7 +108,9 @@ class Report:
     @property
     def findings(self) -> list[Divergence]:
         own = [replace(d, where=d.where or self.where) for d in (self.table.findings if self.table else ())]
-        found = sorted([*own, *self.other_findings], key=lambda divergence: divergence.is_warning)
+        found = sorted(
+            (d for d in [*own, *self.other_findings] if d.stage != COST), key=lambda divergence: divergence.is_warning
+        )
         return list({divergence.signature: divergence for divergence in reversed(found)}.values())[::-1]
 
     @property
@@ -133,6 +147,8 @@ class Report:
             "graph_at_fault": self.graph_at_fault and self.graph_at_fault.at_fault,
             "partitioners_differ": self.graph_at_fault and self.graph_at_fault.partitioners_differ,
             "errors_along_graph": self.errors and {"of": self.errors.of, "ops": list(map(asdict, self.errors.rows))},
+            "costs": [cost.as_json() for cost in self.costs],
+            "compile_times": [time.as_json() for time in self.compile_times],
             "notes": self.notes,
             "calls": self.calls,
             "graphs": self.graphs,

@@ -18,7 +18,7 @@ from rich.table import Table
 from rich.text import Text
 
 from reprokit.core.error_table import ErrorTable
-from reprokit.core.outcome import Divergence, Outcome
+from reprokit.core.outcome import COST, Divergence, Outcome
 from reprokit.core.progress import Progress
 from reprokit.core.render.text import one_line
 from reprokit.core.report import Reduction, Report
@@ -26,6 +26,7 @@ from reprokit.core.report import Reduction, Report
 _STYLES = {"ok": "green", "diverged": "bold red", "unsupported": "yellow", "skipped": "dim"}
 _LONGEST_SHOWN_REPRO = 120
 _ROWS_AROUND = 16
+_MOST_COSTS = 10
 
 
 def counted(count: int, noun: str) -> str:
@@ -116,7 +117,8 @@ def show(report: Report, console: Console | None = None) -> None:
     elif report.table and not report.compared:
         say("Verdict:", "none: fake tensors were propagated, and nothing real was compared", "bold yellow")
     elif report.table and not (report.findings or report.error):
-        say("Verdict:", f"no divergence in {report.graphs} graph(s) over {report.calls} call(s)", "bold green")
+        sought = "such cost" if report.stages[-1].stage == COST else "divergence"
+        say("Verdict:", f"no {sought} in {report.graphs} graph(s) over {report.calls} call(s)", "bold green")
     if report.blame:
         say("Blame:", str(report.blame))
     for label, text in (("Culprit:", report.culprit), ("Workaround:", report.workaround)):
@@ -147,6 +149,7 @@ def show(report: Report, console: Console | None = None) -> None:
         say("Coverage:", f"{coverage.compared:,} of {counted(coverage.calls, 'call')} compared ({rest})")
     for reason, graphs in coverage.inspection.graphs_left_out if coverage and not report.reduction else ():
         say("Coverage:", f"{counted(graphs, 'graph')} not compared in float64: {reason}")
+    _show_costs(console, report)
     for note in report.notes:
         say("Note:", note, "yellow")
     if reduction:
@@ -165,6 +168,29 @@ def show(report: Report, console: Console | None = None) -> None:
         )
         if reduction.kernel:
             say("Wrote", f"{_near(str(reduction.kernel))} (verified with plain python)")
+
+
+def _show_costs(console: Console, report: Report) -> None:
+    failing, times = report.failing_costs, report.compile_times
+    shown = sorted(report.costs, key=lambda cost: cost not in failing)[:_MOST_COSTS]
+    if shown:
+        say_on(
+            console, "Costs:", f"{len(report.costs)}" + (f", of which {len(failing)} fail the check" if failing else "")
+        )
+    for cost in shown:
+        place = f"{_near(cost.at.file)}:{cost.at.line}: {cost.at.code}" if cost.at else ""
+        style = "bold red" if cost in failing else "dim" if cost.is_known else "yellow"
+        head = (f"  {cost.kind:12} {cost.count:3}x", style), "  known" * cost.is_known, "  ", one_line(place, 200)
+        console.print(Text.assemble(*head), soft_wrap=True)
+        for text in filter(None, [cost.message, "" if cost.is_known else cost.hint]):
+            console.print(Text(f"      {one_line(text, 400)}"), soft_wrap=True)
+    if len(report.costs) > len(shown):
+        console.out(f"  {len(report.costs) - len(shown)} more are in the --json report")
+    if times and times[0].seconds >= 1 and not report.reduction:
+        phases = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in times[0].phases.items())
+        slowest = f"; the slowest, of {counted(times[0].ops, 'op')}, {times[0].seconds:.1f} s" if times[1:] else ""
+        total = sum(time.seconds for time in times)
+        say_on(console, "Compiling:", f"{total:.1f} s for {counted(len(times), 'graph')}{slowest} ({phases})")
 
 
 def _graded(finding: Divergence) -> str:

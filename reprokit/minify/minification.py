@@ -9,8 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from reprokit.core.classification import Classification
+from reprokit.core.costs import MEASURED
 from reprokit.core.errors import Cancelled, CannotTest, Unsupported
 from reprokit.core.outcome import (
+    COST,
     EAGER,
     FAKE,
     INDUCTOR,
@@ -31,7 +33,7 @@ from reprokit.minify.explain import Explanation, explain
 from reprokit.minify.kernel import write_kernel
 from reprokit.minify.oracle import Oracle
 from reprokit.minify.output import Output
-from reprokit.minify.passes import PHASES
+from reprokit.minify.passes import PHASES, PHASES_OF_THE_SAME_SIZE
 from reprokit.minify.reducer import Reducer, Step
 from reprokit.minify.verify import Rate, ReproWriter, attempts_for, has_recorded_values, privacy_notes
 from reprokit.pool.client import Client
@@ -103,7 +105,13 @@ class Minification:
             device_pinned=self.client.options.device is not None,
             blamed=frozenset(node.name for node in table.blamed_nodes),
         )
-        self.reducer = Reducer(case, self.oracle.test, context, self.client.jobs_for(case), self._on_answer)
+        self.reducer = Reducer(
+            case,
+            self.oracle.test,
+            context,
+            1 if failure.kind in MEASURED else self.client.jobs_for(case),
+            self._on_answer,
+        )
         in_eager = table.outcome(EAGER).divergence
         self.writer = ReproWriter(
             self.client, self.output, self.oracle.timeout, bool(in_eager and in_eager.call <= failure.call)
@@ -139,7 +147,10 @@ class Minification:
                 self.report.notes.append(
                     "a step of the reduction had stopped making progress, so the repro may not be minimal"
                 )
-            self.explanation, self.complete = explain(self.reducer, ask_more=self.rate is None), True
+            self.explanation, self.complete = (
+                explain(self.reducer, ask_more=self.rate is None and self.oracle.pinned.stage != COST),
+                True,
+            )
         except Cancelled:
             self.report.notes.append("the time limit passed, so the repro may not be minimal; --resume goes on")
             self.explanation = explain(self.reducer, ask_more=False)
@@ -150,7 +161,8 @@ class Minification:
         self.client.stop.clear()
 
     def _reduce(self) -> None:
-        self.reducer.reduce(PHASES)
+        # Smaller sizes would leave only the overhead of a call to measure.
+        self.reducer.reduce(PHASES_OF_THE_SAME_SIZE if self.oracle.pinned.kind in MEASURED else PHASES)
         if self.rate is None and self._is_flaky():
             self._measure_rate()
             self.oracle.trials = attempts_for(self.rate, _MISSED_IN_A_QUERY)
@@ -161,7 +173,7 @@ class Minification:
     def _is_flaky(self) -> bool:
         pinned, case = self.oracle.pinned, self.reducer.best
         costly = pinned.stage == INDUCTOR or case.uses_cuda
-        runs = 0 if pinned.kind == Kind.TIMEOUT or pinned.stage == FAKE else 2 if costly else 8
+        runs = 0 if pinned.kind == Kind.TIMEOUT or pinned.stage in (FAKE, COST) else 2 if costly else 8
         return self.oracle.rate(case, runs, self.reducer.jobs) < runs
 
     def _measure_rate(self) -> None:
@@ -263,6 +275,8 @@ class Minification:
         assert step.failure
         if not self.request.reduce and step.case.digest == (self.table.case and self.table.case.digest):
             return self.table
+        if step.failure.stage == COST:
+            return replace(self.table, case=step.case).with_outcome(Outcome.diverged(step.failure))
         table = classify(self.client, step.case)
         if not any(same_failure(found, step.failure) for found in table.outcome(step.failure.stage).divergences):
             table = table.with_outcome(Outcome.diverged(step.failure))  # it shows only sometimes

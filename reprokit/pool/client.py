@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
@@ -15,8 +16,9 @@ from typing import Any, TypeVar
 from reprokit.core.blame import Inspection
 from reprokit.core.case import Case, Source, Statement, recurrent_nodes
 from reprokit.core.collectives import Exchange
+from reprokit.core.costs import MEASURED, Goal, Measurement
 from reprokit.core.environment import LARGE_MODEL, available_cores, available_memory, case_env
-from reprokit.core.errors import CannotTest, OutOfMemory
+from reprokit.core.errors import CannotTest, OutOfMemory, Unsupported
 from reprokit.core.graph import Graph
 from reprokit.core.jobs import (
     AskPredicate,
@@ -32,6 +34,7 @@ from reprokit.core.jobs import (
     IsolateFake,
     Job,
     LowerToAten,
+    MeasureCost,
     RecordValues,
     RunCompiled,
     RunEager,
@@ -44,7 +47,19 @@ from reprokit.core.jobs import (
 from reprokit.core.machine import Machine
 from reprokit.core.observation import ValueInfo
 from reprokit.core.options import Options
-from reprokit.core.outcome import DYNAMO, EAGER, FAKE, INDUCTOR, NAN, PREDICATE, Divergence, Kind, Outcome, Signature
+from reprokit.core.outcome import (
+    COST,
+    DYNAMO,
+    EAGER,
+    FAKE,
+    INDUCTOR,
+    NAN,
+    PREDICATE,
+    Divergence,
+    Kind,
+    Outcome,
+    Signature,
+)
 from reprokit.core.render import repro as render
 from reprokit.core.render.forward import spell_forward
 from reprokit.core.store import Store
@@ -56,6 +71,7 @@ FIRST_TIMEOUT = 600  # seconds, for a call of which nothing is known yet
 _WORKER_BYTES = 2**30
 _COPIES_OF_INPUTS = 6  # eager, compiled and float64 runs with their gradients
 MAX_JOBS = 8
+_MEASURING = 4  # times as long as one call, since it repeats them
 _LARGE_INPUTS = 2**27
 _STAGE_JOBS: dict[str, type[CaseJob[Outcome]]] = {
     EAGER: RunEager,
@@ -103,6 +119,7 @@ class Client:
     stop: threading.Event = field(default_factory=threading.Event)
     chosen_gpus: str | None = None  # what the target has set CUDA_VISIBLE_DEVICES to
     spreads: bool = False  # queries may use every GPU
+    lists_costs: bool = False  # then Inductor's first compilation of a graph is timed against eager too
     exchanges: tuple[tuple[Exchange, ...], ...] = ()  # for each call of the cases, its real collectives
     _turns: Turns = field(default_factory=Turns)
 
@@ -173,13 +190,42 @@ class Client:
 
     def run(self, case: Case, stage: str, eager: Outcome | None = None, query: Query = Query()) -> Outcome:
         """Run one stage. All but eager need eager's outcome."""
-        outcome = _with_sources(self._in_turn(case, partial(self._run, case, stage, eager, query)), case)
+        if stage == COST:
+            outcome = self._cost_as_outcome(case)
+        else:
+            outcome = _with_sources(self._in_turn(case, partial(self._run, case, stage, eager, query)), case)
         result = outcome.divergence or outcome.status
         _log.debug("the case was:\n%s", case.program.body if isinstance(case.program, Source) else "a graph")
         _log.info(
             "%s on %d ops, %d calls: %s (%.2f s)", stage, case.program.ops, len(case.calls), result, outcome.seconds
         )
         return outcome
+
+    def measure(self, case: Case, setting: str = "", on_arguments: str = "") -> Measurement:
+        """Measure the cost that the case's settings name. Time is measured while no other query runs."""
+        goal = case.settings.goal
+        assert goal
+        run = self.stage_run(case, COST, Outcome(EAGER, "ok"))
+        job = MeasureCost(run, render.measuring(case, goal), setting, on_arguments)
+        is_timed = goal.kind in (Kind.SLOW, Kind.COMPILE_TIME)
+        inductor = render.uses_inductor(case, COST) or goal.kind is Kind.COMPILE_TIME
+        with (
+            self._turns.alone() if is_timed else self._turns.shared(),
+            self._lease(case, run.runnable, inductor=inductor) as lease,
+        ):
+            try:
+                return lease.worker.call(job, timeout=_MEASURING * FIRST_TIMEOUT, cancelled=self.cancelled)
+            except (Died, TimedOut) as death:
+                raise Unsupported(f"its cost cannot be measured: {death_as_divergence(COST, death).message}") from None
+
+    def _cost_as_outcome(self, case: Case) -> Outcome:
+        assert case.settings.goal
+        start, kind, measured = time.monotonic(), case.settings.goal.kind, self.measure(case)
+        if not measured.is_a_cost:
+            return Outcome(COST, "ok", message=measured.text)
+        severity = measured.value if kind in MEASURED else 0
+        found = Divergence(COST, kind, measured.text, len(case.calls) - 1, severity=severity)
+        return Outcome.diverged(found, seconds=time.monotonic() - start)
 
     def _in_turn(self, case: Case, query: Callable[[bool], T]) -> T:
         """Beside other queries, and alone if memory then runs out. The query is told which."""
@@ -205,6 +251,10 @@ class Client:
     def _run_once(self, case: Case, stage: str, eager: Outcome | None, query: Query, alone: bool) -> Outcome:
         job = self.stage_run(case, stage, eager, query.pinned)
         job = replace(job, change=query.change, alone=alone, exact=query.exact)
+        if query.exact and self.lists_costs and stage == INDUCTOR == case.settings.backend:
+            job = replace(
+                job, screens=tuple((kind, render.measuring(case, Goal(kind))) for kind in (Kind.SLOW, Kind.MEMORY))
+            )
         inductor = render.uses_inductor(case, stage)
         timeout = self.options.timeout or query.timeout or usual_timeout(case, eager) * unrolling(case)
         # A backend or op that the user defined may keep state, and a crash may come from an earlier case's damage.

@@ -35,6 +35,7 @@ from reprokit.core.outcome import (
     uses_dynamo,
 )
 from reprokit.worker import channel, compat
+from reprokit.worker.costs import suspected_costs
 from reprokit.worker.numerics.compare import Comparison
 from reprokit.worker.numerics.exact.inspection import inspect
 from reprokit.worker.numerics.exact.recording import Recording
@@ -141,7 +142,8 @@ class _Run:
         except _PastTheFailure:
             pass
         outcome = Outcome.diverged(*warnings) if warnings else Outcome(self.job.stage, "ok", message=self.note)
-        return replace(outcome, sensitive=self.sensitive)
+        suspects = suspected_costs(self.job, self.program, compiled) if not self.job.eager.divergence else ()
+        return replace(outcome, sensitive=self.sensitive, suspected_costs=suspects)
 
     def _note_checkpoint(self) -> None:
         self.has_checkpoint = True

@@ -195,9 +195,17 @@ def test_a_fault_of_ddps_splitting_is_reproduced_without_ranks(user):
             if not any(node.target is torch.erf for node in gm.graph.nodes) and any("tanh" in str(node.target) for node in gm.graph.nodes):
                 raise KeyError("a part without erf")
             return gm
+
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.wide, self.narrow = nn.Linear(8, 2**16), nn.Linear(2**16, 8)
+
+            def forward(self, x):
+                return torch.erf(self.narrow(self.wide(x.tanh())))
     """
     body = """
-        model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Tanh(), nn.Linear(8, 2**16), nn.Linear(2**16, 8), faults.Stack()), bucket_cap_mb=1)
+        model = nn.parallel.DistributedDataParallel(Model(), bucket_cap_mb=1)
         torch.compile(model, backend=only_whole)(torch.randn(2, 8))
     """
     report = user.check(job(body, backend))

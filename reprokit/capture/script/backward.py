@@ -92,6 +92,7 @@ class BackwardWatch:
         with self._recorder.guarded():
             if not self._started:
                 self._started = True
+                self._recorder.costs.in_backward_of(self._graph if self._index == 0 else None)
                 compat.autograd.after_backward_pass(self._end)
                 self._recorder.outbox.post(events.BackwardStarted(self._graph, self._index))
             self._recorder.collectives.log = self._log
@@ -140,6 +141,7 @@ class BackwardWatch:
             )
 
         with self._recorder.guarded():
+            self._recorder.costs.in_backward_of(None)
             self._recorder.outbox.post_with_data(event, sum(total.nbytes for total in sums.values()))
 
 

@@ -65,7 +65,9 @@ class WatchedGraph:
                 recorder.collectives.install()
             template = self.converted.in_its_world(template)
             template = template.with_settings(grad_mode=call.modes.grad_mode, autocast=call.modes.autocast)
-            self._reuse = ReuseWatch(compat.watching.uses_cuda_graphs(site.mode, site.options))
+            self._reuse = ReuseWatch(with_cuda_graphs := compat.watching.uses_cuda_graphs(site.mode, site.options))
+            if with_cuda_graphs:
+                recorder.costs.watch_cuda_graphs()
         except Exception as error:
             self.converted, template = None, exceptions.as_reason(error)
             if isinstance(error, NeedsRanks):
@@ -87,7 +89,8 @@ class WatchedGraph:
         recorder, call = self.recorder, self.recorder.thread.call
         recorder.outbox.set_status(Phase.FORWARD, self.id)
         try:
-            compiled = compat.watching.ready_to_call(recorder.calling(None, hand_over, (), {}))
+            with recorder.costs.in_backend(self.id):
+                compiled = compat.watching.ready_to_call(recorder.calling(None, hand_over, (), {}))
         except Exception as error:
             with recorder.guarded(call):
                 self._report_failure(0, error, compat.watching.becomes_a_graph_break(error))

@@ -15,6 +15,7 @@ from typing import Any
 from reprokit.capture.global_state import GlobalState
 from reprokit.capture.script.calls import ActiveCall, WatchedFunction
 from reprokit.capture.script.collectives import CollectiveWatch
+from reprokit.capture.script.costs import CostWatch
 from reprokit.capture.script.exporting import Exports
 from reprokit.capture.script.graphs import WatchedGraph
 from reprokit.capture.script.outbox import Outbox
@@ -41,7 +42,7 @@ class Recorder:
         self.outbox = Outbox(inbox)
         self.global_state = GlobalState(baseline=False)
         self.thread, self.exports = _Thread(), Exports(self)
-        self.collectives = CollectiveWatch(self)
+        self.collectives, self.costs = CollectiveWatch(self), CostWatch(self)
         self.functions: dict[Any, Any] = {}  # what is kept for each compiled function or module class
         self.compiled_anything = self._saw_backward = False
         self._lock = threading.Lock()
@@ -75,6 +76,7 @@ class Recorder:
         stack.enter_context(watching.backend_calls(self._around_backend))
         stack.enter_context(watching.backward_passes(self._around_backward))
         stack.enter_context(self.exports.installed())
+        stack.enter_context(self.costs.installed())
         if self.options.dynamic is not None:
             stack.enter_context(watching.dynamic_overridden(self.options.dynamic))
         stack.callback(lambda: self.outbox.close())
@@ -106,7 +108,8 @@ class Recorder:
 
     def runs_backend(self, site: CompileSite) -> bool:
         """Tell whether the program gets its compiler. It does unless the options ask about something else."""
-        return self.plan.runs_backends and not self.options.device and site.stage in self.options.selected(site.stage)
+        is_wanted = bool(self.options.reduce_for) or site.stage in self.options.selected(site.stage)
+        return self.plan.runs_backends and not self.options.device and is_wanted
 
     def describe(self, error: BaseException, stage: str, phase: str = "forward") -> Divergence | None:
         """Return the error as a divergence, or None if it speaks of the machine or of another rank."""
@@ -137,6 +140,9 @@ class Recorder:
         if number == 0 or number == self.outbox.calls:
             with self.guarded():
                 self._before_call(number)
+        elif number.bit_count() == 1:
+            with self.guarded():
+                self.costs.look_at_memory(number)
         call = self.thread.call = ActiveCall(self, number)
         self.outbox.set_status(Phase.FORWARD)
         try:
@@ -184,12 +190,17 @@ class Recorder:
             call.before_tracing()
         breaks, thread.tracing = compat.dynamo.graph_breaks(), True
         try:
-            return trace(*args, **kwargs)
+            with self.costs.tracing():
+                return trace(*args, **kwargs)
         finally:
             thread.tracing = False
             call.graph_breaks += [why.strip().partition("\n")[0] for why in compat.dynamo.graph_breaks() - breaks]
 
     def _around_backend(self, hand_over: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with self.costs.apart_from_dynamo():
+            return self._hand_over(hand_over, args, kwargs)
+
+    def _hand_over(self, hand_over: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         call, watched, graph = self.thread.call, self.thread.watched, None
         if call and watched:
             with self.guarded(call):

@@ -9,6 +9,7 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from reprokit.commands import cost_baseline
 from reprokit.commands.bisect.external import private_caches, run_command
 from reprokit.commands.bisect.history import History, reporting
 from reprokit.commands.bisect.repository import Checkout, Repository, checkout_of, git_environment
@@ -18,7 +19,7 @@ from reprokit.commands.check import client_for
 from reprokit.core.environment import REDIRECT
 from reprokit.core.errors import CannotTest
 from reprokit.core.options import Options
-from reprokit.core.outcome import EAGER, FAKE, JUDGING, Divergence, ladder
+from reprokit.core.outcome import COST, EAGER, FAKE, JUDGING, Divergence, ladder
 from reprokit.core.progress import Progress
 from reprokit.diagnose.driver import CHECKING_PATIENCE, diagnose
 from reprokit.pool.pool import Pool
@@ -35,6 +36,7 @@ class GitRequest:
     build: str | None = None
     in_place: bool = False
     find_fix: bool = False
+    baseline: Path | None = None
 
 
 def bisect_commits(target: Target, options: Options, request: GitRequest, progress: Progress) -> BisectReport:
@@ -50,7 +52,7 @@ def bisect_commits(target: Target, options: Options, request: GitRequest, progre
         old, new = (bad, good) if request.find_fix else (good, bad)
         parents, report.titles = repository.between(old, new)
         with checkout_of(repository, scratch, bad, request.in_place) as checkout:
-            tester = _Tester(repository, checkout, scratch, target, options, request.build)
+            tester = _Tester(repository, checkout, scratch, target, options, request)
             report.notes += tester.notes
             history = History(tester.observe, options.match, report, progress)
             if history.ends_differ(bad, good, _SAME_ENDS if target.repro else ""):
@@ -75,10 +77,12 @@ class _Tester:
         scratch: Path,
         target: Target,
         options: Options,
-        build: str | None,
+        request: GitRequest,
     ) -> None:
         self.root, self.checkout, self.scratch = repository.root, checkout, scratch
-        self.target, self.options, self.build = target, options, build
+        self.target, self.options, self.build = target, options, request.build
+        self.baseline = request.baseline
+        self.known_costs = cost_baseline.read(request.baseline) if request.baseline else []
         tracked, changed = repository.tracked_files(), repository.changed_files()
         name = os.path.relpath(target.path.resolve(), self.root)
         # A committed script is part of each commit. One that is new or edited is the same for all.
@@ -86,7 +90,7 @@ class _Tester:
         if self.script:
             self.spare = Path(shutil.copy(target.path, tempfile.mkdtemp(dir=scratch)))
         self.notes = [f"uncommitted changes, as to {file}, were not tested" for file in changed if file != name][:1]
-        if build and checkout.in_place:
+        if self.build and checkout.in_place:
             self.notes.append("the tree is restored, but what is built in it is of the last commit tested: build again")
         first = [checkout.folder, checkout.folder / "src", *filter(None, [os.environ.get("PYTHONPATH")])]
         self.environment = {"PYTHONPATH": os.pathsep.join(map(str, first)), "PYTHONDONTWRITEBYTECODE": "1"}
@@ -106,11 +110,14 @@ class _Tester:
             with Pool(environment) as pool:
                 target = self._target()
                 client = client_for(pool, target, _narrowed(self.options, pinned), Path(caches, "data"))
+                client.lists_costs = bool(client.options.fail_on)
                 diagnosis = diagnose(client, target, Progress(), every_stage=True, patience=CHECKING_PATIENCE)
         tables = (diagnosis.table, *diagnosis.other_findings)
         found = [divergence for table in tables for divergence in table.findings]
         if not (pinned and pinned.stage == FAKE):
             found = list(filter(None, [diagnosis.table.verdict, *found]))[:1]
+        costs = cost_baseline.with_known_marked(diagnosis.costs, self.known_costs, self.baseline or Path())
+        found += [cost.as_divergence() for cost in costs if cost.kind in client.options.fail_on and not cost.is_known]
         if (doubt := diagnosis.unanswered or diagnosis.incomplete) and not found:
             raise CannotTest(doubt)
         return found
@@ -135,7 +142,7 @@ def _narrowed(options: Options, pinned: Divergence | None) -> Options:
 
     An earlier failure hides it; a later one does not.
     """
-    if pinned is None or pinned.stage in JUDGING:
+    if pinned is None or pinned.stage in (*JUDGING, COST) or options.fail_on:
         return options
     if pinned.stage in (EAGER, FAKE):
         return replace(options, fake=False, stages=(pinned.stage,))

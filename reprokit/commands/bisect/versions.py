@@ -39,6 +39,8 @@ class VersionsRequest:
 
 
 def bisect_versions(target: Target, options: Options, request: VersionsRequest, progress: Progress) -> BisectReport:
+    if len(options.fail_on) > 1:
+        raise CannotTest("one repro shows one cost. Give --fail-on once.")
     report = BisectReport("first fixed version" if request.find_fix else "first bad version")
     with reporting(report), tempfile.TemporaryDirectory(prefix="reprokit-") as folder:
         if (
@@ -113,13 +115,18 @@ def _repro_of(target: Target, options: Options, bad: Callable[[], Path], folder:
     if target.repro and target.script is None and as_written:
         return target.path
     progress.step(f"making a standalone repro of {target.name}")
+    options = replace(options, fail_on=(), reduce_for=next(iter(options.fail_on), None))
     options, request = replace(options, repeat=None), Request(folder / "repro", force=True)
     with Pool() as pool:
         report = minify(pool, target, options, request, progress)
         if not report.verdict:
             with contextlib.suppress(CannotTest), Pool(python=bad()) as other:
                 report = minify(other, target, options, request, progress)
-        if not (report.verdict and report.reduction and report.reduction.verified):
+        if options.reduce_for and not (report.verdict or report.error or report.interrupted):
+            raise CannotTest(
+                f"{target.name} has no cost of the kind {options.reduce_for}, here or with the bad version."
+            )
+        if not (options.reduce_for or (report.verdict and report.reduction and report.reduction.verified)):
             report = (
                 report
                 if report.interrupted

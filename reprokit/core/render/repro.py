@@ -10,11 +10,13 @@ from typing import Any
 import jinja2
 
 from reprokit.core.case import Case, Source
+from reprokit.core.costs import Goal
 from reprokit.core.graph import Build, Code, Graph, Ref, names_in
 from reprokit.core.header import PREDICATE_NAME, ReproHeader
 from reprokit.core.outcome import (
     AOTI,
     BUILTIN_STAGES,
+    COST,
     DYNAMO,
     EAGER,
     EXPORTING,
@@ -42,6 +44,9 @@ ALIGN_RNG = "torch._inductor.config.fallback_random = True"
 _NO_GRAPH_CACHES = (("TORCHINDUCTOR_FX_GRAPH_CACHE", "0"), ("TORCHINDUCTOR_AUTOGRAD_CACHE", "0"))
 _STANDARD_MODULES = (
     "faulthandler",
+    "gc",
+    "itertools",
+    "logging",
     "math",
     "operator",
     "os",
@@ -53,6 +58,8 @@ _STANDARD_MODULES = (
     "sys",
     "tempfile",
     "threading",
+    "time",
+    "timeit",
     "traceback",
 )
 _TORCH_IMPORTS = {
@@ -151,6 +158,7 @@ def as_run_by(case: Case, stage: str) -> Case:
 
 def compile_call(case: Case, stage: str) -> str:
     settings = case.settings
+    stage = settings.backend if stage == COST else stage
     if stage in EXPORTING:
         return f"exported_again({quote(stage)})" if case.is_snapshot else "exported"
     if stage in JUDGING:
@@ -178,7 +186,19 @@ def compile_call(case: Case, stage: str) -> str:
 
 def uses_inductor(case: Case, stage: str) -> bool:
     """A user's backend may wrap it."""
+    stage = case.settings.backend if stage == COST else stage
     return stage in (INDUCTOR, AOTI) or (stage not in ladder(INDUCTOR) and "inductor" in str(case.setup))
+
+
+def measuring(case: Case, goal: Goal) -> str:
+    """Return the source that defines `measure`, with its imports."""
+    source = _measure(case, goal)
+    return "\n".join([*_imports_for(source), source])
+
+
+def _measure(case: Case, goal: Goal) -> str:
+    calls, varies = len(case.calls), len(case.distinct_calls) > 1
+    return fill("measure.py", goal=goal, calls=calls, varies=varies, cuda=case.uses_cuda, ops=case.program.ops)
 
 
 def data_names(case: Case) -> list[str]:
@@ -206,7 +226,8 @@ def repro(
     calls = failure.call + 1
     last = f", {failure.call}" if len(case.distinct_calls) > 1 else ""
     check = fill(
-        "check.py",
+        "cost.py" if failure.stage == COST else "check.py",
+        measure=_measure(case, case.settings.goal) if case.settings.goal else None,
         failure=failure,
         subject="compiled" if compiles else "under_test" if failure.stage == FAKE else "Repro()",
         compile_call=compile_call(case, failure.stage) if compiles else None,

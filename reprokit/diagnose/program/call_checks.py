@@ -11,7 +11,7 @@ from reprokit.core.case import Case
 from reprokit.core.classification import Classification
 from reprokit.core.errors import Unsupported
 from reprokit.core.events import CallRef
-from reprokit.core.observation import Observation, Snapshot
+from reprokit.core.observation import Observation
 from reprokit.core.outcome import (
     EAGER,
     EXPORTING,
@@ -57,7 +57,7 @@ class CallChecks:
         usable = []
         for call in calls:
             call.tested = True
-            if reason := _why_not_replayable(call):
+            if reason := call.why_not_replayable:
                 self.ledger.left_out(call.call, reason)
                 self._not_replayed(call, reason)
             else:
@@ -262,7 +262,7 @@ class CallChecks:
         call, tester = self.recording.whole_calls.get(ref), self.tester
         if (
             call is None
-            or _why_not_replayable(call)
+            or call.why_not_replayable
             or seen.stage not in tester.client.options.selected(call.case().settings.backend)
         ):
             return None
@@ -307,7 +307,7 @@ class CallChecks:
     def in_place_of_graph(self, ref: CallRef, reason: str) -> None:
         """Test the call in which a graph was found that cannot be written out."""
         call, tester = self.recording.whole_calls.get(ref), self.tester
-        if call is None or _why_not_replayable(call):
+        if call is None or call.why_not_replayable:
             raise Unsupported(reason)
         case, eager = self._eager(self._case(call))
         if eager.divergence and not call.failure:
@@ -345,7 +345,7 @@ class CallChecks:
         if (
             self.tester.every_stage
             or not (uses_transforms and table.blames_compiler and call)
-            or _why_not_replayable(call)
+            or call.why_not_replayable
         ):
             return table
         eager_fails, carried = bool(table.outcome(EAGER).divergence), table.case.setup
@@ -357,13 +357,3 @@ class CallChecks:
                 if found and same_failure(found, verdict):
                     return self.tester.classify(case)
         return table
-
-
-def _why_not_replayable(call: WholeCall) -> str | None:
-    return (
-        call.template
-        if isinstance(call.template, str)
-        else None
-        if isinstance(call.snapshot, Snapshot)
-        else call.snapshot
-    )

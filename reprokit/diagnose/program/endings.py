@@ -10,7 +10,7 @@ from reprokit.core import events
 from reprokit.core.case import Case
 from reprokit.core.errors import Cancelled, CannotTest
 from reprokit.core.inbox import Phase, Status
-from reprokit.core.outcome import EAGER, Divergence, Kind
+from reprokit.core.outcome import COST, EAGER, Divergence, Kind
 from reprokit.diagnose.program.explain import bare_finding
 from reprokit.diagnose.program.launch import Launch
 from reprokit.diagnose.program.ranks import Rank, first_to_end, first_to_stall
@@ -164,13 +164,19 @@ class Endings:
         self.tester.findings.note(f"{name} was run again, to learn {question}")
         return True
 
+    def early_end(self) -> str | None:
+        failure, where = self._failure(self.launch, self.recording) or (self._silence, self.launch.target.name)
+        if failure is None:
+            return None
+        return f"the script ended early at {where} ({failure.message}); later calls were not tested"
+
     def judge_failure(self) -> str | None:
         """Decide whose fault it is that the program failed. Return why its later calls were not tested, if so."""
         findings, failed = self.tester.findings, self._failure(self.launch, self.recording)
         failure, where = failed or (self._silence, self.launch.target.name)
         if failure is None:
             return None
-        early = f"the script ended early at {where} ({failure.message}); later calls were not tested"
+        early = self.early_end()
         first = findings.first
         is_explained = first and first.table.verdict and not first.table.verdict.is_warning
         if not failed or is_explained or findings.doubts or self._was_outside_the_options():
@@ -184,7 +190,9 @@ class Endings:
         return early
 
     def _was_outside_the_options(self) -> bool:
-        """Tell whether a call failed in a stage that the user has left out."""
+        """Tell whether a call failed in a stage that the user has left out, or a repro has only shown its cost."""
+        if (repro := self.launch.target.repro) and repro.stage == COST:
+            return True
         return (
             bool(self.tester.findings.tested)
             and any(call.failure for call in self.recording.whole_calls.values())

@@ -17,6 +17,7 @@ from reprokit.core.errors import FULL_DISK, Cancelled, CannotTest, Unsupported
 from reprokit.core.inbox import MOST_UNTESTED_BYTES, Plan
 from reprokit.core.jobs import DescribeMachine
 from reprokit.core.outcome import EXPORTING, Kind, is_compiling
+from reprokit.diagnose.costs.listing import CostChecks
 from reprokit.diagnose.findings import Findings
 from reprokit.diagnose.program.call_checks import CallChecks
 from reprokit.diagnose.program.collective_checks import CollectiveChecks
@@ -37,9 +38,9 @@ _OVERWRITTEN = "overwritten by a subsequent run"  # as torch refuses an old outp
 
 
 def examine_program(tester: Tester, target: Target) -> Diagnosis:
-    plan = plan_for(tester.client, target)
+    plan = replace(plan_for(tester.client, target), first_calls_only=bool(tester.client.options.reduce_for))
     tester.progress.step(f"running {target.name}")
-    if target.live:
+    if target.live and not tester.client.options.reduce_for:
         # A compiler that crashes would take the caller with it, so workers meet it first.
         run = _Examination(tester, target, replace(plan, runs_backends=False)).watch()
         if tester.findings.first or not run.wants_real_backends():
@@ -83,7 +84,8 @@ class _Examination:
         self._take_news()
         self.endings.account_for_the_end()
         self._test(final=True)
-        self._test_what_graphs_lack()
+        if not self.client.options.reduce_for:
+            self._test_what_graphs_lack()
         return self
 
     def _take_news(self) -> None:
@@ -124,6 +126,8 @@ class _Examination:
 
     def _test(self, final: bool) -> bool:
         """Test what is ready, graphs first since they explain whole calls. Tell whether there was anything."""
+        if self.client.options.reduce_for:
+            return False
         for graph in self.recording.graphs:
             if isinstance(graph.template, Case) and graph.calls and graph not in self.graphs:
                 self.graphs[graph] = GraphChecks(self.tester, graph, self.ledger, self.whole_calls)
@@ -221,6 +225,11 @@ class _Examination:
             raise CannotTest(FULL_DISK)
         for problem in self.launch.noted("problem"):
             findings.doubt(problem)
+        cost_checks = CostChecks(self.tester, recording)
+        if options.reduce_for:
+            table, where = cost_checks.worst(Kind(options.reduce_for))
+            doubt = next(iter(findings.doubts), self.endings.early_end())
+            return Diagnosis(table, where, calls, len(recording.graphs), opened=self._opened(), unanswered=doubt)
         incomplete = self.endings.judge_failure()
         compiles = any(is_compiling(stage) for backend in self._backends() for stage in options.selected(backend))
         if not findings.first and findings.doubts and not findings.tested:
@@ -237,12 +246,18 @@ class _Examination:
             self._note_limits(calls, incomplete)
         for call, reason in recording.not_recorded.items():
             self.ledger.left_out(call, reason)
+        costs = cost_checks.costs() if self.client.lists_costs else []
         return replace(
             findings.diagnosis(calls, sum(graph.was_called or bool(graph.calls) for graph in recording.graphs) or 1),
             incomplete=incomplete,
-            opened={Path(path) for sort in ("opened", "changed") for path in self.launch.noted(sort)},
+            opened=self._opened(),
+            costs=costs,
+            compile_times=cost_checks.compile_times(),
             coverage=replace(self.ledger.coverage(calls), inspection=self.tester.findings.inspection),
         )
+
+    def _opened(self) -> set[Path]:
+        return {Path(path) for sort in ("opened", "changed") for path in self.launch.noted(sort)}
 
     def _note_limits(self, calls: int, incomplete: str | None) -> None:
         findings, recording = self.tester.findings, self.recording
@@ -250,7 +265,7 @@ class _Examination:
             findings.note(f"calls after the first {calls} were not tested")
         if incomplete:
             findings.note(incomplete)
-        if recording.graph_break:
+        if recording.graph_break and not self.client.lists_costs:
             findings.note(
                 f"the call at {recording.graph_break[0].where} has a graph break ({recording.graph_break[1]}); "
                 "what Dynamo leaves out of its graphs runs uncompiled"

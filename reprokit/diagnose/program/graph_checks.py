@@ -107,6 +107,7 @@ class GraphChecks:
 
     def _add(self, call: GraphCall, table: Classification) -> None:
         self.tester.findings.add(call.position, str(call.call), table)
+        self.graph.suspected_costs.update(kind for outcome in table.outcomes for kind in outcome.suspected_costs)
         self.is_at_fault |= table.blames_compiler or bool(table.verdict and table.verdict.stage == EAGER)
 
     def _compared(self, call: GraphCall) -> None:
@@ -213,6 +214,10 @@ class GraphChecks:
         findings = self.tester.findings
         if answer.excused:
             findings.doubt_rounding(str(call.call), self._stage, answer.excused)
+        if answer.makes_nan and not any("--nan" in note for note in findings.notes):
+            findings.note(
+                f"{call.call} gives NaN in eager too, so that is not the compiler's fault; --nan finds the op"
+            )
         if answer.has_non_finite_inputs and call.turned_non_finite:
             self.poisoned = self.poisoned or call.call
         known = {d.signature for entry in list(findings.tested) for d in entry.table.findings if d.is_warning}

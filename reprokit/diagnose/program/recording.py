@@ -18,7 +18,7 @@ from reprokit.core.events import CallRef
 from reprokit.core.graph import Ref, leaves
 from reprokit.core.inbox import EVENT, Status, read_statuses
 from reprokit.core.observation import Observation, Snapshot
-from reprokit.core.outcome import Divergence
+from reprokit.core.outcome import Divergence, Kind
 from reprokit.core.replay_jobs import RealResult
 from reprokit.core.tensors import Recorded, Tensor
 from reprokit.pool.client import Client
@@ -88,6 +88,14 @@ class WholeCall(Item):
     graphs: int = 0
     graph_break: str | None = None
 
+    @property
+    def why_not_replayable(self) -> str | None:
+        return next((part for part in (self.template, self.snapshot) if isinstance(part, str)), None)
+
+    @property
+    def is_replayable(self) -> bool:
+        return self.why_not_replayable is None
+
     def case(self, earlier: list[WholeCall] | None = None) -> Case:
         assert isinstance(self.template, Case)
         snapshots = [call.snapshot for call in [*(earlier or ()), self] if isinstance(call.snapshot, Snapshot)]
@@ -110,6 +118,7 @@ class RecordedGraph:
     retained: set[int] = field(default_factory=set)  # outputs whose gradient the program reads
     reuses_outputs: bool = False
     was_called: bool = False
+    suspected_costs: set[Kind] = field(default_factory=set)
 
     def case(self, calls: list[GraphCall]) -> Case:
         template = self.compilations[calls[0].graph] if calls else self.template
@@ -136,6 +145,7 @@ class Recording:
         self.not_recorded: dict[CallRef, str] = {}
         self.graph_break: tuple[CallRef, str] | None = None
         self.others: list[Any] = []  # events about the program as a whole
+        self.cost_events: list[Any] = []
         self.untested_bytes = 0
         self.compilations = 0
         self.last_heard = time.monotonic()
@@ -230,6 +240,8 @@ class Recording:
                     issuer.issued.append(event)
             case events.OutputReused(number):
                 self._graphs[number].reuses_outputs = True
+            case events.GraphBroke() | events.Recompiled() | events.PhasesTimed() | events.CudaGraphsSkipped():
+                self.cost_events.append(event)
             case events.GpusChosen(visible):
                 self.client.chosen_gpus = visible
             case _ if event not in self.others:

@@ -93,3 +93,4 @@ PHASES: tuple[tuple[Pass, ...], ...] = (
         settings.move_to_cpu,
     ),
 )
+PHASES_OF_THE_SAME_SIZE = PHASES[:3]

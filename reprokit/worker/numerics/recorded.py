@@ -84,6 +84,7 @@ def _compare(request: CompareWithEager, program: Program, call: int) -> Compared
     poisoned = any(map(count_non_finite, expected.inputs.values())) and any(
         map(count_non_finite, expected.outputs.values())
     )
+    makes_nan = _has_nan(expected.outputs) and not _has_nan(expected.inputs)
     excused: list[str] = []
     measure = partial(measure_noise, program, call, alone=job.alone)
     comparison = Comparison(
@@ -101,7 +102,13 @@ def _compare(request: CompareWithEager, program: Program, call: int) -> Compared
     # Two generators can move equally far and still give other numbers.
     if random and (not same_draws or any(divergence.severity for divergence in found)):
         return Compared(tuple(d for d in found if not d.severity), OTHER_RANDOM_NUMBERS, backward_hooks=hooks)
-    return Compared(tuple(found), None, next(iter(excused), None), poisoned, hooks, tuple(conversation.turns))
+    return Compared(
+        tuple(found), None, next(iter(excused), None), poisoned, hooks, tuple(conversation.turns), makes_nan
+    )
+
+
+def _has_nan(tensors: dict[str, Any]) -> bool:
+    return any(count_non_finite(tensor) and bool((tensor != tensor).any()) for tensor in tensors.values())
 
 
 def _thawed(seen: Observation, expected: Observation, store: Store) -> Observation:

@@ -1,0 +1,1 @@
+"""List what compilation costs a program, measure it, and test remedies."""
