@@ -75,6 +75,8 @@ def split_tensors(model, mesh, sequence_too):
             gathering = {"input_layouts": (Shard(1),), "desired_input_layouts": (Replicate(),)}
             plan |= {name: PrepareModuleInput(**gathering) for name in ("attention", "feed_forward")}
         parallelize_module(block, mesh, plan)
+    # Torch 2.13 gives a compiled block the wrong gradient type for an input that nobody has waited for.
+    model[1].register_forward_pre_hook(lambda blocks, args: args[0].clone())
     ends = {"0": RowwiseParallel(input_layouts=Replicate(), output_layouts=between)}
     parallelize_module(model, mesh, ends | {"2": ColwiseParallel(input_layouts=between, output_layouts=Replicate())})
 

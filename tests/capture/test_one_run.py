@@ -94,6 +94,17 @@ def test_a_program_that_changed_a_file_is_run_again_only_if_allowed(user):
     assert allowed.error is None and runs(user) == 3 and any("ended early" in note for note in allowed.notes)
 
 
+def test_a_temporary_folder_that_is_gone_again_is_no_changed_file(user):
+    source = """
+        import pathlib, tempfile
+        with tempfile.TemporaryDirectory() as folder:
+            pathlib.Path(folder, "header.hpp").touch()
+        torch.compile(lambda x: x.sin(), backend="eager")(torch.ones(2))
+        1 / 0
+    """
+    assert any("was run again" in note for note in user.check(source).notes)
+
+
 WAYS_IN = {
     "torch.compiler.compile": "torch.compiler.compile(f, backend=wrong)(x)",
     "forced backend": "g = torch.compile(f, backend='eager')\n"

@@ -151,6 +151,8 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         with contextlib.suppress(Exception):
             error = f"{args[1].__name__}: {args[2]}".partition("\n")[0][:300]
             os.write(file, f"{time.monotonic()} {error}".encode(errors="replace"))
+    elif event in ("os.remove", "os.rmdir") and args[1] != -1:
+        pass  # shutil.rmtree names files relative to an open folder, and has an event of its own
     elif event in CHANGING_EVENTS:
         for position in CHANGING_EVENTS[event]:
             _note_file("changed", args[position], must_be_new=event == "os.mkdir")
