@@ -64,6 +64,11 @@ class Block(nn.Module):
         return x + self.feed_forward(self.second_norm(x))
 
 
+class Llama(nn.Sequential):
+    def forward(self, tokens):  # Dynamo starts no graph in torch's own
+        return self[2](self[1](self[0](tokens)))
+
+
 def split_tensors(model, mesh, sequence_too):
     between = Shard(1) if sequence_too else Replicate()
     for block in model[1]:
@@ -84,7 +89,7 @@ def split_tensors(model, mesh, sequence_too):
 def parallelized(model, how, device, backend):
     size = dist.get_world_size()
     if how == "ddp":
-        return torch.compile(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.5), backend=backend)
+        return torch.compile(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1), backend=backend)
     shape = {"fsdp": (size, 1), "fsdp+tp": (size // 2, 2)}.get(how, (1, size))
     mesh = init_device_mesh(device, shape, mesh_dim_names=("dp", "tp"))
     if how != "fsdp":
@@ -104,7 +109,7 @@ def main(how, steps, backend="inductor"):
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Embedding(WORDS, WIDTH), nn.Sequential(Block(), Block()), nn.Linear(WIDTH, WORDS))
+    model = Llama(nn.Embedding(WORDS, WIDTH), nn.Sequential(Block(), Block()), nn.Linear(WIDTH, WORDS))
     model = parallelized(model.to(device), how, device, backend)
     optimizer, seconds = torch.optim.AdamW(model.parameters(), 1e-3, foreach=False), []
     torch.manual_seed({"ddp": dist.get_rank(), "fsdp": dist.get_rank(), "fsdp+tp": dist.get_rank() // 2}.get(how, 0))
