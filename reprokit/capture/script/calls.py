@@ -163,7 +163,8 @@ class ActiveCall:
         def event(store: Store) -> events.CallStarted:
             return events.CallStarted(self.ref, function.name, template, pickled.save(store, rng, exact))
 
-        function.sampler.recorded(cost_of_snapshot(pickled.nbytes))
+        # Where the result is not observed, a snapshot serves only to trace the call again.
+        function.sampler.recorded(cost_of_snapshot(pickled.nbytes) if callee is subject.callee else float("inf"))
         outbox.post_with_data(event, pickled.nbytes)
         if exact and callee is subject.callee:
             self._watch = ResultWatch([subject.callee, self._args, self._kwargs, pickled.tensors], rng, with_state=True)
