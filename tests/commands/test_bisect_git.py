@@ -72,6 +72,16 @@ def repo(user, monkeypatch):
     return made
 
 
+def test_the_commit_that_brought_a_graph_break(repo):
+    Path("app/repro.py").write_text("import torch, mylib\ntorch.compile(mylib.f, backend='eager')(torch.ones(3))\n")
+    commits = []
+    for between in ("pass", "print(x)"):
+        Path("app/mylib/__init__.py").write_text(f"def f(x):\n    x = x.sin()\n    {between}\n    return x.cos()\n")
+        commits.append(repo.commit())
+    report = repo.bisect(commits[0], Options(fail_on=("graph_break",)))
+    assert (report.culprit, report.failure.label) == (commits[1], "cost/graph_break")
+
+
 def test_merges_and_an_unrelated_bug(repo):
     first = repo.commit("good")
     repo.git("checkout", "-qb", "side")

@@ -9,6 +9,7 @@ from conftest import ops_of
 from reprokit.commands.record import record
 from reprokit.core.errors import CannotTest
 from reprokit.core.progress import Progress
+from reprokit.diagnose.program import endings
 from reprokit.read.target import read_target
 
 JOB = """
@@ -187,6 +188,19 @@ def test_the_rank_that_died_is_named_and_its_peer_is_not_blamed(user):
     report = user.check(job(body))
     assert report.verdict is None and report.coverage.compared == 4
     assert "rank 1 ended first" in report.notes
+
+
+def test_the_rank_that_hangs_is_named_and_the_one_that_waits_is_not_blamed(user, monkeypatch):
+    monkeypatch.setattr(endings, "FIRST_TIMEOUT", 0)
+    body = """
+        step = torch.compile(lambda x: collectives.all_reduce(x, "sum", dist.group.WORLD).cos(), backend="aot_eager")
+        for number in range(3):
+            if (rank, number) == (1, 2):
+                time.sleep(600)
+            step(torch.randn(8))
+    """
+    report = user.check(job(body), timeout=25)
+    assert report.verdict is None and "the job hangs: rank 1 stopped first, after 2 compiled call(s)" in report.error
 
 
 def test_a_fault_of_ddps_splitting_is_reproduced_without_ranks(user):

@@ -265,7 +265,7 @@ class _Examination:
             findings.note(f"calls after the first {calls} were not tested")
         if incomplete:
             findings.note(incomplete)
-        if recording.graph_break and not self.client.lists_costs:
+        if recording.graph_break:
             findings.note(
                 f"the call at {recording.graph_break[0].where} has a graph break ({recording.graph_break[1]}); "
                 "what Dynamo leaves out of its graphs runs uncompiled"
