@@ -7,13 +7,17 @@ BIN := $(VENV)/bin
 # Named after the pins, so that other pins install again.
 INSTALLED := $(VENV)/.installed-$(firstword $(shell cksum < "$(CONSTRAINTS)"))
 
-.PHONY: demo test test-all test-models lint benchmark
+.PHONY: demo test test-ci test-all test-models lint benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/reprokit minify examples/attention_over_heads.py
 
 test: lint
 	$(BIN)/pytest -n 2 -m "not (slow or models or whole_gpu)"
+
+# What CI runs after `make test`.
+test-ci: $(INSTALLED)
+	$(BIN)/pytest -n $(JOBS) -m "slow and not (long or models or whole_gpu)"
 
 test-all: $(INSTALLED)
 	$(BIN)/pytest -n $(JOBS)

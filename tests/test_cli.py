@@ -103,6 +103,7 @@ def test_minify_end_to_end(user):
     assert "--force" in again.stderr
 
 
+@pytest.mark.long
 def test_check_on_a_terminal(user):
     user.script(AWKWARD + ERF.format("awkward"))
     ours, theirs = pty.openpty()
@@ -120,6 +121,7 @@ def test_check_on_a_terminal(user):
     assert b"\x1b[" in shown
 
 
+@pytest.mark.long
 def test_nothing_to_minify(user):
     user.script(ERF.format("lambda y, x: y"))
     done = user.cli("minify", "model.py")
@@ -138,12 +140,14 @@ def test_render_keeps_the_whole_graph(user):
     assert user.python("healthy/repro.py").returncode == 0
 
 
+@pytest.mark.long
 def test_the_repro_is_the_same_for_any_jobs(user):
     source = ERF.format("faults.off_by_one, lambda x: x.numel() > 5")
     one, four = (user.minify(source, folder=f"out{jobs}", jobs=jobs, stages=("faulty",)).reduction for jobs in (1, 4))
     assert (one.text, one.queries) == (four.text, four.queries)
 
 
+@pytest.mark.long
 def test_a_failure_that_needs_the_workers_is_not_shipped(user):
     user.script(ERF.format("faults.off_by_one, lambda x: 'reprokit' in __import__('sys').modules"))
     report = user.minify_file("model.py", reduce=False)
@@ -210,6 +214,7 @@ def test_ctrl_c_leaves_the_best_repro_and_nothing_else(user):
     assert "REPRODUCED: gated/values" in user.python("out/repro.py").stdout
 
 
+@pytest.mark.long
 def test_resume_after_kill_9_repeats_no_query(user):
     gated = Gated(user)
     process, family = gated.start_and_wait()

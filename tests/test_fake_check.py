@@ -55,6 +55,7 @@ WRONG = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("words", WRONG)
 def test_a_wrong_fake_is_named_and_minified(user, words):
     source, kind, options = WRONG[words]

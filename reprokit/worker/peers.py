@@ -90,7 +90,7 @@ def _simulated(collective: Collective, sent: torch.Tensor, call: CollectiveCall)
 
     def from_peers(part: torch.Tensor) -> list[torch.Tensor]:
         scales = part.is_floating_point() and part.element_size() > 1  # an index stays valid
-        return [part * (0.5 + 0.5 / (1 + peer)) if scales and peer != rank else part for peer in collective.ranks]
+        return [part * (0.5 + 0.5 / (2 + peer)) if scales and peer != rank else part for peer in collective.ranks]
 
     if collective.kind == "broadcast":
         return from_peers(sent)[given["src"]].clone()

@@ -181,11 +181,13 @@ def test_coverage_accounts_for_every_call(user):
     assert coverage["compared"] + sum(entry["calls"] for entry in coverage["not_compared"]) == 3000
 
 
+@pytest.mark.long
 def test_one_call_that_turns_nan_is_seen(user):
     report = user.check(from_call(1901, "out * (torch.nan if calls[0] == 1901 else 1)") + LOOP.format(2000))
     assert report.verdict.kind == "values" and report.where.startswith("call 1901,")
 
 
+@pytest.mark.long
 def test_every_call_finds_a_single_wrong_one(user):
     report = user.check(from_call(901, "out + (calls[0] == 901)") + LOOP.format(1000), every_call=True)
     assert report.where.startswith("call 901,")
@@ -226,6 +228,7 @@ def test_a_fault_that_needs_the_real_cotangents(user):
     assert report.verdict.label == "clips/gradients"
 
 
+@pytest.mark.long
 def test_a_frozen_dropout_mask(user):
     report = user.minify("""
         def reseeds(gm, example_inputs):
@@ -264,6 +267,7 @@ def test_cuda_graphs_that_overwrite_a_result(user, needs_cuda):
     assert "overwritten" in user.check(source.format("")).verdict.message
 
 
+@pytest.mark.long
 def test_a_clock_is_no_finding(user):
     report = user.check("""
         import os, time
@@ -290,6 +294,7 @@ def test_a_stale_scalar_is_found(user):
     assert report.verdict.label == "dynamo/values" and report.where.startswith("call 2,")
 
 
+@pytest.mark.long
 def test_marks_travel(user):
     report = user.minify("""
         def guards(gm, example_inputs):
@@ -305,6 +310,7 @@ def test_marks_travel(user):
     assert "mark_unbacked(x, 0)" in report.reduction.text
 
 
+@pytest.mark.long
 def test_an_export_keeps_its_dims_and_its_module(user, new_python):
     report = user.minify("""
         class Model(nn.Module):

@@ -199,6 +199,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("source", PROGRAMS.values(), ids=PROGRAMS)
 def test_it_is_healthy(user, source):
     report = user.check(source.replace("BACKEND", "'aot_eager'"))
@@ -206,6 +207,7 @@ def test_it_is_healthy(user, source):
     assert "cannot be made fake" not in (report.table.outcome("fake").message or "")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("source", PROGRAMS.values(), ids=PROGRAMS)
 def test_a_small_fault_is_traced_to_its_line(user, source):
     report = user.minify(source.replace("BACKEND", ONE_PERCENT), stages=("faulty",))
@@ -265,6 +267,7 @@ SMOOTH = "f = torch.compile(lambda x: (x * x).exp().sin().sum(), backend='aot_ea
 RETAINS = "y = f(x)\ny.backward(retain_graph=True)\ny.backward()"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("source", "how"),
     [
@@ -378,6 +381,7 @@ def torchrun(user, *arguments):
     )
 
 
+@pytest.mark.long
 def test_under_torchrun_a_graph_without_collectives_is_minified(user):
     loop = "for _ in range(2):\n    compiled(torch.randn(4, 8)).sum().backward()\n    dist.barrier()"
     user.script(f"{DISTRIBUTED}compiled = torch.compile(model, backend={ONE_PERCENT})\n{loop}")
@@ -388,6 +392,7 @@ def test_under_torchrun_a_graph_without_collectives_is_minified(user):
     assert "distributed" not in (user.folder / "out/repro.py").read_text()
 
 
+@pytest.mark.long
 def test_a_script_that_spawns_its_ranks(user, new_python, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     report = user.check(f"""

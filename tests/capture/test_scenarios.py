@@ -114,6 +114,7 @@ def test_a_change_between_two_calls(user, name):
     assert report.table.case.is_scenario or len(report.table.case.calls) == 2
 
 
+@pytest.mark.long
 def test_the_repro_has_the_shortest_history_and_repeats_no_side_effect(user):
     definitions = """
         class Tool:
@@ -155,6 +156,7 @@ torch.compile(f, backend="eager")(x)
     assert shown_by in report.verdict.message
 
 
+@pytest.mark.long
 def test_caches_counters_and_logs_are_no_alarm(user):
     report = user.check("""
         import collections, functools, logging, random, time
@@ -223,6 +225,7 @@ def backend(gm, inputs):
 """
 
 
+@pytest.mark.long
 def test_a_lost_tangent(user):
     report = user.minify(
         DETACHING.format("torch.autograd.forward_ad.unpack_dual(out).primal")
@@ -310,6 +313,7 @@ def test_a_reduction_does_not_slip_to_a_similar_error(user, first, second):
     assert not next(iter(report.table.case.tensors().values())).contiguous and report.reduction.other_failures
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "loop",
     [

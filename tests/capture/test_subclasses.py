@@ -51,6 +51,7 @@ def test_healthy_programs_are_compared(user, source):
     assert not [note for note in report.notes if "was not tested" in note]
 
 
+@pytest.mark.long
 def test_a_subclass_that_the_fault_does_not_need_is_gone(user):
     report = user.minify(
         f"{SCALED}\ntorch.compile(model, backend=faults.on_op('erf', faults.off_by_one))(torch.randn(4, 8))"
@@ -58,12 +59,14 @@ def test_a_subclass_that_the_fault_does_not_need_is_gone(user):
     assert ops_of(report) == ["erf"] and "Scaled" not in report.reduction.text
 
 
+@pytest.mark.long
 def test_a_subclass_that_the_fault_needs_stays(user):
     backend = "faults.on_op('linear', faults.off_by_one, lambda x, weight, bias=None: hasattr(weight, 'scale'))"
     report = user.minify(f"{SCALED}\ntorch.compile(model, backend={backend})(torch.randn(4, 8))")
     assert ops_of(report) == ["linear"] and "class Scaled" in report.reduction.text
 
 
+@pytest.mark.long
 def test_a_fault_on_jagged_tensors_keeps_valid_offsets(user):
     report = user.minify(JAGGED.format("faults.on_op('erf', faults.off_by_one, lambda x: x.is_nested)"))
     assert ops_of(report) == ["erf"] and "[0, 2, 7, 10]" in report.reduction.text

@@ -85,6 +85,7 @@ def test_bad_calls():
         reprokit.assert_consistent(lambda x: 1, torch.ones(2))
 
 
+@pytest.mark.long
 def test_in_a_notebook(user):
     pytest.importorskip("IPython")
     cells = [

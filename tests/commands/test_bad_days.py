@@ -79,6 +79,7 @@ def test_a_signal_leaves_no_process(user, number):
         assert process.returncode == 130 and not list(Path("tmp").glob("reprokit-*"))
 
 
+@pytest.mark.long
 def test_a_module_under_spawned_workers(user):
     user.write("", "app/__init__.py")
     user.write("SIZE = 3", "app/sizes.py")
@@ -151,6 +152,7 @@ def test_a_full_disk_is_never_a_result(user):
     assert done.stdout.split()[0] == "125" and "reprokit-" not in done.stdout and "the disk is full" in done.stderr
 
 
+@pytest.mark.long
 def test_a_disk_that_fills_up_keeps_the_best_repro(user):
     user.script("""
         import os
@@ -170,6 +172,7 @@ def test_a_disk_that_fills_up_keeps_the_best_repro(user):
     assert done.stdout.index("REPRODUCED: faulty/values") < done.stdout.index("Wrote") and done.returncode == 0
 
 
+@pytest.mark.long
 def test_an_error_message_stays_text(user):
     text = "[bold red]x[/] [/y] `a` ``` \"q\" 'r' <b>&amp;</b> | {{ z }} \\n ]]> $(id)"
     user.script(f"def fails(*_):\n    raise ValueError({text!r})\n" + CALL.replace("faults.raises", "fails"))

@@ -82,6 +82,7 @@ def test_the_commit_that_brought_a_graph_break(repo):
     assert (report.culprit, report.failure.label) == (commits[1], "cost/graph_break")
 
 
+@pytest.mark.long
 def test_merges_and_an_unrelated_bug(repo):
     first = repo.commit("good")
     repo.git("checkout", "-qb", "side")
@@ -97,6 +98,7 @@ def test_merges_and_an_unrelated_bug(repo):
     assert "`` [3] `bad` (Test, " in report.as_markdown()
 
 
+@pytest.mark.long
 def test_untestable_commits_next_to_the_culprit_leave_a_range(repo):
     first, *suspects = repo.commits("good", "other", "broken", "bad")
     report = repo.bisect(
@@ -108,6 +110,7 @@ def test_untestable_commits_next_to_the_culprit_leave_a_range(repo):
     assert not Path("built.txt").exists()
 
 
+@pytest.mark.long
 def test_find_fix_in_place(repo):
     first, _, fix = repo.commits("bad", "bad", "good")
     Path("change_1").write_text("not yet committed")
@@ -165,6 +168,7 @@ def test_plain_git_bisect_run(repo, user):
     assert f"{culprit} is the first bad commit" in repo.git("bisect", "run", *check, env=environment)
 
 
+@pytest.mark.long
 def test_the_actions_own_script(repo, user):
     target = "app/a $(touch ran) `b`.py"
     Path("app/repro.py").rename(target)

@@ -43,6 +43,7 @@ def test_the_step_at_fault(user, fault, culprit):
     assert len({tested.point for tested in report.tested}) == len(report.tested)
 
 
+@pytest.mark.long
 def test_minify_adds_the_pattern_and_a_workaround(user):
     report = user.minify(PATTERN + CALL, bisect=True)
     assert report.as_json()["culprit"] == "post_grad_passes: cos_to_tanh"

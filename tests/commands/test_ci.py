@@ -2,6 +2,8 @@ import json
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
+
 from reprokit.commands.ci import targets_in
 
 HEALTHY = "import torch\ntorch.compile(torch.sin, backend='eager')(torch.ones(2))"
@@ -9,6 +11,7 @@ MESSAGE = "<a> & `b` | [bold]c\\x1b\\x00"
 RAISES = f"import torch\ndef mine(gm, inputs):\n    raise ValueError('{MESSAGE}')\ntorch.compile(torch.sin, backend=mine)(torch.ones(2))"
 
 
+@pytest.mark.long
 def test_several_targets_with_junit_and_a_summary(user):
     for name, source in {
         "a.py": HEALTHY,

@@ -64,6 +64,7 @@ def test_shards_split_the_operators(run):
     assert shards == [{"erf", "mine.rows"}, {"mine.good"}]
 
 
+@pytest.mark.long
 def test_compiling_stages_and_minify(run, user):
     user.write(
         "import faults\nbackend = faults.on_op('erf', faults.off_by_one, lambda x: not x.is_contiguous())", "b.py"

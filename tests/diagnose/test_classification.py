@@ -60,6 +60,7 @@ def test_missing_error(user):
     assert report.reduction.after["ops"] == 1
 
 
+@pytest.mark.long
 def test_timeout(user):
     source = "torch.compile(lambda x: x.erf(), backend=faults.on_op('erf', faults.hangs))(torch.ones(1))"
     assert user.minify(source, timeout=4, stages=("faulty",)).verdict.label == "faulty/timeout"

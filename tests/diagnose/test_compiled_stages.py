@@ -188,6 +188,7 @@ def test_a_script_that_exports(user):
     assert user.check_file("out/repro.py").verdict.label == "export/error"
 
 
+@pytest.mark.long
 def test_aoti(user):
     user.script("""
         import torch._inductor.config

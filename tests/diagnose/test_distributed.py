@@ -115,6 +115,7 @@ def test_a_changed_reduction_gives_a_repro_that_starts_the_fewest_ranks(user):
     assert "world_size=2" in report.reduction.text and '"gloo"' in report.reduction.text
 
 
+@pytest.mark.long
 def test_an_error_about_a_collective_needs_only_the_fake_process_group(user):
     report = user.minify(job(REDUCING.format(reduction="sum"), editing("all_reduce", "raise KeyError('no lowering')")))
     assert report.verdict.label == "edited/error"

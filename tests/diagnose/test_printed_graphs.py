@@ -140,6 +140,7 @@ def test_a_trusted_triton_kernel_runs(user, needs_cuda):
     assert set(statuses(report).values()) == {"ok"}
 
 
+@pytest.mark.long
 def test_config_lines_matter_and_the_repro_stands_alone(user):
     report = user.minify_file(alone("after_aot_accuracy_missing_storages.py"))
     assert (report.verdict.label, ops_of(report), report.reduction.verified) == ("inductor/values", ["relu"], True)

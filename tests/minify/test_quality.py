@@ -9,6 +9,7 @@ from reprokit.core.case import Source
 from reprokit.core.tensors import Random
 
 
+@pytest.mark.long
 def test_one_op_in_many_layers(user):
     source = "torch.compile(faults.Stack({}), backend=faults.on_op('erf', faults.off_by_one))(torch.randn(4, 8))"
     small = user.minify(source.format(4))
@@ -111,6 +112,7 @@ def test_data_that_is_all_needed_is_shipped_and_said_so(user):
     assert any("inputs.pt holds values" in note for note in report.notes)
 
 
+@pytest.mark.long
 def test_one_config_flag(user):
     report = user.minify("""
         import torch._inductor.config as config
@@ -193,6 +195,7 @@ def test_a_subgraph_that_is_needed_is_reduced_inside(user):
     ]
 
 
+@pytest.mark.long
 def test_flex_attention_is_reduced_inside(user):
     report = user.minify(
         """
@@ -212,6 +215,7 @@ def test_flex_attention_is_reduced_inside(user):
     assert not {"sin", "mul", "exp"} & set(ops_of(report))
 
 
+@pytest.mark.long
 def test_level_aten_goes_on_in_the_backward_graph(user):
     report = user.minify(
         """
@@ -226,6 +230,7 @@ def test_level_aten_goes_on_in_the_backward_graph(user):
     assert report.verdict.kind == "values"
 
 
+@pytest.mark.long
 def test_a_dynamo_failure_is_reduced_in_the_source(user):
     report = user.minify(
         """

@@ -12,6 +12,7 @@ def skip_if_fixed(is_broken):
         pytest.skip("this torch no longer has the bug")
 
 
+@pytest.mark.long
 def test_the_demo(user):
     def route(q, k, v):
         return (q @ k.transpose(-2, -1) / 4.0).softmax(1) @ v
@@ -29,6 +30,7 @@ def test_the_example_with_a_wrong_fake(user):
     assert (report.verdict.label, report.verdict.op) == ("fake/metadata", "example.flip_rows")
 
 
+@pytest.mark.long
 def test_dynamo_reads_a_size_as_data(user):
     made = torch.compile(lambda x: torch.Tensor(x.size()), backend="eager")(torch.ones(3, 5))
     skip_if_fixed(made.shape != (3, 5))

@@ -42,6 +42,7 @@ def names_the_relu(report):
     return any("torch.relu(hidden)" in line["code"] for line in report.as_json()["source"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "call", "blame"),
     [
@@ -112,6 +113,7 @@ def test_an_extern_kernel(user, script):
     assert blame_of(report) == ("kernel", "extern_kernels.mm")
 
 
+@pytest.mark.long
 def test_reduction_starts_at_the_blamed_op_and_says_which_dtype_it_needs(user, script):
     fault = BY_A_PASS.replace("default)", "default, 1.02, lambda value: value.dtype == torch.bfloat16)")
     report = user.minify(script(fault, INFERENCE), level="kernel")
@@ -121,6 +123,7 @@ def test_reduction_starts_at_the_blamed_op_and_says_which_dtype_it_needs(user, s
     assert not Path("out/kernel.py").exists() and any("kernel.py was not written" in note for note in report.notes)
 
 
+@pytest.mark.long
 def test_the_kernel_runs_alone_and_passes_once_mended(user, script):
     user.write("the user's own", "out/kernel.py")
     report = user.minify(script(BY_A_LOWERING, INFERENCE), level="kernel", force=True)
@@ -183,6 +186,7 @@ HEALTHY = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", HEALTHY)
 def test_healthy_programs_are_compared_in_full_without_a_suspect(user, script, name):
     report = user.check(script(HEALTHY[name]))
