@@ -95,9 +95,9 @@ def parallelized(model, how, device, backend):
     if how != "fsdp":
         split_tensors(model, mesh["tp"], sequence_too=how != "tp")
     for number, block in enumerate(model[1]):
-        # With sequence parallelism, torch 2.13 cannot compile the checkpoint itself.
+        # With tensor parallelism, torch 2.13 cannot compile the checkpoint itself.
         compiled, model[1][number] = block, (block := checkpoint_wrapper(block))
-        (block if how in ("fsdp", "tp") else compiled).compile(backend=backend)
+        (block if how == "fsdp" else compiled).compile(backend=backend)
         if "fsdp" in how:
             fully_shard(block, mesh=mesh["dp"])
     return fully_shard(model, mesh=mesh["dp"]) if "fsdp" in how else model
