@@ -37,7 +37,7 @@ runs:
   steps:
     - name: Install reprokit beside the job's torch
       shell: bash
-      run: python -m pip install "$GITHUB_ACTION_PATH"
+      run: bash "$GITHUB_ACTION_PATH/action/install.sh"
     - name: Check, minify and bisect
       id: run
       shell: bash

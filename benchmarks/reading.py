@@ -22,7 +22,8 @@ def graph(nodes: int) -> str:
 def log(megabytes: int) -> str:
     """Return a log of this size in which a tenth of the lines belong to graphs."""
     piece = "".join(f"{PREFIX}{line}\n" for line in [*graph(97).splitlines(), *["TRACE LOAD_FAST x [(]"] * 900])
-    return piece * (megabytes * 10**6 // len(piece))
+    # Each graph has an input of its own size, or it would be listed once.
+    return "".join(piece.replace("f32[4, 4]", f"f32[{n + 1}, 4]", 1) for n in range(megabytes * 10**6 // len(piece)))
 
 
 def measure(path: Path, option: str) -> tuple[float, float]:

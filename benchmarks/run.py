@@ -15,6 +15,7 @@ from scripts import BUGS
 from tools import Result, run_pytorch_minifier, run_reprokit, run_script
 
 PARTS = ("minifier", "layers", "memory", "jobs")
+PHASES = ("Script and diagnosis, s", "Reduction, s", "Verification, s", "Then the workaround, s")
 
 
 class Bench:
@@ -25,6 +26,10 @@ class Bench:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.cache)
         # Only kernels are cached: a cached graph would skip the hook by which PyTorch's minifier starts.
         os.environ.update(TORCHINDUCTOR_FX_GRAPH_CACHE="0", TORCHINDUCTOR_AUTOGRAD_CACHE="0")
+        self.saved.mkdir()
+
+    def empty_the_cache(self) -> None:
+        shutil.rmtree(self.saved)
         self.saved.mkdir()
 
     def prepare(self, script: str) -> Result:
@@ -57,12 +62,28 @@ def megabytes(result: Result) -> int:
     return round(result.peak_bytes / 2**20)
 
 
+def against_plain_runs(runs: dict[str, tuple[Result, Result, Result]]) -> None:
+    """A first run has an empty kernel cache. reprokit starts from the cache that it leaves, as does a second."""
+    table("Bug", "First run, s", "Second, s", "reprokit, s", "Times the first", "Times the second", *PHASES)
+    for name, (first, second, ours) in runs.items():
+        ratios = (f"{ours.seconds / plain.seconds:.1f}" for plain in (first, second))
+        row(name, *(f"{result.seconds:.0f}" for result in (first, second, ours)), *ratios, *phases(ours))
+
+
+def phases(result: Result) -> list[str]:
+    timing = result.report["timing"]
+    verifying = timing["verified"] - timing["diagnosis"] - timing["reduction"]
+    return [f"{seconds:.0f}" for seconds in (timing["diagnosis"], timing["reduction"], verifying, result.afterwards)]
+
+
 def against_the_minifier(bench: Bench, names: list[str], isolated: list[str], patience: float) -> None:
     table("Bug", "Tool", "Seconds", "Times reprokit's", "Queries", "Ops", "Input bytes", "Peak MB", "Outcome")
     ratios: dict[str, list[float]] = {"--no-isolate": [], "default": []}
+    runs = {}
     for name in names:
-        bench.prepare(BUGS[name].script())
-        ours = bench.measure(run_reprokit)
+        bench.empty_the_cache()
+        runs[name] = bench.prepare(BUGS[name].script()), bench.measure(run_script), bench.measure(run_reprokit)
+        ours = runs[name][-1]
         queries = f"{ours.queries} ({ours.report.get('graph_queries')})"
         row(
             name,
@@ -101,6 +122,7 @@ def against_the_minifier(bench: Bench, names: list[str], isolated: list[str], pa
     for mode, values in ratios.items():
         if values:
             print(f"\nMedian against {mode}: {statistics.median(values):.1f} times, over {len(values)} bugs.")
+    against_plain_runs(runs)
 
 
 def with_more_layers(bench: Bench, name: str) -> None:
@@ -132,19 +154,29 @@ def with_a_large_model(bench: Bench, name: str) -> None:
 
 
 def with_more_jobs(bench: Bench, names: list[str], jobs: int) -> None:
-    table("Bug", "Reduction, --jobs 1 (s)", f"--jobs {jobs} (s)", "Ratio", "Same repro")
+    """An edit is built on the last accepted one, so no number of jobs can go below the time of those queries."""
+    table(
+        "Bug",
+        "--jobs",
+        "Reduction, s",
+        "Accepted queries, s",
+        "Speed-up",
+        "Bound",
+        "To a verified repro, s",
+        "Same repro",
+    )
     for name in names:
         bench.prepare(BUGS[name].script())
-        seconds, repros = [], set()
+        runs = []
         for count in (1, jobs):
-            options = ("--jobs", str(count), "--device", BUGS[name].device)
-            seconds.append(
-                bench.measure(lambda folder, options=options: run_reprokit(folder, *options)).report["timing"][
-                    "reduction"
-                ]
-            )
-            repros.add((bench.work / "out/repro.py").read_text())
-        row(name, *seconds, f"{seconds[0] / seconds[1]:.1f}", "yes" if len(repros) == 1 else "no")
+            options = ("--no-workaround", "--jobs", str(count), "--device", BUGS[name].device)
+            result = bench.measure(lambda folder, options=options: run_reprokit(folder, *options))
+            timing, repro = result.report["timing"], (bench.work / "out/repro.py").read_text()
+            runs.append((timing, repro))
+            alone, first_repro = runs[0]
+            ratios = (f"{alone['reduction'] / seconds:.1f}" for seconds in (timing["reduction"], alone["accepted"]))
+            same = "yes" if repro == first_repro else "no"
+            row(name, count, timing["reduction"], timing["accepted"], *ratios, f"{result.seconds:.0f}", same)
 
 
 @click.command()

@@ -19,7 +19,8 @@ _SAMPLE_SECONDS = 0.25
 
 @dataclass
 class Result:
-    seconds: float = 0.0
+    seconds: float = 0.0  # until a repro has been run
+    afterwards: float = 0.0  # seconds more for reprokit's workaround
     peak_bytes: int = 0  # of the largest single process
     outcome: str = "verified"
     queries: int | None = None
@@ -68,6 +69,8 @@ def run_reprokit(folder: Path, *options: str) -> Result:
     if status:
         raise SystemExit(f"reprokit minify exits {status}. Does this torch have the bug?\n{output[-1000:]}")
     result.report = report = json.loads((folder / "out/report.json").read_text())
+    result.afterwards = report["seconds"] - report["timing"]["verified"]
+    result.seconds -= result.afterwards
     result.queries, result.ops, result.input_bytes = (
         report["queries"],
         report["after"]["ops"],

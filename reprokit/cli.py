@@ -292,14 +292,15 @@ def check(
 @option("--time-limit", type=POSITIVE, metavar="SECONDS", help="Then verify the best repro so far, and stop.")
 @flag("--resume", help="Go on with an unfinished run.")
 @option("--for", "reduce_for", type=COST_KIND, help="Reduce the worst cost of this kind, and no divergence.")
-@flag("--bisect", help="Also find the compiler pass at fault, and a workaround.")
+@flag("--bisect", help="Also find the compiler pass at fault.")
+@option("--workaround/--no-workaround", default=True, help="Whether to end with a tested workaround.")
 def minify(**given: Any) -> None:
     """Write the smallest repro.py that fails the same way.
 
     Exits 0 with a verified repro, 3 if nothing diverges, and 125 if no repro can be made and verified.
     """
 
-    own = _taken(given, "output", "force", "level", "time_limit", "resume", "bisect")
+    own = _taken(given, "output", "force", "level", "time_limit", "resume", "bisect", "workaround")
     _write_repro(own, lambda report: 0 if report.verdict else NOTHING_TO_MINIFY, **given)
 
 

@@ -114,7 +114,7 @@ class User:
     def minify_file(self, spec, folder="out", progress=None, **given):
         request = {
             name: given.pop(name)
-            for name in ("reduce", "level", "time_limit", "resume", "force", "bisect")
+            for name in ("reduce", "level", "time_limit", "resume", "force", "bisect", "workaround")
             if name in given
         }
         target = read_target(spec, trust=given.get("trust", False))

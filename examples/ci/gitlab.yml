@@ -10,7 +10,8 @@ reprokit:
     INPUT_BASE: $CI_MERGE_REQUEST_DIFF_BASE_SHA
   script:
     - git clone --depth 1 "$REPROKIT_URL" /tmp/reprokit
-    - python -m pip install -r requirements.txt /tmp/reprokit
+    - python -m pip install -r requirements.txt
+    - bash /tmp/reprokit/action/install.sh
     - bash /tmp/reprokit/action/run.sh
   artifacts:
     when: always

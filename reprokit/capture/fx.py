@@ -32,7 +32,7 @@ _CHECKPOINT = "torch.ops.higher_order.tag_activation_checkpoint"
 _FLEX_ATTENTION = "torch.ops.higher_order.flex_attention"
 _TRITON_KERNEL = "torch.ops.higher_order.triton_kernel_wrapper_mutation"
 _FROM_LOCAL = "torch.distributed.tensor.DTensor.from_local"
-_NEEDS_NO_PEER = re.compile(r"\.(from_local|wait_tensor|_wrap_tensor_autograd)\b")
+_NEEDS_NO_PEER = re.compile(r"\.(from_local|wait_tensors?|_wrap_tensor_autograd)\b")
 _ASKS_FOR_RANK = re.compile(r"\b(get_rank|get_world_size|is_initialized)\(")
 _WITH_LAST_ARGUMENTS = "(lambda function, *last: lambda *first: function(*first, *last))"
 

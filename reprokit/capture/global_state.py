@@ -16,7 +16,7 @@ from reprokit.core.jobs import DescribeDefaults
 from reprokit.core.render.expressions import Expressions
 from reprokit.worker import compat
 from reprokit.worker.compat.flags import current_flags
-from reprokit.worker.compat.precision import Precision, current_precision, precision_flags
+from reprokit.worker.compat.precision import Precision, current_precision, precision_flags, restore_precision
 from reprokit.worker.constants import to_data
 from reprokit.worker.snapshot import dtype_name
 
@@ -54,6 +54,16 @@ class GlobalState:
             except Unsupported as error:
                 note(f"{name} is left at its default in cases: {error}")
         return [Statement(text, "config") for text in texts]
+
+    def restore(self) -> None:
+        """Put torch back as it was at the last look."""
+        now = current_flags()
+        for template, value in self._flags.items():
+            if now.get(template) != value:
+                exec(template.format(_literal(value)), {"torch": torch})
+        if self._precision and self._precision != current_precision():
+            restore_precision(self._precision)
+        compat.config.restore_config(self._config)
 
     def _flag_statements(self) -> list[str]:
         """Spelled alike in every process, so that two processes' statements can be compared."""

@@ -95,8 +95,8 @@ class CompileSite:
         return f"{name}_backend" if name in (EAGER, *ladder("inductor")) else name
 
     def definitions(self) -> Definitions:
-        definitions = Definitions(self.project, self.project.live_scopes() or self.scopes)
-        carry_registrations(definitions)
+        definitions = Definitions(self.project, self.project.live_scopes() or self.scopes, sys.argv)
+        carry_registrations(definitions, self.on_note)
         definitions.scopes = [*self.scopes, *definitions.scopes]
         return definitions
 

@@ -64,6 +64,7 @@ def minify(
     time_limit: float | None = None,
     resume: bool = False,
     bisect: bool = False,
+    workaround: bool = True,
     progress: Progress | None = None,
     **options: Any,
 ) -> Report:
@@ -74,7 +75,7 @@ def minify(
     target, chosen = _prepared(model, args, kwargs, options)
     if resume and target.live:
         raise CannotTest("a run on a live model cannot be resumed. Pass the path of the repro that it has left.")
-    request = Request(_path(output), reduce, level, time_limit, resume, force, bisect)
+    request = Request(_path(output), reduce, level, time_limit, resume, force, bisect, workaround and reduce)
     with workers() as pool:
         return _unless_failed(run.minify(pool, target, chosen, request, progress or Progress()))
 

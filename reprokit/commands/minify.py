@@ -12,16 +12,17 @@ from reprokit.commands.bisect.history import reporting
 from reprokit.commands.bisect.pass_search import PassSearch
 from reprokit.commands.bisect.result import BisectReport
 from reprokit.commands.check import client_for, report_of
-from reprokit.core.case import Case
+from reprokit.commands.workaround.background import BackgroundSearch
 from reprokit.core.classification import Diagnosis
 from reprokit.core.errors import Cancelled, CannotTest
 from reprokit.core.options import Options
-from reprokit.core.outcome import EAGER, Divergence, Kind, Probe, is_compiling
+from reprokit.core.outcome import EAGER, OTHER_NUMBERS, Divergence, Kind, Probe, is_compiling
 from reprokit.core.progress import Progress
 from reprokit.core.report import Reduction, Report
 from reprokit.core.store import Store
 from reprokit.diagnose.driver import HUNTING_PATIENCE, diagnose
 from reprokit.minify import state
+from reprokit.minify.documents import write_documents
 from reprokit.minify.explain import Explanation
 from reprokit.minify.minification import Minification, Request
 from reprokit.minify.output import (
@@ -32,10 +33,12 @@ from reprokit.minify.output import (
     open_output,
     open_output_after_run,
 )
-from reprokit.minify.verify import ReproWriter, attempts_for, has_recorded_values, privacy_notes, write_documents
+from reprokit.minify.verify import ReproWriter, attempts_for, has_recorded_values, privacy_notes
 from reprokit.pool.client import Client
 from reprokit.pool.pool import Pool
 from reprokit.read.target import Target
+
+_SHAPES_AND_DTYPES = "[(out.shape, out.dtype) for out in tree_leaves(outputs) if torch.is_tensor(out)]"
 
 
 def minify(pool: Pool, target: Target, options: Options, request: Request, progress: Progress) -> Report:
@@ -50,17 +53,20 @@ def minify(pool: Pool, target: Target, options: Options, request: Request, progr
     with tempfile.TemporaryDirectory(dir=pool.scratch) as recordings:
         client = client_for(pool, target, options, Path(recordings))
         diagnosis = _diagnose_in_time(client, target, request, progress)
+        if diagnosis.table.verdict and not request.is_wanted(diagnosis.table.verdict):
+            return report_of(client, diagnosis)
         in_use = {*target.files, *diagnosis.opened}
         with open_output_after_run(request.folder, request.force, replaceable, in_use) as output:
             if output.folder.parent == wanted:
                 diagnosis.notes.append(f"files of the target's are in the way, so the output is in {output.folder}")
+            recorded = client.store
             if case := diagnosis.table.case:
                 client.store.move_to(kept := Store(output.state / "data"), case.data_keys())
                 client.store = kept
             if diagnosis.table.verdict and case:
                 identity = state.identity(target.fingerprint, options, client.machine.torch)
                 state.save_start(output.state, identity, diagnosis)
-            return minify_diagnosis(client, output, diagnosis, request, progress, start)
+            return minify_diagnosis(client, output, diagnosis, request, progress, start, recorded)
 
 
 def _resume(pool: Pool, target: Target, options: Options, request: Request, progress: Progress) -> Report:
@@ -77,14 +83,21 @@ def minify_diagnosis(
     request: Request,
     progress: Progress,
     start: float | None = None,
+    recorded: Store | None = None,
 ) -> Report:
+    """`recorded` has all that the run recorded, of which the client's store keeps only what a resumed run needs."""
     report, start = report_of(client, diagnosis), start or time.monotonic()
     if report.verdict and diagnosis.table.case:
-        Minification(client, output, request, progress, report, start).run(
-            diagnosis.size or diagnosis.table.case.measure()
-        )
+        minification = Minification(client, output, request, progress, report, start)
+        workaround = BackgroundSearch(client, recorded or client.store, diagnosis)
+        if request.workaround or request.bisect:
+            minification.on_smallest = workaround.start
+        with workaround:
+            minification.run(diagnosis.size or diagnosis.table.case.measure())
+            if not (report.error or report.interrupted):
+                workaround.add_to(report, progress, minification.deadline)
         if request.bisect and not (client.options.reduce_for or report.error or report.interrupted):
-            _blame_a_pass(client, report, diagnosis.table.case, progress)
+            _blame_a_pass(client, report, progress)
     elif report.verdict:
         report.error = (
             "the failure shows only in the whole script, so no repro could be made. Report the script itself."
@@ -95,21 +108,21 @@ def minify_diagnosis(
         _render_healthy(client, output, report)
     report.seconds = time.monotonic() - start
     if report.reduction:
-        write_documents(output, report)
-    if not (report.reduction and request.reduce) or report.reduction.complete:
+        write_documents(output, report, request.with_test)
+    if not (report.reduction and request.reduce) or (report.reduction.complete and not report.interrupted):
         output.drop_replaced_files()
         output.discard_state()
     return report
 
 
-def _blame_a_pass(client: Client, report: Report, original: Case, progress: Progress) -> None:
+def _blame_a_pass(client: Client, report: Report, progress: Progress) -> None:
     assert report.table and report.reduction
     found = BisectReport()
     if rate := report.reduction.rate:
         client = replace(client, options=replace(client.options, repeat=attempts_for(rate)))
     with reporting(found):  # the repro is verified, whatever happens here
-        PassSearch(client, report.table, original, found, progress).run()
-    report.culprit, report.workaround = found.culprit, found.workaround
+        PassSearch(client, report.table, found, progress).run()
+    report.culprit = found.culprit
     report.notes += [f"no pass was blamed: {found.error}"] if found.error else found.notes
     if len(found.range) > 1:
         report.notes.append(f"the step at fault is one of: {', '.join(found.range)}")
@@ -141,11 +154,13 @@ def _render_healthy(client: Client, output: Output, report: Report) -> None:
     case = replace(case, calls=case.calls[:1])
     narrow = case.settings.autocast or any(tensor.dtype in ("float16", "bfloat16") for _, tensor in case.all_tensors())
     tolerance = (client.options.rtol or (5e-2 if narrow else 1e-3), client.options.atol or (5e-2 if narrow else 1e-3))
-    nothing = Divergence(
-        stage, Kind.VALUES, "no divergence was seen when this was written", probe=Probe("outputs", tolerance)
-    )
-    writer = ReproWriter(client, output, lambda case: 0, False)
-    writer.write(case, replace(nothing, aligned_rng=report.table.outcome(EAGER).uses_rng), Explanation(), None)
+    message = "no divergence was seen when this was written"
+    nothing = Divergence(stage, Kind.VALUES, message, probe=Probe("outputs", tolerance))
+    nothing = replace(nothing, aligned_rng=report.table.outcome(EAGER).uses_rng)
+    if report.table.outcome(stage).message == OTHER_NUMBERS:
+        nothing = Divergence(stage, Kind.METADATA, message, probe=Probe(_SHAPES_AND_DTYPES))
+        report.notes.append(f"{stage} cannot draw eager's random numbers here, so the script compares no values")
+    ReproWriter(client, output, lambda case: 0, False).write(case, nothing, Explanation(), None)
     size = case.measure()
     report.reduction = Reduction(
         size, size, 0, 0, output.repro, output.repro.read_text(), has_recorded_values=has_recorded_values(case)

@@ -118,6 +118,7 @@ class Case:
     calls: tuple[Call, ...]
     settings: Settings = field(default_factory=Settings)
     setup: tuple[Statement, ...] = ()
+    names: dict[str, str] = field(default_factory=dict, repr=False, compare=False)  # to show for inputs that cuts made
 
     @property
     def graph(self) -> Graph:

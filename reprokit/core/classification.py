@@ -103,6 +103,8 @@ class Diagnosis:
     unanswered: str | None = None  # why it cannot be called healthy, though nothing may have been found
     costs: list[Cost] = field(default_factory=list)
     compile_times: list[CompileTime] = field(default_factory=list)
+    whole_graph: Case | None = None  # where the verdict is of a few ops that were cut from it
+    whole_call: Case | None = None  # snapshots of the call with the verdict, after those of earlier ones
 
 
 def merged(tables: list[Classification]) -> Classification:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from reprokit.core.case import Case
-from reprokit.core.graph import LAUNCH, Graph, Namer, Node, Ref, names_in, substitute
+from reprokit.core.graph import LAUNCH, Graph, Namer, Node, Ref, name_of_value, names_in, substitute
 from reprokit.core.observation import ValueInfo
 from reprokit.core.render.expressions import IN_PLACE
 from reprokit.core.tensors import Tensor
@@ -111,7 +111,8 @@ def keep(case: Case, kept: Collection[str], probes: Recorder, bridges: Mapping[s
     inputs = (*graph.inputs, *(ref.name for ref in renamed.values()))
     outputs = _outputs(graph, nodes, rewiring, infos)
     smaller = Graph(inputs, tuple(node.rewired(renamed) for node in nodes), outputs)
-    return case.with_graph(
+    shown = {ref.name: name_of_value(graph.by_name[name]) for name, ref in renamed.items()}
+    return replace(case, names=case.names | shown).with_graph(
         smaller, [{renamed[n].name: as_input(n, v) for n, v in values.items()} for values in recorded]
     )
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from reprokit.core import cgroups
 from reprokit.core.paths import INBOX
 from reprokit.core.variables import CHANGES_RESULTS
 
@@ -34,9 +36,13 @@ _PRIVATE_VALUE = re.compile(
 )
 
 
+def looks_private(value: str) -> bool:
+    return bool(_PRIVATE_VALUE.search(value))
+
+
 def belongs_to_case(name: str, value: str) -> bool:
     """Whether the variable changes what torch compiles or computes, and its value is fit to publish."""
-    return name in CHANGES_RESULTS and not _PRIVATE_VALUE.search(value)
+    return name in CHANGES_RESULTS and not looks_private(value)
 
 
 def case_env(environ: Mapping[str, str] = os.environ) -> Env:
@@ -67,10 +73,15 @@ def worker_environment(env: Env) -> dict[str, str]:
 
 
 def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(cores, cgroups.cpu_limit()))
 
 
 def available_memory() -> int:
+    return int(min(_memory_of_the_machine(), cgroups.memory_left()))
+
+
+def _memory_of_the_machine() -> int:
     meminfo = Path("/proc/meminfo")
     for line in meminfo.read_text().splitlines() if meminfo.exists() else ():
         if line.startswith("MemAvailable:"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from reprokit.core.case import Call, Case
-from reprokit.core.collectives import Collective, Exchange, Turn
+from reprokit.core.collectives import Collective, Exchange, Turn, World
 from reprokit.core.graph import Location
 from reprokit.core.guards import FailedGuard
 from reprokit.core.observation import Observation, RngState, Snapshot
@@ -36,6 +36,7 @@ class CallStarted:
     function: str  # the same for every call of one compiled function or module class
     template: Case | str  # its settings and carried code, or why there are none
     snapshot: Snapshot | str  # or why there is none
+    world: World | None = None  # the process group that it ran in
 
 
 @dataclass(frozen=True)

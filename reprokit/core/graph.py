@@ -8,8 +8,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from reprokit.core.paths import near
+
 LAUNCH = "triton_kernel"  # `add.triton_kernel(grid, **arguments)` is the node for `add[grid](**arguments)`
-WAIT = "wait_tensor"
+WAITS = ("wait_tensor", "wait_tensors")
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,15 @@ class Location:
     code: str
     module: str | None = None
 
+    @property
+    def place(self) -> str:
+        return f"{near(self.file)}:{self.line}"
+
+    @property
+    def module_in_words(self) -> str | None:
+        """A Sequential's children have numbers for names, which say nothing alone."""
+        return f"layer {self.module}" if self.module and self.module[0].isdigit() else self.module
+
     @staticmethod
     def all_in(stack_trace: str) -> list[Location]:
         """Parse the frames of a stack trace, outermost first.
@@ -84,8 +95,8 @@ class Node:
 
     @property
     def is_collective(self) -> bool:
-        """Tell whether its result may be read only through wait_tensor."""
-        return self.target.startswith("torch.ops._c10d_functional") and self.op not in (WAIT, "_wrap_tensor_autograd")
+        """Tell whether its result may be read only through a wait."""
+        return self.target.startswith("torch.ops._c10d_functional") and self.op not in (*WAITS, "_wrap_tensor_autograd")
 
     @cached_property
     def operands(self) -> tuple[str, ...]:
@@ -133,17 +144,21 @@ class Graph:
         owners: dict[str, str] = {}
         found: dict[str, set[str]] = {}
         for node in self.nodes:
-            owner = next((owners[name] for name in node.operands if name in owners), None)
-            if owner and node.op in (WAIT, "getitem"):
-                found[owner].add(node.name)
-            if node.is_collective or (owner and node.op == "getitem"):
-                found.setdefault(owners.setdefault(node.name, owner or node.name), set())
+            sources = [owners[name] for name in node.operands if name in owners]
+            if node.is_collective:
+                owners[node.name], found[node.name] = node.name, set()
+            elif node.op == "getitem" and sources:
+                owners[node.name] = sources[0]
+                found[sources[0]].add(node.name)
+            elif node.op in WAITS:
+                for owner in sources:
+                    found[owner].add(node.name)
         return found
 
     @property
     def has_a_race(self) -> bool:
         """Tell whether nothing waits for one of its collectives."""
-        return any(all(self.by_name[name].op != WAIT for name in names) for names in self.waits.values())
+        return any(all(self.by_name[name].op not in WAITS for name in names) for names in self.waits.values())
 
     def all_nodes(self) -> Iterator[Node]:
         for node in self.nodes:
@@ -241,7 +256,24 @@ def renamed_inputs(graph: Graph, wanted: dict[str, str]) -> Graph:
 
 
 def plain_name(name: str) -> str:
-    """Return a short name for one of Dynamo's: `weight` for l_self_modules_fc_parameters_weight_."""
-    name = re.split(r"_(?:parameters|buffers|modules)_", name)[-1]
-    name = re.sub(r"^[lg]_(self_)?|_+\d*$", "", name).strip("_")
+    """Return a short name for one of Dynamo's: `fc_weight` for l_self_modules_head_modules_fc_parameters_weight_."""
+    _, *path = parts = re.split(r"_+(?:parameters|buffers|modules)_", re.sub(r"_+\d*$", "", name))
+    name = last_of_path(path, 2) if path else re.sub(r"^[lg]_(self_)?", "", parts[0]).strip("_")
     return name if name.isidentifier() else "x"
+
+
+def last_of_path(path: list[str], count: int) -> str:
+    """Join the last parts of a module path. An index says little without the name of its list."""
+    while count < len(path) and path[-count].isdigit():
+        count += 1
+    name = re.sub(r"\W", "_", "_".join(path[-count:]), flags=re.ASCII)
+    return f"layer_{name}" if name[:1].isdigit() else name
+
+
+def name_of_value(node: Node) -> str:
+    """Return what to call a node's value once it is an input: the user's variable, or else after what made it."""
+    name = re.sub(r"(_\d+)+$", "", node.name)
+    if name not in (node.op, f"{node.op}_default", "input", "output", "result"):  # Dynamo names it after a variable
+        return name
+    module = node.location and node.location.module
+    return f"{last_of_path(module.split('.'), 1) if module else node.op.strip('_')}_out"

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 from reprokit.core.case import Case, Statement
 from reprokit.core.collectives import Exchange
 from reprokit.core.costs import Measurement
+from reprokit.core.graph import Location
 from reprokit.core.header import ReproHeader
 from reprokit.core.machine import Machine
 from reprokit.core.observation import ValueInfo
@@ -118,10 +119,14 @@ class DescribeImportPath(Job[list[str]]):
 
 
 @dataclass(frozen=True)
-class FindDifferingConfig(Job[set[str]]):
-    """Give the settings that this torch has with another value than the wanted one."""
+class DescribeConfig(Job[dict[str, object]]):
+    """Give the default of each of these settings that this torch has, if that is a plain constant."""
 
-    wanted: dict[str, object]
+    keys: tuple[str, ...]
+
+
+class CollectEnv(Job[str]):
+    """Give what `python -m torch.utils.collect_env` prints."""
 
 
 @dataclass(frozen=True)
@@ -218,6 +223,7 @@ class StageRun:
     warm_first: bool = False
     fallback_kernels: bool = True
     change: CompilerChange | None = None
+    uncompiled: Location | None = None  # the `def` of a snapshot's function that the compiler is kept out of
     precedes_aot_autograd: bool = False  # it is Dynamo alone, which the target does not use so
     alone: bool = False  # no other query runs beside it
     exact: bool = False  # compare graphs in float64, and kernels with their ops
@@ -259,6 +265,21 @@ class MeasureCost(CaseJob[Measurement]):
 
 class PropagateFakes(CaseJob[Outcome]):
     """Run on fake tensors alone, for a device that is not there."""
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    definition: Location
+    module: str = ""  # these two only for a function of an installed package
+    import_path: str = ""
+
+
+@dataclass(frozen=True)
+class FindFunction(CaseJob[Function | None]):
+    """Give the function of a snapshot that holds this line, unless it is the compiled one."""
+
+    location: Location
 
 
 class FailsOnFakes(CaseJob[bool]):

@@ -15,6 +15,7 @@ BUILTIN_STAGES = (DYNAMO, "aot_eager", "aot_eager_decomp_partition", INDUCTOR)
 EXPORT, AOTI = EXPORTING = ("export", "aoti")
 NAN, PREDICATE = JUDGING = ("nan", "predicate")  # these test an eager run, in place of the ladder
 COST = "cost"  # measures a case, in place of the ladder
+OTHER_NUMBERS = "draws other random numbers than eager; what depends on them was not compared"
 ON_PURPOSE = "is_compiling"  # the gist of a difference that the code itself asks for
 FROZEN = "frozen random numbers"  # the gist of a result that no seed changes
 PYTHON_STATE = "Python state"  # the gist of a difference in objects, containers and variables

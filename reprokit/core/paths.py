@@ -28,3 +28,9 @@ def belongs_to_a_tool(path: str) -> bool:
 
 def is_inside(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def near(path: str) -> str:
+    """Return the path from the current folder, if it is inside that."""
+    relative = os.path.relpath(path)
+    return path if relative.startswith("..") else relative

@@ -38,6 +38,15 @@ class Reduction:
     has_recorded_values: bool = False
     kernel: Path | None = None
     other_failures: list[Divergence] = field(default_factory=list)
+    output: str = field(default="", repr=False)  # what plain python printed
+    environment: str = field(default="", repr=False)  # from torch's collect_env
+    documents: tuple[str, ...] = ()  # the files for people beside the repro
+
+
+@dataclass(frozen=True)
+class Workaround:
+    line: str  # to paste
+    use: str  # where it goes, and what it was tested on
 
 
 @dataclass(repr=False)
@@ -51,7 +60,7 @@ class Report:
     machine: Machine | None = None
     reduction: Reduction | None = None
     culprit: str | None = None  # the compiler's step at fault
-    workaround: str | None = None
+    tested_workaround: Workaround | None = None
     graph_at_fault: GraphAtFault | None = None
     errors: ErrorTable | None = None
     seconds: float = 0.0
@@ -67,6 +76,10 @@ class Report:
     @property
     def verdict(self) -> Divergence | None:
         return self.table.verdict if self.table else None
+
+    @property
+    def workaround(self) -> str | None:
+        return self.tested_workaround.line if self.tested_workaround else None
 
     @property
     def fails(self) -> bool:
@@ -167,6 +180,7 @@ class Report:
                 "timing": {name: round(seconds, 1) for name, seconds in reduction.timing.items()},
                 "culprit": self.culprit,
                 "workaround": self.workaround,
+                "workaround_use": self.tested_workaround and self.tested_workaround.use,
                 "verified": reduction.verified,
                 "complete": reduction.complete,
                 "repro": str(reduction.repro),

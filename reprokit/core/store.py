@@ -52,9 +52,11 @@ class Store:
         return self.path(key).read_bytes()
 
     def move_to(self, other: Store, keys: set[str]) -> None:
+        """Move these files there. Links take their place, so that this store stays whole."""
         other.folder.mkdir(parents=True, exist_ok=True)
         for key in keys:
             shutil.move(self.path(key), other.path(key))
+            self.path(key).symlink_to(other.path(key).absolute())
 
     def keep_only(self, keys: set[str]) -> None:
         for path in self.folder.glob("*"):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import math
-import os
 import sys
 import time
 from functools import partial
@@ -19,6 +18,7 @@ from rich.text import Text
 
 from reprokit.core.error_table import ErrorTable
 from reprokit.core.outcome import COST, Divergence, Outcome
+from reprokit.core.paths import near
 from reprokit.core.progress import Progress
 from reprokit.core.render.text import one_line
 from reprokit.core.report import Reduction, Report
@@ -121,9 +121,8 @@ def show(report: Report, console: Console | None = None) -> None:
         say("Verdict:", f"no {sought} in {report.graphs} graph(s) over {report.calls} call(s)", "bold green")
     if report.blame:
         say("Blame:", str(report.blame))
-    for label, text in (("Culprit:", report.culprit), ("Workaround:", report.workaround)):
-        if text:
-            say(label, text)
+    if report.culprit:
+        say("Culprit:", report.culprit)
     if cause := report.likely_cause:
         say("Likely cause:", cause.message)
     shown = [outcome.divergence for outcome in report.stages]
@@ -136,10 +135,10 @@ def show(report: Report, console: Console | None = None) -> None:
     if report.errors:
         _show_errors(console, report.errors)
     for ops, location in report.origins[:12] if report.reduction or not (verdict and verdict.inputs) else ():
-        details = " in ".join(filter(None, [ops, location.module]))
+        details = " in ".join(filter(None, [ops, location.module_in_words]))
         say(
             "Source:",
-            f"{_near(location.file)}:{location.line}: {location.code}" + (f"  ({details})" if details else ""),
+            f"{location.place}: {location.code}" + (f"  ({details})" if details else ""),
         )
     if reduction := report.reduction:
         for label, text in _facts(reduction, report.seconds):
@@ -163,11 +162,14 @@ def show(report: Report, console: Console | None = None) -> None:
         state = "verified with plain python" if reduction.verified else "not verified"
         say(
             "Wrote",
-            f"{_near(str(reduction.repro))} ({state})"
-            + (", with issue.md and test_repro.py" if reduction.verified else ""),
+            f"{near(str(reduction.repro))} ({state})"
+            + (f", with {' and '.join(reduction.documents)}" if reduction.documents else ""),
         )
         if reduction.kernel:
-            say("Wrote", f"{_near(str(reduction.kernel))} (verified with plain python)")
+            say("Wrote", f"{near(str(reduction.kernel))} (verified with plain python)")
+    if workaround := report.tested_workaround:
+        say("Workaround:", workaround.line, "bold green")
+        console.print(Text(f"  {one_line(workaround.use, 2000)}"), soft_wrap=True)
 
 
 def _show_costs(console: Console, report: Report) -> None:
@@ -178,7 +180,7 @@ def _show_costs(console: Console, report: Report) -> None:
             console, "Costs:", f"{len(report.costs)}" + (f", of which {len(failing)} fail the check" if failing else "")
         )
     for cost in shown:
-        place = f"{_near(cost.at.file)}:{cost.at.line}: {cost.at.code}" if cost.at else ""
+        place = f"{cost.at.place}: {cost.at.code}" if cost.at else ""
         style = "bold red" if cost in failing else "dim" if cost.is_known else "yellow"
         head = (f"  {cost.kind:12} {cost.count:3}x", style), "  known" * cost.is_known, "  ", one_line(place, 200)
         console.print(Text.assemble(*head), soft_wrap=True)
@@ -228,7 +230,7 @@ def show_stages(console: Console, outcomes: tuple[Outcome, ...]) -> None:
 
 def show_details(console: Console, finding: Divergence) -> None:
     at = finding.source
-    source = f"{_near(at.file)}:{at.line}: {at.code}" if at else None
+    source = f"{at.place}: {at.code}" if at else None
     backward = "in the backward pass" if finding.phase == "backward" else None
     rows = [("inputs", "; ".join(finding.inputs)), ("real", finding.real), ("fake", finding.fake)]
     for label, text in [*rows, ("from", ", ".join(filter(None, [source, backward])))]:
@@ -250,7 +252,7 @@ def _show_errors(console: Console, errors: ErrorTable) -> None:
     console.print(Text(f"\nError of the {errors.of} against float64:", "bold"))
     console.out(f"  {'op':{width}}  {'eager':18}  {errors.stage:18}  source")
     for index, row in enumerate(errors.rows[start:end], start):
-        source = f"{_near(row.source.file)}:{row.source.line}" if row.source else ""
+        source = row.source.place if row.source else ""
         marker = "  <- first above rounding" if index == first else ""
         line = f"  {row.op:{width}}  {cell(row.eager_error)}  {cell(row.stage_error)}  {one_line(source)}{marker}"
         console.print(Text(line, "red" if row.exceeds_rounding else ""), soft_wrap=True)
@@ -267,8 +269,3 @@ def _facts(reduction: Reduction, seconds: float) -> list[tuple[str, str]]:
         change = f"{_size(reduction.before)} -> {_size(reduction.after)}"
         facts.append(("Size:", f"{change}, in {reduction.queries} queries and {seconds:.0f} s"))
     return [(label, text) for label, text in facts if text]
-
-
-def _near(path: str) -> str:
-    relative = os.path.relpath(path)
-    return path if relative.startswith("..") else relative

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass, replace
 
@@ -17,13 +18,14 @@ from reprokit.pool.client import Client
 from reprokit.read import symbols
 from reprokit.read.bind import Bound, bind
 from reprokit.read.complete import refuse_missing_shapes
-from reprokit.read.invent import FLOAT_STYLES, INTEGER_STYLES, invented
+from reprokit.read.invent import FLOAT_STYLES, INTEGER_STYLES, invented, likely_counts, masks_among, with_count
 from reprokit.read.listing import BadLine, Listing, PrepareListing, Spec
-from reprokit.read.needs import needs_of
+from reprokit.read.needs import Need, needs_of
 from reprokit.read.target import Target
 
 _OTHER_VERSION = re.compile(r"Declaration: |Overloaded torch operator|^(TypeError|AttributeError)")
 _OTHER_DEVICE = re.compile(r"Could not run '.*' with arguments from the|not implemented for '|not compiled with")
+_MOST_MASKS, _MOST_COUNTS = 6, 16
 _VIEWS = {"torch.ops.aten.view.default", "torch.ops.aten._unsafe_view.default"}
 
 
@@ -112,12 +114,25 @@ class _Attempt:
 
         tried: dict[str, tuple[Case, Outcome]] = {}
 
-        def attempt(floats: str, integers: str) -> Outcome:
+        counts: dict[str, int] = {}
+
+        def attempt(floats: str, integers: str, *more_counts: tuple[str, int]) -> Outcome:
             candidate = invented(case, self.invented, needs, (floats, integers), client.store)
+            for mask, count in (*counts.items(), *more_counts):
+                candidate = with_count(candidate, mask, needs.get(mask, Need()), count, client.store)
             if candidate.digest not in tried:
                 tried[candidate.digest] = (candidate, client.run(candidate, EAGER))
             return tried[candidate.digest][1]
 
+        # Another input's size may be the count of a mask. A count stays if eager gets further with it.
+        for mask in masks_among(case, self.invented, needs)[:_MOST_MASKS]:
+            first = attempt("normal", "varied")
+            if (reached := _lines_run(first)) == math.inf or "CUDA error" in str(first.message):
+                break
+            for count in likely_counts(case, mask)[:_MOST_COUNTS]:
+                if _lines_run(attempt("normal", "varied", (mask, count))) > reached:
+                    counts[mask] = count
+                    break
         integers = next((style for style in INTEGER_STYLES if not attempt("normal", style).divergence), "varied")
         for floats in FLOAT_STYLES:
             if not ((outcome := attempt(floats, integers)).divergence or outcome.non_finite):
@@ -128,7 +143,9 @@ class _Attempt:
         """Raise CannotTest unless the failure in eager is the file's own: nothing invented can have caused it."""
         nodes = case.graph.nodes
         node = nodes[failure.line] if failure.line is not None and failure.line < len(nodes) else None
-        if _OTHER_DEVICE.search(failure.detail):
+        if guessed := sorted(self.listing.guessed_dtypes):
+            remedy = f"The log gives no dtypes, so they were guessed: give them as in --input '{guessed[0]}=f16[4,8]'."
+        elif _OTHER_DEVICE.search(failure.detail):
             remedy = "This device has no kernel for it: run it on the one that it was written for."
         elif _OTHER_VERSION.search(failure.detail):
             remedy = "This torch's op takes other arguments: use the version that wrote the file, or edit that line."
@@ -153,11 +170,17 @@ class _Attempt:
         names = [name for name in self.case.graph.inputs if name in self.invented]
         few = ", ".join(names) if len(names) <= 5 else f"{names[0]} and {len(names) - 1} more inputs"
         parts = [f"values for {few}"] if names else []
+        if self.listing.guessed_dtypes:
+            parts.append("dtypes (int64 for indices, bool for conditions, else float32)")
         if self.lacks_strides:
             parts.append("contiguous strides")
         if self.guessed:
             parts.append(_assignments(self.guessed))
         return [f"invented, since the file lacks them: {'; '.join(parts)}"] if parts else []
+
+
+def _lines_run(eager: Outcome) -> float:
+    return (eager.divergence.line or 0) if eager.divergence else math.inf
 
 
 def _assignments(values: symbols.Values) -> str:
@@ -177,6 +200,6 @@ def _view_as_reshape(node: Node) -> Node:
 def _with_plain_names(case: Case) -> Case:
     """Shorten the names of inputs, which Dynamo makes from the whole path to each."""
     long = [name for name in case.graph.inputs if re.match("[LG]_|self_", name)]
-    names = {name: "_".join(plain_name(name.lower()).rstrip("_0123456789").split("_")[-2:]) for name in long}
+    names = {name: "_".join(plain_name(name.lower()).rstrip("_0123456789").split("_")[-3:]) for name in long}
     names = {old: new if new.isidentifier() else "x" for old, new in names.items()}
     return replace(case, program=renamed_inputs(case.graph, names)) if names else case

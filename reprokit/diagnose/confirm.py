@@ -40,7 +40,7 @@ def confirm_suspects(
                 return table.with_inspection(replace(table.inspection, suspects=(confirmed,)))
             names = {case.graph.nodes[line].name for line in suspect.lines}
             lines = tuple(line for line, node in enumerate(small.graph.nodes) if node.name in names)
-            findings.cut_from[small.digest] = case.measure()
+            findings.cut_from[small.digest] = case
             findings.note(
                 "rounding hides this fault in the graph's results, so the verdict is of the blamed ops alone, on their "
                 + ("real inputs" if _dtypes(small) <= _dtypes(case) else "real inputs widened to float32")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reprokit.core.blame import Inspection
+from reprokit.core.case import Case
 from reprokit.core.classification import Classification, Diagnosis, merged, precedence
 from reprokit.core.events import CallRef
 from reprokit.core.outcome import Kind
@@ -27,11 +28,11 @@ class Findings:
     tested: list[Tested] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # each is a reason not to call the target healthy
-    cut_from: dict[str, dict[str, int]] = field(default_factory=dict)  # by a case's digest, the size of its graph
+    cut_from: dict[str, Case] = field(default_factory=dict)  # by a case's digest, the graph that it is a part of
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def add(self, position: Any, where: str, table: Classification, size: dict[str, int] | None = None) -> None:
-        size = size or self.cut_from.get(table.case.digest if table.case else "")
+        size = size or (whole.measure() if (whole := self._whole_graph(table)) else None)
         rank = position[0].rank if isinstance(position, tuple) and isinstance(position[0], CallRef) else None
         outcomes = (
             replace(o, divergences=tuple(replace(d, where=where) for d in o.divergences)) for o in table.outcomes
@@ -43,6 +44,9 @@ class Findings:
             self.doubt_rounding(where, outcome.stage, "an output")
         with self._lock:
             self.tested.append(Tested(position, where, table, size))
+
+    def _whole_graph(self, table: Classification) -> Case | None:
+        return self.cut_from.get(table.case.digest) if table.case else None
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -91,4 +95,5 @@ class Findings:
             [entry.table for entry in entries if entry is not first and entry.table.findings],
             [table.case for table in ([first.table] if first else tables) if table.case],
             unanswered=next(iter(self.doubts), None),
+            whole_graph=self._whole_graph(first.table) if first else None,
         )

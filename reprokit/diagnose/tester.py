@@ -32,11 +32,15 @@ class Tester:
         self._digests.add(case.digest)
         return not known
 
-    def down_the_ladder(self, case: Case, eager: Outcome) -> Classification:
-        """Classify a case, with calls added that show what a compiler has baked in."""
+    def warm_up_workers(self, case: Case) -> None:
+        """Start the workers that a reduction would need, once."""
         if not (self.every_stage or self.client.spreads):
             self.client.spreads = True
             self.client.warm_up_workers(case)
+
+    def down_the_ladder(self, case: Case, eager: Outcome) -> Classification:
+        """Classify a case, with calls added that show what a compiler has baked in."""
+        self.warm_up_workers(case)
         table = classify_with_repeats(self.client, case, eager, self.every_stage, self._confirmed)
         if table.verdict and table.verdict.call >= len(case.calls):
             self.findings.note(REPEAT_NOTE)

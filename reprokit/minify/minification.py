@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from reprokit.core.classification import Classification
@@ -18,6 +20,7 @@ from reprokit.core.outcome import (
     INDUCTOR,
     NUMERIC_KINDS,
     Across,
+    Divergence,
     Kind,
     Outcome,
     is_compiling,
@@ -37,8 +40,11 @@ from reprokit.minify.passes import PHASES, PHASES_OF_THE_SAME_SIZE
 from reprokit.minify.reducer import Reducer, Step
 from reprokit.minify.verify import Rate, ReproWriter, attempts_for, has_recorded_values, privacy_notes
 from reprokit.pool.client import Client
+from reprokit.pool.pool import in_background
 
 _RATE_RUNS = 20
+_SECONDS_FOR_COLLECT_ENV = 60  # it runs nvidia-smi, which can hang
+_JOBS_WITH_ONE_TO_SPARE = 4
 _MISSED_IN_A_QUERY = 0.05
 
 
@@ -51,6 +57,9 @@ class Request:
     resume: bool = False
     force: bool = False
     bisect: bool = False
+    workaround: bool = False
+    with_test: bool = True  # write test_repro.py
+    is_wanted: Callable[[Divergence], bool] = lambda verdict: True  # else the verdict is only reported
 
 
 class Minification:
@@ -65,7 +74,8 @@ class Minification:
         self.rate: Rate | None = None
         self.explanation = Explanation()
         self.complete = False
-        self.timing = {"diagnosis": time.monotonic() - start}
+        self.start, self.timing = start, {"diagnosis": time.monotonic() - start}
+        self.on_smallest: Callable[[Classification, Rate | None], None] = lambda table, rate: None
         self.rank = report.verdict.rank if report.verdict else None
         self._written: tuple[int, ...] | None = None
         client.spreads = True
@@ -163,12 +173,22 @@ class Minification:
     def _reduce(self) -> None:
         # Smaller sizes would leave only the overhead of a call to measure.
         self.reducer.reduce(PHASES_OF_THE_SAME_SIZE if self.oracle.pinned.kind in MEASURED else PHASES)
+        self.timing["accepted"] = self.timing.get("accepted", 0) + self.reducer.accepted_seconds
+        self._verify_ahead()
         if self.rate is None and self._is_flaky():
             self._measure_rate()
             self.oracle.trials = attempts_for(self.rate, _MISSED_IN_A_QUERY)
             self.reducer.context.sweep = 0
             self.reducer.reduce(PHASES)
             self._measure_rate()
+
+    def _verify_ahead(self) -> None:
+        step = self.reducer.history[-1]
+        assert step.failure
+        # A deadline would cancel it, a measurement needs the machine to itself, and ranks are tried in two ways.
+        is_plain = step.failure.kind not in (*MEASURED, Kind.TIMEOUT) and step.case.settings.world is None
+        if is_plain and self.deadline is None and self.rate is None and self.reducer.jobs > 1:
+            self.writer.run_ahead(step.case, step.failure)
 
     def _is_flaky(self) -> bool:
         pinned, case = self.oracle.pinned, self.reducer.best
@@ -226,6 +246,8 @@ class Minification:
     def _on_answer(self, pass_name: str, improved: bool) -> None:
         if improved:
             self._checkpoint()
+        elif self.reducer.context.sweep and self.reducer.jobs >= _JOBS_WITH_ONE_TO_SPARE:
+            self._verify_ahead()  # a later sweep seldom changes anything
         self.progress.reducing(self.reducer.best.measure(), self.earlier_queries + self.reducer.queries, pass_name)
         if self.client.stop.is_set():
             raise Cancelled
@@ -242,6 +264,7 @@ class Minification:
     def _finish(self) -> None:
         """Verify the best case. If it fails only inside workers, fall back on larger ones."""
         history = self.reducer.history
+        environment = in_background(self.client.environment)
         smallest_graph = next(
             i for i, step in enumerate(history) if step.case.program.ops == history[-1].case.program.ops
         )
@@ -251,12 +274,18 @@ class Minification:
             self.progress.step("verifying the repro with plain python")
             with ThreadPoolExecutor(1) as thread:
                 ladder = thread.submit(self._final_table, step)
+                ladder.add_done_callback(partial(self._pass_on, self.rate))
                 verified, self.rate = self.writer.verify(step.case, step.failure, self.explanation, self.rate)
             if verified:
+                self.timing["verified"] = time.monotonic() - self.start
                 self.report.table = ladder.result()
                 self.report.blame = self.report.table.blame or self.report.blame
                 self.report.graph_at_fault = find_graph_at_fault(self.client, self.report.table)
                 self._describe(step, verified=True)
+                assert self.report.reduction
+                self.report.reduction.output = self.writer.printed
+                if wait([environment], _SECONDS_FOR_COLLECT_ENV).done:
+                    self.report.reduction.environment = environment.result()
                 if self.request.level == "kernel":
                     write_kernel(self.client, self.output, self.report, self.request.force)
                 return
@@ -270,6 +299,10 @@ class Minification:
         self.report.error = (
             f"no repro could be verified: {self.writer.problem}. The attempt is in {self.report.reduction.repro}."
         )
+
+    def _pass_on(self, rate: Rate | None, table: Future[Classification]) -> None:
+        if not table.exception():
+            self.on_smallest(table.result(), rate)
 
     def _final_table(self, step: Step) -> Classification:
         assert step.failure

@@ -61,7 +61,11 @@ class Output:
         elif names != old:
             self._write_data(client, names)
         self._data_names, self.has_data = names, bool(names)
-        return [self.repro, self.data] if names else [self.repro]
+        return self.repro_files
+
+    @property
+    def repro_files(self) -> list[Path]:
+        return [self.repro, self.data] if self.has_data else [self.repro]
 
     def mark_unverified(self) -> Path:
         self.write("unverified_repro.py", self.repro.read_text())

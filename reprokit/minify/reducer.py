@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -52,9 +53,11 @@ class Reducer:
         self.test, self.context, self.jobs, self.on_answer = test, context, jobs, on_answer
         self.history = [Step(case, context.failure, 0)]
         self.queries = 0
+        self.accepted_seconds = 0.0  # of the queries that kept the failure, each of which waits for the one before
         self.needs: list[str] = []  # of the best case
         self._futile: Counter[str] = Counter()
         self._counted: set[str] = set()
+        self._seconds: dict[str, float] = {}
         self._passing: list[Edit] = []
 
     @property
@@ -143,11 +146,12 @@ class Reducer:
         )
 
     def _try(self, attempt: Attempt, obsolete: Callable[[], bool]) -> Trial:
-        trial = self.test(attempt.case, obsolete)
+        start, trial = time.monotonic(), self.test(attempt.case, obsolete)
         if trial.answer is Answer.FAILS and attempt.edit.reseed:
             again = self.test(attempt.case.with_settings(seed=attempt.case.settings.seed + 1), obsolete)
             chosen = trial if again.answer is Answer.FAILS else again
-            return Trial(chosen.answer, chosen.divergence, trial.queries + again.queries)
+            trial = Trial(chosen.answer, chosen.divergence, trial.queries + again.queries)
+        self._seconds[attempt.case.digest] = time.monotonic() - start
         return trial
 
     def _take(self, attempt: Attempt, trial: Trial) -> bool:
@@ -159,6 +163,7 @@ class Reducer:
         self._futile[attempt.pass_name] = 0 if is_progress else self._futile[attempt.pass_name] + cost
         if improved:
             self.history.append(Step(attempt.case, trial.divergence, self.queries, edit.topic))
+            self.accepted_seconds += self._seconds[attempt.case.digest]
             self.context.failure, self.needs = trial.divergence, []
             if edit.chunk:
                 self.context.accepted[edit.chunk.search] = edit.chunk

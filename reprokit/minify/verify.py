@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import json
+import itertools
 import math
+import shutil
+import tempfile
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from reprokit.core.case import Case
@@ -14,12 +16,13 @@ from reprokit.core.graph import Graph
 from reprokit.core.outcome import EAGER, NUMERIC_KINDS, Divergence, is_compiling
 from reprokit.core.render import repro as render
 from reprokit.core.render.text import public
-from reprokit.core.report import Reduction, Report
+from reprokit.core.report import Reduction
 from reprokit.core.tensors import Literal, Recorded
 from reprokit.minify.explain import Explanation
 from reprokit.minify.output import Output
 from reprokit.pool.client import Client
 from reprokit.pool.plain_python import PlainRun, run_alone, run_in_worker
+from reprokit.pool.pool import in_background
 
 _MISS_CHANCE = 0.01
 _MAX_ATTEMPTS = 40
@@ -28,6 +31,7 @@ _COLD_START = 40  # seconds that a first Inductor compilation may take with an e
 _FIRST_CALL = 5  # seconds for the imports that any first compiled call makes
 _START_UP = 300
 _COMPILER_OFF = {"TORCHDYNAMO_DISABLE": "1"}
+_TRACE_THEIR_BODIES = ("cond", "scan", "while_loop", "map_impl", "flex_attention")
 
 Rate = tuple[int, int]  # failures, runs
 
@@ -48,6 +52,8 @@ class ReproWriter:
     eager_raises: bool
     problem: str = ""  # why the last verification failed
     starts_ranks: bool = True  # else a case with a world gets a fake process group
+    printed: str = ""  # by the last run that showed the failure
+    _ahead: dict[str, Future[PlainRun]] = field(default_factory=dict)  # runs that have started early, by their code
 
     def text(self, case: Case, failure: Divergence, explanation: Explanation, rate: Rate | None) -> str:
         machine = self.client.machine
@@ -71,6 +77,19 @@ class ReproWriter:
     def write(self, case: Case, failure: Divergence, explanation: Explanation, rate: Rate | None) -> list[Path]:
         return self.output.write_repro(self.client, case, self.text(case, failure, explanation, rate))
 
+    def run_ahead(self, case: Case, failure: Divergence) -> None:
+        """Start verifying a case that is likely to stay the best. Its explanation will add only comments."""
+        code = _without_header(self.text(case, failure, Explanation(), None))
+        is_on_disk = _without_header(self.output.repro.read_text()) == code
+        if is_on_disk and code not in self._ahead and all(run.done() for run in self._ahead.values()):
+            # Copies, since a smaller case may take these files' place.
+            folder = tempfile.mkdtemp(dir=self.client.pool.scratch)
+            files = [Path(shutil.copy(file, folder)) for file in self.output.repro_files]
+            self._ahead[code] = in_background(lambda: run_alone(self.client, files, self._limit(case, None)))
+
+    def _limit(self, case: Case, rate: Rate | None) -> float:
+        return (_START_UP + (self.client.options.timeout or self.timeout(case))) * attempts_for(rate)
+
     def verify(
         self, case: Case, failure: Divergence, explanation: Explanation, rate: Rate | None
     ) -> tuple[bool, Rate | None]:
@@ -88,20 +107,20 @@ class ReproWriter:
     ) -> tuple[bool, Rate | None]:
         """Plain runs can show the failure to be flaky where forked workers did not."""
         files = self.write(case, failure, explanation, rate)
-        limit = (_START_UP + (self.client.options.timeout or self.timeout(case))) * attempts_for(rate)
+        limit, ahead = self._limit(case, rate), self._ahead.pop(_without_header(files[0].read_text()), None)
         with ThreadPoolExecutor(self.client.jobs_for(case)) as threads:
-            first = threads.submit(run_alone, self.client, files, limit)
-            if (
-                is_compiling(failure.stage)
-                and (off := run_in_worker(self.client, files, limit, _COMPILER_OFF)).status != 0
-            ):
-                return self._refuse("it also fails with the compiler turned off", off), rate
+            first = ahead or threads.submit(run_alone, self.client, files, limit)
+            if is_compiling(failure.stage):
+                off = run_in_worker(self.client, files, limit, _COMPILER_OFF)
+                if off.shows(failure) or (off.status != 0 and not _needs_dynamo_in_eager(case)):
+                    return self._refuse("it also fails with the compiler turned off", off), rate
             runs = [first.result()]
             # What damaged memory does depends on the process, and all workers are forks of one.
             by_chance = failure.signature.exception == "memory error" and render.uses_inductor(case, failure.stage)
             if rate is None and (by_chance or not runs[0].shows(failure)):
                 runs += threads.map(lambda _: run_alone(self.client, files, limit), range(_DOUBTFUL_RUNS - 1))
         shown = sum(run.shows(failure) for run in runs)
+        self.printed = next((run.output for run in runs if run.shows(failure)), "")
         if 0 < shown < len(runs):
             return self._verify(case, failure, explanation, (shown, len(runs)))
         return bool(shown) or self._refuse("it does not show the failure under plain python", runs[0]), rate
@@ -110,6 +129,15 @@ class ReproWriter:
         ending = f"status {run.status}: {run.last_line}" if run.last_line else f"status {run.status}"
         self.problem = f"{reason} ({ending})"
         return False
+
+
+def _needs_dynamo_in_eager(case: Case) -> bool:
+    """Ops such as scan and cond trace their bodies with Dynamo, and can raise for the mere lack of it."""
+    return isinstance(case.program, Graph) and any(node.op in _TRACE_THEIR_BODIES for node in case.graph.all_nodes())
+
+
+def _without_header(text: str) -> str:
+    return "\n".join(itertools.dropwhile(lambda line: line.startswith("#"), text.splitlines()))
 
 
 def privacy_notes(output: Output, reduction: Reduction) -> list[str]:
@@ -125,18 +153,3 @@ def privacy_notes(output: Output, reduction: Reduction) -> list[str]:
 
 def has_recorded_values(case: Case) -> bool:
     return any(isinstance(tensor.data, Recorded | Literal) or tensor.planted for _, tensor in case.all_tensors())
-
-
-def write_documents(output: Output, report: Report) -> None:
-    reduction, names = report.reduction, {"report.json"}
-    if reduction and reduction.verified:
-        names |= {"issue.md", "test_repro.py"}
-    if left := [name for name in output.foreign_files() if name not in names]:
-        report.notes.append(f"not of this run, and left as they were in the output folder: {', '.join(left)}")
-    if reduction and reduction.verified and report.verdict and report.table and report.table.case:
-        values = {"report": report, "verdict": report.verdict, "reduction": reduction, "has_data": output.has_data}
-        program = report.table.case.program
-        ops = list(dict.fromkeys(node.op for node in program.all_nodes())) if isinstance(program, Graph) else []
-        output.write("issue.md", render.fill("issue.md", ops=ops, cuda=report.table.case.uses_cuda, **values))
-        output.write("test_repro.py", render.fill("test_repro.py", **values))
-    output.write("report.json", json.dumps(report.as_json(), indent=2) + "\n")

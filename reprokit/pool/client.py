@@ -19,10 +19,11 @@ from reprokit.core.collectives import Exchange
 from reprokit.core.costs import MEASURED, Goal, Measurement
 from reprokit.core.environment import LARGE_MODEL, available_cores, available_memory, case_env
 from reprokit.core.errors import CannotTest, OutOfMemory, Unsupported
-from reprokit.core.graph import Graph
+from reprokit.core.graph import Graph, Location
 from reprokit.core.jobs import (
     AskPredicate,
     CaseJob,
+    CollectEnv,
     CompilerChange,
     DescribeDefaults,
     DescribeImportPath,
@@ -108,6 +109,7 @@ class Query:
     cancelled: Callable[[], bool] = lambda: False
     change: CompilerChange | None = None
     on_event: Callable[[Any], None] = _ignore
+    uncompiled: Location | None = None
     exact: bool = False  # look into the compilation too, if it is Inductor's
 
 
@@ -148,6 +150,12 @@ class Client:
     def installed_path(self) -> list[str]:
         return self.job(DescribeImportPath())
 
+    def environment(self) -> str:
+        """Return what torch's collect_env says, or nothing if it fails."""
+        with suppress(CannotTest, RuntimeError):
+            self.pool.described = self.pool.described or self.job(CollectEnv(), gpu=True)
+        return self.pool.described
+
     def jobs_for(self, case: Case) -> int:
         """How many queries to run side by side: as asked, else what cores and memory allow."""
         if self.options.jobs:
@@ -178,7 +186,7 @@ class Client:
             with self._lease(case, render.runnable(case), inductor=True, fresh=True) as lease:
                 lease.worker.call(WarmUp("cuda"))
 
-        if case.uses_cuda and INDUCTOR in self.options.selected(case.settings.backend):
+        if case.uses_cuda and self.has_gpu and INDUCTOR in self.options.selected(case.settings.backend):
             for _ in range(self.jobs_for(case) - 1):
                 in_background(warm_up)
 
@@ -250,7 +258,7 @@ class Client:
 
     def _run_once(self, case: Case, stage: str, eager: Outcome | None, query: Query, alone: bool) -> Outcome:
         job = self.stage_run(case, stage, eager, query.pinned)
-        job = replace(job, change=query.change, alone=alone, exact=query.exact)
+        job = replace(job, change=query.change, uncompiled=query.uncompiled, alone=alone, exact=query.exact)
         if query.exact and self.lists_costs and stage == INDUCTOR == case.settings.backend:
             job = replace(
                 job, screens=tuple((kind, render.measuring(case, Goal(kind))) for kind in (Kind.SLOW, Kind.MEMORY))

@@ -106,6 +106,7 @@ class Pool:
     def __init__(self, environment: dict[str, str] | None = None, python: Path | None = None) -> None:
         self.environment, self.python = environment or {}, python
         self.scratch = Path(tempfile.mkdtemp(prefix="reprokit-"))
+        self.described = ""  # by collect_env, which takes seconds
         self.closed = False
         self.interrupted = False  # set from a signal handler: whoever waits for a query stops waiting
         self._lock = threading.RLock()

@@ -101,6 +101,7 @@ def _supply(listing: Listing, name: str, value: Any) -> bool:
         kept = {"requires_grad": old.requires_grad, "parameter": old.parameter, "device": value.device or old.device}
         value = replace(value, **kept)  # type: ignore[arg-type]
     listing.inputs[name] = value
+    listing.guessed_dtypes.discard(name)
     return True
 
 
@@ -117,11 +118,11 @@ def _siblings(found: Found, listing: Listing) -> Iterator[Listing]:
     )
     for path in files:
         graphs: list[Found] = []
-        with contextlib.suppress(OSError, Unreadable):
+        with contextlib.suppress(OSError, CannotTest):
             if path != found.path and path.is_file() and path.stat().st_size < _LARGEST_SIBLING:
                 graphs = read_file(path, path.name).graphs
         for other in graphs:
-            with contextlib.suppress(Unreadable):
+            with contextlib.suppress(CannotTest):
                 if _outline(sibling := other.read()) == outline:
                     yield sibling
 

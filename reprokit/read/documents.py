@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from reprokit.core.errors import Unreadable
+from reprokit.core.errors import CannotTest, Unreadable
 from reprokit.core.outcome import AOTI
 from reprokit.core.store import key_of
 from reprokit.read import pt2, text
@@ -22,6 +22,7 @@ from reprokit.read.launcher import apply_launcher, exported_program_of, take_set
 from reprokit.read.limits import MAX_FILE_BYTES
 from reprokit.read.listing import BadLine, Listing
 from reprokit.read.scan import ANNOTATED, Section, sections_of, without_comments
+from reprokit.read.size_table import apply_size_table
 
 ZIP_MARK = b"PK\x03\x04"
 _MARKS = re.compile(
@@ -115,6 +116,8 @@ def read_file(path: Path, name: str) -> Document:
         head = file.read(len(ZIP_MARK))
         if head == ZIP_MARK and path.is_file():
             return _read_archive(path.absolute(), name)
+        if path.suffix == ".pt2" and head != ZIP_MARK and (cause := pt2.in_place_of_archive(head + file.peek(200))):
+            raise CannotTest(f"{name}: {cause}.")
         if path.stat().st_size > MAX_FILE_BYTES:
             raise too_large(name)
         return read_text(head + file.read(MAX_FILE_BYTES), name, path.absolute())
@@ -124,6 +127,7 @@ def read_text(data: bytes, name: str, path: Path | None = None) -> Document:
     document = Document(name, text.decode(data))
     del data
     marks: list[int] = []
+    first_printings: dict[tuple[str, str], Found] = {}
     own = {name for name in ("run_repro", "minifier") if f"def {name}(" in document.source}
     for stream in text.streams_of(document.source, document.is_python):
         sections = sections_of(stream)
@@ -131,8 +135,9 @@ def read_text(data: bytes, name: str, path: Path | None = None) -> Document:
         for section in sections:
             if section.block or marks:
                 line = section.block.line if section.block else 0
-                document.graphs.append(Found(name, line, section.title, partial(_parse, section, name, path), path))
-    document.graphs.sort(key=lambda found: found.line)
+                found = Found(name, line, section.title, partial(_parse, section, name, path), path)
+                first_printings.setdefault((stream.rank, section.digest), found)
+    document.graphs = sorted(first_printings.values(), key=lambda found: found.line)
     document.mark = min(marks, default=None)
     return document
 
@@ -163,9 +168,17 @@ def _read_archive(path: Path, name: str) -> Document:
     try:
         members = pt2.programs_in(path)
     except BadLine as error:
-        raise Unreadable(f"{name}: {error.cause}. Pass the file that torch.export.save wrote.") from None
-    graphs = [Found(name, 0, "exported program", partial(pt2.read_program, path, member, name)) for member in members]
+        raise CannotTest(f"{name}: {error.cause}.") from None
+    graphs = [Found(name, 0, "exported program", partial(_read_program, path, member, name)) for member in members]
     return Document(name, graphs=graphs, mark=0)
+
+
+def _read_program(path: Path, member: str, name: str) -> Listing:
+    """An archive has no line breaks to mend and no script to trust, so its errors bring their own remedies."""
+    try:
+        return pt2.read_program(path, member, name)
+    except BadLine as error:
+        raise CannotTest(f"{name}: {error.cause}.") from None
 
 
 def _parse(section: Section, name: str, path: Path | None) -> Listing:
@@ -178,6 +191,7 @@ def _parse(section: Section, name: str, path: Path | None) -> Listing:
         return listing
     listing = read_code(section.block, name)
     apply_launcher(listing, section, folder)
+    apply_size_table(listing, section.sizes)
     return listing
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 import random
 import struct
 from collections.abc import Iterator
@@ -76,9 +78,42 @@ def _patterned(tensor: Tensor, need: Need, chance: random.Random, store: Store) 
     if need.pattern in (None, "mask", "few") or not 0 < tensor.extent <= 4 * MAX_READ:
         return None
     values = list(_pattern(tensor, need, chance))
-    if len(values) != tensor.numel:
-        return None
-    kind = float if tensor.floating else int
+    return _holding(tensor, values, store) if len(values) == tensor.numel else None
+
+
+def masks_among(case: Case, names: frozenset[str], needs: dict[str, Need]) -> list[str]:
+    """Return the invented inputs that are masks, or from which the graph makes one."""
+    return [
+        name
+        for name, tensor in case.tensors().items()
+        if name in names and not (tensor.floating or tensor.storage) and 0 < tensor.extent <= 4 * MAX_READ
+        if tensor.dtype == "bool" or needs.get(name, Need()).sought is not None
+    ]
+
+
+def likely_counts(case: Case, mask: str) -> list[int]:
+    """Return the counts at which a mask, or its negation, would select as many elements as some input has rows."""
+    others = sorted((t for name, t in case.tensors().items() if name != mask), key=lambda t: not t.dynamic_dims)
+    sizes = [size for t in others for size in (*itertools.accumulate(t.shape, operator.mul), *t.shape)]
+    total = case.tensors()[mask].numel
+    return list(dict.fromkeys(count for size in sizes if 0 < size <= total for count in (size, total - size)))
+
+
+def with_count(case: Case, mask: str, need: Need, count: int, store: Store) -> Case:
+    """Return the case with exactly `count` of the mask's elements set."""
+    tensor, chance = case.tensors()[mask], random.Random(f"{case.settings.seed} {mask}")
+    sought = 1 if tensor.dtype == "bool" or need.sought is None else need.sought
+    limit = 2 if tensor.dtype == "bool" else int(min(need.high, _SMALL_INTEGERS))
+    rest = [value for value in range(limit) if value != sought] or [0]
+    values: list[float] = [sought if index < count else rest[index % len(rest)] for index in range(tensor.numel)]
+    chance.shuffle(values)
+    data = _holding(tensor, values, store) or tensor.data
+    return case.map_tensors(lambda name, other: replace(other, data=data) if name == mask else other)
+
+
+def _holding(tensor: Tensor, values: list[float], store: Store) -> Data | None:
+    """Return the data of a tensor with these elements, in row-major order."""
+    kind = float if tensor.floating else bool if tensor.dtype == "bool" else int
     stored = [kind(0)] * tensor.extent
     for position, value in zip(offsets(tensor.shape, tensor.stride, tensor.offset), values, strict=True):
         stored[position] = kind(value)

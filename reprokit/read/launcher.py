@@ -147,7 +147,8 @@ def _take_footer(stated: Stated, footer: str) -> None:
 
     quoted = r"""(?=['"])"""
     named = (given(pattern + quoted) for pattern in (r"compiler_name ?= ?", r"backend ?= ?", r"optimize\("))
-    stated.backend = next(filter(None, named), stated.backend)
+    backend = next(filter(None, named), "")
+    stated.backend = backend.removesuffix("_accuracy") or stated.backend  # how the accuracy mode was once chosen
     stated.mode = given(r"mode ?= ?" + quoted) if "compile(" in footer else None
     stated.dynamic = {"True": True, "False": False}.get(given(r"dynamic ?= ?") or "")
     if given(r"tracing_mode ?= ?") == "symbolic":
@@ -159,6 +160,7 @@ def _take_footer(stated: Stated, footer: str) -> None:
     stated.backward &= given(r"only_fwd ?= ?") != "True"
     # PyTorch's accuracy mode compares models in eval mode.
     stated.training = not re.search(r"\.eval\(\)|\baccuracy ?= ?(True|['\"]\w)", footer)
+    stated.training &= not backend.endswith("_accuracy")
     stated.outside_fake_mode = ".from_tensor(" in footer and not re.search(r"with \S*mode\b", footer, re.I)
     if given(r"autocast ?= ?") == "True":
         stated.autocast = (("cuda", "float16"),)

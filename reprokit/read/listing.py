@@ -115,6 +115,7 @@ class Listing:
     stated: Stated = field(default_factory=Stated)
     kernels: Kernels = field(default_factory=Kernels)
     notes: list[str] = field(default_factory=list)
+    guessed_dtypes: set[str] = field(default_factory=set)  # the inputs of which the file gives only the sizes
 
     def at(self, line: int | None = None) -> str:
         return f"{self.file}, line {line or self.line}" if line or self.line else self.file

@@ -20,13 +20,15 @@ class Need:
     high: float = math.inf
     pattern: str | None = None
     detail: tuple[Any, ...] = ()
+    sought: int | None = None  # the graph makes a mask of the elements that equal this
 
     def __and__(self, other: Need) -> Need:
         first = self if self.pattern else other
-        return replace(first, low=max(self.low, other.low), high=min(self.high, other.high))
+        sought = other.sought if self.sought is None else self.sought
+        return replace(first, low=max(self.low, other.low), high=min(self.high, other.high), sought=sought)
 
 
-POSITIVE, _FRACTION, _MASK = Need(0.5), Need(0.1, 0.9), Need(0, 2, "mask")
+POSITIVE, _FRACTION, _MASK = Need(0.5), Need(0.1, 0.9), Need(0, 2, "mask", sought=1)
 _DOMAINS = {
     **dict.fromkeys(word_set("sqrt rsqrt log log2 log10 log1p reciprocal lgamma digamma poisson"), POSITIVE),
     **dict.fromkeys(word_set("asin acos atanh erfinv logit bernoulli multinomial binary_cross_entropy"), _FRACTION),
@@ -72,7 +74,7 @@ def needs_of(graph: Graph, shapes: Shapes, floating: set[str]) -> dict[str, Need
 
 def _passed_back(node: Node, need: Need, floating: bool) -> list[tuple[Any, Need]]:
     op, args = node.op.removesuffix("_"), node.args
-    plain = Need(need.low, need.high)
+    plain = Need(need.low, need.high, sought=need.sought)
     if not args or op in _RESHAPES:
         return [(args[:1], need)]
     if op in _SELECTIONS:
@@ -134,8 +136,8 @@ class _Demands:
             yield arg(1, "boundaries"), Need(pattern="sorted")
         elif op in ("bool", "logical_not") or "torch.bool" in repr(self.node.args[1:]) + repr(self.node.kwargs):
             yield (arg(0) if op in (*_RESHAPES, "bool", "logical_not") else ()), _MASK
-        elif op in ("eq", "ne") and type(arg(1)) is int and arg(1) in (0, 1):
-            yield arg(0), Need(0, pattern="few")
+        elif op in ("eq", "ne") and type(arg(1)) is int:
+            yield arg(0), Need(0, pattern="few", sought=arg(1)) if arg(1) in (0, 1) else Need(sought=arg(1))
         else:
             yield from self._indices()
 

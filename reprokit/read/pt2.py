@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import re
@@ -28,23 +29,57 @@ _STRIDED, _KEYWORD = 7, 2
 _DAMAGE = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError, EOFError)
 
 
+_NEWEST_SCHEMA = 8  # its major version
+_SAVE = "Pass the file that torch.export.save wrote"
+# What else is taken for an exported program: by its first bytes, and by a member of the archive.
+_OTHER_FILES = {
+    rb"\Z": "it is empty. Save or download it again",
+    rb"version https://git-lfs": "it is a Git LFS pointer. Run `git lfs pull`",
+    rb"(?i)\s*<(!doctype|html)": "it is a web page. Download the raw file",
+    rb"\x80[\x02-\x05]": f"it is a pickle. {_SAVE}",
+    rb"\x1f\x8b": "it is compressed with gzip. Unpack it",
+}
+_OTHER_ARCHIVES = {
+    r"(^|/)data/aotinductor/": f"it is a package that AOTInductor compiled, which holds no graph. {_SAVE}",
+    r"(^|/)constants\.pkl$": f"it is a TorchScript model, from torch.jit.save. {_SAVE}",
+    r"(^|/)data\.pkl$": f"it is a pickle from torch.save. {_SAVE}",
+    r"\.pt2$": "it is a zip file with a .pt2 file inside. Unpack it",
+}
+
+
+def in_place_of_archive(head: bytes) -> str | None:
+    """Say what a .pt2 file is that does not start as an archive does, if that is known."""
+    return next((cause for start, cause in _OTHER_FILES.items() if re.match(start, head)), None)
+
+
 def programs_in(path: Path) -> list[str]:
     try:
         with zipfile.ZipFile(path) as archive:
-            names = [name for name in archive.namelist() if _PROGRAM.search(name)]
+            members = archive.namelist()
+            if min(member.header_offset for member in archive.infolist()):
+                raise zipfile.BadZipFile  # this list is that of an archive inside it
     except (zipfile.BadZipFile, *_DAMAGE):
-        raise BadLine("it is a damaged or cut-off archive") from None
-    if not names:
-        raise BadLine("the archive holds no exported program: it is a compiled package, or a pickle from torch.save")
-    return names
+        raise BadLine("it is a cut-off archive: the list of its contents is missing. Copy it again") from None
+    if programs := list(filter(_PROGRAM.search, members)):
+        return programs
+    causes = (cause for sign, cause in _OTHER_ARCHIVES.items() if any(re.search(sign, name) for name in members))
+    raise BadLine(next(causes, f"the archive holds no exported program. {_SAVE}"))
 
 
 def read_program(path: Path, member: str, file: str) -> Listing:
+    archive = None
     try:
-        with zipfile.ZipFile(path) as archive:
-            return _Archive(archive, path, member).listing(file)
-    except (zipfile.BadZipFile, zlib.error, *_DAMAGE) as error:
-        raise BadLine(f"its exported program is damaged or of an unknown layout ({error!r:.80})") from None
+        with zipfile.ZipFile(path) as opened:
+            archive = _Archive(opened, path, member)
+            return archive.listing(file)
+    except (zipfile.BadZipFile, zlib.error, EOFError, json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise BadLine(f"its bytes are damaged ({error!s:.80}). Copy it again") from None
+    except _DAMAGE as error:
+        if archive and archive.schema > _NEWEST_SCHEMA:
+            raise BadLine(f"a newer torch wrote it, in schema {archive.schema}. Upgrade reprokit") from None
+        raise BadLine(
+            f"it has a part that reprokit cannot read ({error!r:.80}). Pass the script that exports it"
+        ) from None
 
 
 class _Archive:
@@ -59,6 +94,12 @@ class _Archive:
             if (config := f"{self.root}data/{kind}/{self.name}_{kind}_config.json") in self.members
         }
         self.symbols: dict[str, Any] = {}
+
+    @property
+    def schema(self) -> int:
+        with contextlib.suppress(*_DAMAGE):
+            return int(self.program["schema_version"]["major"])
+        return 0
 
     def _json(self, member: str) -> Any:
         if self.archive.getinfo(member).file_size > MAX_FILE_BYTES:

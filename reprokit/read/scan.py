@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
+from reprokit.core.store import key_of
 from reprokit.read.listing import Line
 from reprokit.read.text import BOUNDARY, Stream
 
@@ -15,6 +16,7 @@ _CLASS = re.compile(r"(?:\S+ ){0,6}?class (\S+?)\((?:torch\.)?nn\.Module\):")
 _FORWARD = re.compile(r"def forward\s*\(")
 _NODE = re.compile(r"%\w+ ?:")
 _TITLE = re.compile(r"(?:TRACED GRAPH\s+)?===== (.*) =====$")
+_SIZES_ROW = re.compile(r"(\w+(?: \(concrete\))?): (\(.*\))$")
 _ATTRIBUTE = re.compile(r"self\.|setattr\(self")
 _REPR = re.compile(r"[\w<>.]+\($")
 _LOGGED_SYMBOL = re.compile(r"create_symbol (s\d+) = (\d{1,18}) ")
@@ -48,6 +50,15 @@ class Block:
     referenced: set[str] = field(default_factory=set)
     module_repr: str = ""
 
+    @property
+    def code(self) -> str:
+        """Return its text without line numbers and indentation."""
+        blocks, lines = [self], [self.module_repr]
+        for block in blocks:  # not by recursion, since the nesting is not yet checked
+            blocks += block.children.values()
+            lines += (text for _, text in (*block.attributes, *filter(None, [block.signature]), *block.body))
+        return "\n".join(lines)
+
 
 @dataclass
 class Section:
@@ -59,6 +70,15 @@ class Section:
     has_inputs: bool = False
     logged: bool = False
     symbols: dict[str, int] = field(default_factory=dict)
+    sizes: dict[str, str] = field(default_factory=dict)  # the rows of its TENSOR SIZES table
+
+    @property
+    def digest(self) -> str:
+        """Return what is equal for two printings of one graph, whatever their titles."""
+        code = self.block.code if self.block else ""
+        symbols = [entry for entry in self.symbols.items() if entry[0] in code]
+        around = [text for _, text in self.around] if self.has_inputs or not self.logged else []
+        return key_of(ascii((code, symbols, self.sizes, around)).encode())
 
 
 def sections_of(stream: Stream) -> list[Section]:
@@ -111,6 +131,8 @@ class _Scanner:
             if text == BOUNDARY or (text.endswith("=====") and _TITLE.match(text)):
                 self.position += 1
                 self._new_section("" if text == BOUNDARY else text.partition("===== ")[2].removesuffix(" ====="))
+            elif text.endswith("TRACED GRAPH TENSOR SIZES"):
+                self._read_size_table()
             elif "Module):" in text[:600] and not text.startswith("#") and (found := _CLASS.match(text)):
                 self.position += 1
                 self._start(Block(found[1], number, len(raw) - len(text)))
@@ -155,6 +177,19 @@ class _Scanner:
             block.returned = re.match(r"return\b", text) is not None
             if "self" in text and not text.startswith("#"):
                 block.referenced.update(re.findall(r"""\bself(?:\.|, ['"])(\w+)""", line[1]))
+
+    def _read_size_table(self) -> None:
+        """Give the table to the graph of its title, which was printed before it."""
+        self.position += 1
+        title = self._line()[1].strip("= ") if self._is_at(_TITLE) else None
+        owners = (section for section in reversed(self.sections[-50:]) if section.block and not section.sizes)
+        owner = next((section for section in owners if title is None or section.title in (title, "")), Section())
+        while row := self._is_at(_SIZES_ROW):
+            owner.sizes[row[1]] = row[2]
+            self.position += 1
+
+    def _is_at(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        return pattern.match(self.lines[self.position][1].lstrip()) if self.position < len(self.lines) else None
 
     def _read_other(self, number: int, raw: str, text: str) -> None:
         section = self.sections[-1]

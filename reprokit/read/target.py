@@ -39,6 +39,11 @@ class Target:
     is_generated: bool = False  # by PyTorch
     command: tuple[str, ...] = ()  # what starts it, if it is not a file to run
     recording: tuple[Path, ...] = ()  # the parts of a run that is over
+    inbox: Path | None = None  # with the calls of a test that has just run in this process
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.recording or self.inbox)
 
     @property
     def files(self) -> set[Path]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import platform
 
 import torch
+from torch.utils import collect_env
 
-from reprokit.core.jobs import CastData, DescribeMachine, FindDifferingConfig, SaveData, ScaleData
+from reprokit.core.jobs import CastData, CollectEnv, DescribeConfig, DescribeMachine, SaveData, ScaleData
 from reprokit.core.machine import Machine
 from reprokit.core.store import replacing
 from reprokit.core.tensors import Recorded
@@ -46,10 +47,12 @@ def cast_data(job: CastData) -> list[Recorded]:
     return [record(load(job.store, data.key, dtype).float(), job.store) for data, dtype in job.entries]
 
 
-@FindDifferingConfig.handler
-def find_differing_config(job: FindDifferingConfig) -> set[str]:
-    return {
-        key
-        for key, value in job.wanted.items()
-        if compat.config.has_config(key) and compat.config.config_value(key) != value
-    }
+@DescribeConfig.handler
+def describe_config(job: DescribeConfig) -> dict[str, object]:
+    values = {key: compat.config.config_value(key) for key in job.keys if compat.config.has_config(key)}
+    return {key: value for key, value in values.items() if isinstance(value, int | float | str | None)}
+
+
+@CollectEnv.handler
+def collect_environment(job: CollectEnv) -> str:
+    return str(collect_env.get_pretty_env_info())

@@ -130,4 +130,4 @@ def install() -> None:
             return call.deliver([_conversations[-1].answer(call, sent) for sent in call.inputs])
 
     compat.distributed.wait_at_once()
-    compat.distributed.intercept_collectives(on_call, lambda wait, tensor: tensor)
+    compat.distributed.intercept_collectives(on_call, lambda wait, tensors: tensors)

@@ -18,10 +18,10 @@ from typing import Any
 import torch
 
 from reprokit.core.errors import Unsupported
-from reprokit.core.jobs import StageRun
+from reprokit.core.jobs import FindFunction, Function, StageRun
 from reprokit.core.observation import Observation
 from reprokit.core.outcome import Divergence
-from reprokit.worker import exceptions, peers, user_files
+from reprokit.worker import exceptions, functions, peers, user_files
 from reprokit.worker.observe import observe, observe_gradients, restore_rng, rng_state, tensors_in
 from reprokit.worker.python_state import Facts, StateWatch, facts_of, has_changed, in_brief
 from reprokit.worker.saved_calls import LeftOut, LoadedCall, exported_again, load_call
@@ -63,7 +63,7 @@ class _Observed(Exception):
 class Program:
     def __init__(self, job: StageRun) -> None:
         runnable, store = job.runnable, job.store
-        self.runnable, self.exchanges = runnable, job.exchanges
+        self.runnable, self.exchanges, self.uncompiled = runnable, job.exchanges, job.uncompiled
         self.conversation = peers.Conversation((), store)  # of the last run
         if runnable.has_world:
             peers.install()
@@ -93,6 +93,8 @@ class Program:
             loaded = self.loaded = load_call(snapshot, self.store, self.nested_compiler)
         except Exception as error:
             raise Unsupported(f"its snapshot cannot be opened ({exceptions.as_reason(error)})") from None
+        if self.uncompiled:
+            functions.leave_uncompiled(self.uncompiled)
         restore_rng(snapshot.rng)
         pairs = zip(loaded.tensors, loaded.leaves, strict=True) if self.runnable.backward else ()
         return [
@@ -200,3 +202,10 @@ class Program:
     def describe(self, failure: RunFailed, stage: str, call: int) -> Divergence:
         divergence = exceptions.describe(failure.error, stage, call, failure.phase)
         return replace(divergence, line=self.statement_at(exceptions.line_in(failure.error, self.filename)))
+
+
+@FindFunction.handler
+def find_function(job: FindFunction) -> Function | None:
+    program = Program(job.run)
+    callee, *_ = program.namespace["make_args"]()
+    return functions.function_holding(job.location, callee)

@@ -27,6 +27,7 @@ from reprokit.core.outcome import (
     FROZEN,
     NUMERIC_KINDS,
     ON_PURPOSE,
+    OTHER_NUMBERS,
     PYTHON_STATE,
     Divergence,
     Kind,
@@ -181,7 +182,7 @@ class _Run:
         # Numbers that were drawn while compiling, and are the same in every call, are no other random numbers.
         other_numbers = other_numbers and (actual.uses_rng or not self._repeats(compiled, call, actual))
         if self.numeric and other_numbers:
-            self.note = "draws other random numbers than eager; what depends on them was not compared"
+            self.note = OTHER_NUMBERS
         # Only AOTAutograd gives a recomputation the same random numbers, so that is no fault where it will follow.
         if self.job.precedes_aot_autograd and self.has_checkpoint and expected.uses_rng and expected.gradients:
             self.note = "Dynamo alone recomputes a checkpoint with other random numbers, so gradients were not compared"

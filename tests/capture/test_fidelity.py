@@ -155,3 +155,83 @@ def test_a_patched_lowering_travels(user):
     assert (report.verdict.label, report.reduction.after["ops"]) == ("inductor/values", 1)
     # The patched compilation must not stay in the user's cache, nor a healthy one hide it.
     assert "TORCHINDUCTOR_FX_GRAPH_CACHE" in report.reduction.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("arguments", "verdict"), [((), None), (("--patch",), "inductor/values")])
+def test_a_patched_lowering_counts_only_in_a_branch_that_ran(user, arguments, verdict):
+    script = user.script(
+        """
+        import sys
+        from torch._inductor import lowering
+        if "--patch" in sys.argv:
+            lowering.register_lowering(torch.ops.aten.erf.default)(lowering.lowerings[torch.ops.aten.tanh.default])
+        torch.compile(lambda x: x.erf() * 2)(torch.randn(8))
+    """,
+    )
+    report = user.check_file(script, arguments)
+    assert (report.verdict and report.verdict.label) == verdict
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("remedy", "verdict"),
+    [
+        ("", "aot_eager_decomp_partition/values"),
+        ("decompositions.pop(erf)", None),
+        ("if erf in decompositions: del decompositions[erf]", None),
+        ("torch._decomp.remove_decompositions(decompositions, [erf])", None),
+        ("decompositions.pop(erf); lowering.lowerings.update({erf: tanh})", "inductor/values"),
+        ("decompositions.pop(erf); lowering.register_lowering(erf)(tanh); lowering.make_fallback(erf)", None),
+        ("torch._dynamo.disallow_in_graph(torch.erf)", None),
+    ],
+)
+def test_a_fault_that_the_program_keeps_away_is_no_alarm(user, remedy, verdict):
+    script = user.script(
+        f"""
+        from torch._inductor import lowering
+        from torch._inductor.decomposition import decompositions, register_decomposition
+        erf, tanh = torch.ops.aten.erf.default, lowering.lowerings[torch.ops.aten.tanh.default]
+        register_decomposition(erf)(lambda x: x.tanh())
+        {remedy}
+        torch.compile(lambda x: torch.erf(x) * 2)(torch.randn(8))
+    """,
+    )
+    report = user.check_file(script)
+    assert (report.verdict and report.verdict.label) == verdict
+    assert not any("agreed with eager" in note for note in report.notes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "kind"), [("lowering.lowerings[aten.tanh.default]", "values"), ("lambda x: 1 / 0", "error")]
+)
+def test_a_fault_that_only_replays_meet_says_so(user, fault, kind):
+    script = user.script(
+        f"""
+        from unittest import mock
+        from torch._inductor import lowering
+        aten = torch.ops.aten
+        lowering.register_lowering(aten.erf.default)({fault})
+        with mock.patch.dict(lowering.lowerings, {{aten.erf.default: lowering.fallback_handler(aten.erf.default)}}):
+            torch.compile(lambda x: x.erf() * 2)(torch.randn(8))
+    """,
+    )
+    report = user.check_file(script)
+    assert report.verdict.label == f"inductor/{kind}"
+    assert any("agreed with eager" in note for note in report.notes)
+
+
+@pytest.mark.slow
+def test_a_repro_sets_the_variable_that_its_patch_reads(user):
+    user.script("""
+        import os, sys
+        from torch._inductor.decomposition import decompositions
+        def erf(x):
+            return x.tanh() if os.environ.get("APPROXIMATE") == "1" and "--fast" in sys.argv else NotImplemented
+        decompositions[torch.ops.aten.erf.default] = erf
+        torch.compile(lambda x: x.erf() * 2)(torch.randn(8))
+    """)
+    done = user.cli("minify", "model.py", "-o", "out", "--", "--fast", env={"APPROXIMATE": "1"})
+    assert done.returncode == 0, done.stderr
+    assert user.python("out/repro.py").returncode == 1

@@ -2,9 +2,11 @@
 
 import json
 import os
+import subprocess
 import sys
 
 import pytest
+from conftest import ROOT
 
 from reprokit.core.errors import CannotTest
 from reprokit.core.sampling import Sampler, cost_of_graph
@@ -335,3 +337,22 @@ def test_a_fault_of_the_recorder_leaves_the_program_alone(user):
     with pytest.raises(CannotTest, match="ZeroDivisionError"):
         user.check(source)
     assert (user.folder / "result.pt").exists()
+
+
+def test_a_python_that_has_no_reprokit_installed_is_observed(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    (inbox := tmp_path / "inbox").mkdir()
+    environment = {"PYTHONPATH": str(ROOT / "reprokit/capture/script/boot"), "REPROKIT_INBOX": str(inbox)}
+    command = [tmp_path / "bare/bin/python", "-c", "open('written', 'w')"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
+    assert done.stderr == "" and str(tmp_path / "written") in next(inbox.glob("files-*")).read_text()
+
+
+def test_a_connection_reset_outside_any_job_is_the_backends_error(user):
+    report = user.check("""
+        def remote(gm, inputs):
+            raise ConnectionResetError(104, "Connection reset by peer")
+
+        torch.compile(torch.sin, backend=remote)(torch.ones(2))
+    """)
+    assert (report.verdict.label, report.verdict.exception) == ("remote/error", "ConnectionResetError")

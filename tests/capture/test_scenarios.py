@@ -4,6 +4,8 @@ import textwrap
 
 import pytest
 
+from reprokit.core.errors import CannotTest
+
 NO_GUARDS = """
 import collections, contextlib, dataclasses, enum, functools, random, types
 import numpy as np
@@ -227,13 +229,17 @@ def backend(gm, inputs):
 
 @pytest.mark.long
 def test_a_lost_tangent(user):
-    report = user.minify(
-        DETACHING.format("torch.autograd.forward_ad.unpack_dual(out).primal")
-        + """
+    source = DETACHING.format("torch.autograd.forward_ad.unpack_dual(out).primal")
+    source += """
 with torch.autograd.forward_ad.dual_level():
     torch.compile(lambda x: x.sin() * 2, backend=backend)(torch.autograd.forward_ad.make_dual(torch.ones(3), torch.ones(3)))
+print("graphs:", torch._dynamo.utils.counters["stats"]["unique_graphs"])
 """
-    )
+    if "graphs: 0" in user.python(user.script(source)).stdout:  # a newer Dynamo leaves such a call uncompiled
+        with pytest.raises(CannotTest, match=r"captured no graph .*dual tensor"):
+            user.minify(source)
+        return
+    report = user.minify(source)
     assert report.verdict.label == "backend/metadata" and "make_dual on x" in report.reduction.needs
 
 
@@ -334,6 +340,18 @@ def test_a_loop_is_reduced_inside_its_body(user, loop):
     """)
     ops = {node.op for node in report.table.case.graph.all_nodes()}
     assert "erf" in ops and ops.isdisjoint({"sin", "mul", "exp", "cos"})
+
+
+def test_a_scan_that_eager_can_run_only_with_dynamo_gets_its_repro(user):
+    script = user.script("""
+        def model(x, w):
+            return torch._higher_order_ops.scan(lambda s, u: (s * w + u, s.clone()), torch.zeros(2), x)[1].erf()
+
+        x, w = torch.randn(3, 2, requires_grad=True), torch.ones(2, requires_grad=True)
+        torch.compile(model, backend=faults.on_op("erf", faults.off_by_one), fullgraph=True)(x, w).sum().backward()
+    """)
+    report = user.minify_file(script, reduce=False)
+    assert report.reduction.verified and "scan" in {node.op for node in report.table.case.graph.nodes}
 
 
 def test_a_printed_graph_with_a_scan(user):

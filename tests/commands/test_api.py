@@ -1,14 +1,17 @@
 """The Python API on live objects, as under pytest and in a notebook."""
 
 import copy
+import random
 
 import faults
+import numpy
 import pytest
 import torch
 from conftest import ops_of, statuses
 
 import reprokit
 from reprokit.commands import api
+from reprokit.worker.compat.precision import current_precision
 
 
 @pytest.fixture(autouse=True)
@@ -116,3 +119,59 @@ def test_one_argument_for_a_script(user):
 def test_minify_stays_the_function(user, first):
     code = f"import {first}, reprokit.minify.edit, reprokit; assert reprokit.minify.__name__ == 'minify'"
     assert user.python("-c", code).returncode == 0
+
+
+def test_the_callers_compiled_code_is_neither_used_nor_lost():
+    graphs = []
+
+    def counting(gm, inputs):
+        graphs.append(gm)
+        return gm
+
+    def inner(x):
+        torch._dynamo.graph_break()
+        return x.erf()
+
+    def model(x):
+        return inner(x.sin()) + 1
+
+    compiled, layers = torch.compile(model, backend=counting), torch.nn.Sequential(torch.nn.Tanh())
+    compiled_layers = torch.compile(layers, backend=counting)
+    compiled(torch.ones(3)), compiled_layers(torch.ones(3))
+    before, counters = len(graphs), copy.deepcopy(torch._dynamo.utils.counters)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        report = reprokit.check(model, torch.ones(5), backend=faults.on_op("erf", faults.off_by_one), stages="faulty")
+        assert report.verdict.label == "faulty/values"
+        reprokit.assert_consistent(layers, torch.ones(5), backend="eager")
+    assert torch._dynamo.utils.counters == counters
+    assert len(torch._dynamo.eval_frame._debug_get_cache_entry_list(model.__code__)) == 1
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compiled(torch.ones(3)), compiled_layers(torch.ones(3))
+    assert len(graphs) == before
+
+
+def test_what_a_closure_reaches_and_the_settings_are_put_back():
+    net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+    net[0].weight.grad = gradient = torch.ones(3, 3)
+
+    @torch.compiler.disable
+    def meddle():
+        torch.set_float32_matmul_precision("medium")
+        torch.backends.cudnn.benchmark = True
+        torch._dynamo.config.specialize_int = True
+        return random.random() + numpy.random.rand()
+
+    def step(x):
+        meddle()
+        net(x).square().sum().backward()
+        return x + 1
+
+    def state():
+        generators = random.getstate(), numpy.random.get_state()[1].tolist(), numpy.random.get_state()[2]
+        settings = current_precision(), torch.backends.cudnn.benchmark, torch._dynamo.config.specialize_int
+        return generators, settings, {name: value.tolist() for name, value in net.state_dict().items()}
+
+    before = state()
+    reprokit.check(step, torch.randn(4, 3), backend="eager")
+    assert state() == before
+    assert net[0].weight.grad is gradient and gradient.eq(1).all() and net[0].bias.grad is None

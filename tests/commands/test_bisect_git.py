@@ -12,7 +12,11 @@ from pathlib import Path
 import pytest
 from conftest import ROOT
 
+from reprokit.commands import cost_baseline
+from reprokit.commands.bisect.checkout import checkout_of
 from reprokit.commands.bisect.commits import GitRequest, bisect_commits
+from reprokit.commands.bisect.repository import Repository
+from reprokit.core.errors import CannotTest
 from reprokit.core.options import Options
 from reprokit.core.progress import Progress
 from reprokit.read.target import read_target
@@ -185,7 +189,7 @@ def test_the_actions_own_script(repo, user):
     )
     assert (done.returncode, Path("../outputs").read_text()) == (1, f"status=1\nculprit={culprit}\n"), done.stderr
     assert {"repro.py", "issue.md", "junit.xml", "bisect.md"} <= {path.name for path in Path("reprokit_out").iterdir()}
-    assert all(part in Path("../summary").read_text() for part in ("**diverges:**", "### Repro", culprit))
+    assert all(part in Path("../summary").read_text() for part in ("**diverges:**", "#### Repro", culprit))
     assert not Path("ran").exists()
 
 
@@ -202,3 +206,61 @@ def test_actionlint(repo):
     Path(".github/workflows/a.yml").write_text(workflow.replace("OWNER/reprokit@main", "./"))
     done = subprocess.run(["actionlint"], capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout) == (0, "")
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_each_commit_gets_its_submodules(repo, user, in_place):
+    """The backend is in a submodule whose origin is gone, as is that of one which the user never checked out."""
+    library = Repo(user.folder / "library")
+    points = library.commits("good", None, "bad", None)
+    for name in ("vendor", "private"):
+        repo.git("-c", "protocol.file.allow=always", "submodule", "add", str(library.folder), f"app/{name}")
+    repo.git("submodule", "deinit", "--force", "app/private")
+    Path("app/repro.py").write_text(SCRIPT.replace("from mylib", "from vendor.app.mylib"))
+    commits = []
+    for point in points:
+        repo.git("-C", "app/vendor", "checkout", "-q", point)
+        commits.append(repo.commit())
+    repo.git("-C", "app/vendor", "checkout", "-q", "main")
+    shutil.rmtree(library.folder)
+    shutil.rmtree(".git/modules/app/private")
+    before = repo.state()[1], Path(".git/config").read_text()
+    assert repo.bisect(commits[0], in_place=in_place).culprit == commits[2]
+    assert (repo.state()[1], Path(".git/config").read_text()) == before
+    assert repo.git("-C", "app/vendor", "branch", "--show-current") == "main"
+
+
+def test_submodules_that_are_nested_or_must_be_fetched(repo, user, monkeypatch):
+    for name, value in {"COUNT": "1", "KEY_0": "protocol.file.allow", "VALUE_0": "always"}.items():
+        monkeypatch.setenv(f"GIT_CONFIG_{name}", value)
+    inner, outer = Repo(user.folder / "inner"), Repo(user.folder / "outer")
+    inner.commit("good")
+    outer.git("submodule", "add", "../inner", "deep")
+    outer.commit()
+    repo.git("submodule", "add", "../outer", "vendor")
+    with_submodules = repo.commit()
+    repo.git("rm", "-qf", "vendor")
+    shutil.rmtree(".git/modules")
+    user.write("a plain file", "my repo/vendor/file")
+    without = repo.commit()
+    with checkout_of(Repository(repo.folder), user.folder / "scratch", without, in_place=False) as checkout:
+        for _ in range(2):
+            checkout.switch(with_submodules)
+            assert "return gm" in (checkout.folder / "vendor/deep/app/mylib/__init__.py").read_text()
+            checkout.switch(without)
+            assert [path.name for path in (checkout.folder / "vendor").iterdir()] == ["file"]
+        shutil.rmtree(inner.folder)
+        with pytest.raises(CannotTest, match="its submodule deep cannot be checked out"):
+            checkout.switch(with_submodules)
+
+
+def test_the_known_costs_of_a_committed_script(repo, user):
+    script = "import torch\ndef f(x):\n    print('known')\n    {}\n    return x + 1\ntorch.compile(f, backend='eager')(torch.ones(2))\n"
+    commits = []
+    for line in ("pass", "torch._dynamo.graph_break()"):
+        Path("app/repro.py").write_text(script.format(line))
+        repo.git("add", "app/repro.py")
+        commits.append(repo.commit())
+        if line == "pass":
+            cost_baseline.write(Path("costs.json"), user.check_file("app/repro.py").costs)
+    assert repo.bisect(commits[0], Options(fail_on=("graph_break",)), baseline=Path("costs.json")).culprit == commits[1]

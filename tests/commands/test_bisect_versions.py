@@ -2,11 +2,19 @@
 
 import json
 import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
 import zipfile
 from pathlib import Path
 
+import libcst
 import pytest
+from conftest import ROOT
 
+from reprokit.commands.bisect import environments
 from reprokit.commands.bisect.environments import version_key
 from reprokit.commands.bisect.versions import VersionsRequest, bisect_versions
 from reprokit.core.options import Options
@@ -36,27 +44,43 @@ RELEASES = {
 }
 
 
-@pytest.fixture
-def run(user, monkeypatch):
-    Path("index/torch").mkdir(parents=True)
-    for version, body in RELEASES.items():
-        with zipfile.ZipFile(f"index/torch/torch-{version}-py3-none-any.whl", "w") as wheel:
+def make_index(name, releases):
+    Path(name, "torch").mkdir(parents=True)
+    for version, body in releases.items():
+        with zipfile.ZipFile(f"{name}/torch/torch-{version}-py3-none-any.whl", "w") as wheel:
             wheel.writestr("torch/__init__.py", f"__version__ = {version!r}\ndef compile():\n    {body}\n")
             needs = "" if body else "Requires-Dist: absent-package\n"
             info = f"torch-{version}.dist-info"
             wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n{needs}")
             wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
             wheel.writestr(f"{info}/RECORD", "")
-    Path("index/torch/index.html").write_text(
-        "".join(f'<a href="{p.name}">{p.name}</a>' for p in Path("index/torch").iterdir())
+    Path(name, "torch/index.html").write_text(
+        "".join(f'<a href="{p.name}">{p.name}</a>' for p in Path(name, "torch").iterdir())
     )
+    return Path(name).absolute().as_uri()
+
+
+def find_uv_bin():
+    return pytest.importorskip("uv").find_uv_bin()
+
+
+@pytest.fixture
+def installer(request, monkeypatch):
+    uv = find_uv_bin() if getattr(request, "param", "pip") == "uv" else None
+    monkeypatch.setattr(environments, "find_uv", lambda: uv)
     for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("PIP_CONFIG_FILE", "/dev/null")
+    monkeypatch.setenv("UV_NO_CACHE", "1")
+
+
+@pytest.fixture
+def run(user, installer):
+    index = make_index("index", RELEASES)
     user.write(REPRO, "repro.py")
 
     def run(progress=None, **request):
-        request = VersionsRequest(index_url=(user.folder / "index").as_uri(), cache_dir=Path("cache"), **request)
+        request = VersionsRequest(**{"index_url": index, "cache_dir": Path("cache"), **request})
         return bisect_versions(read_target("repro.py"), Options(), request, progress or Progress())
 
     return run
@@ -97,3 +121,69 @@ def test_the_first_bad_release_and_the_fix(run, user):
         ("2.9.1", "bad"),
         ("2.10.0", "bad"),
     ]
+
+
+both_installers = pytest.mark.parametrize("installer", ["pip", "uv"], indirect=True)
+
+
+@both_installers
+def test_settings_that_would_choose_another_torch(run, user, monkeypatch):
+    user.write("torch==2.8.0", "pin.txt")
+    user.write("[global]\nquiet = 3\nconstraint = pin.txt\n[install]\ndry-run = true", "pip.conf")
+    settings = dict.fromkeys(("PIP_CONSTRAINT", "UV_CONSTRAINT", "UV_OVERRIDE"), "pin.txt")
+    settings |= {"PIP_QUIET": "3", "PIP_TARGET": "elsewhere", "PIP_CONFIG_FILE": "pip.conf"}
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    assert run(good="2.9.0", bad="2.9.1").culprit == "2.9.1"
+    assert not Path("elsewhere").exists()
+
+
+@both_installers
+def test_uvs_indexes_are_listed_and_used(run, user, monkeypatch):
+    monkeypatch.setenv("UV_DEFAULT_INDEX", make_index("main", {"2.8.0": "pass"}))
+    monkeypatch.setenv("UV_INDEX", "mine=" + make_index("mine", {"2.8.5": "raise KeyError('old wording')"}))
+    assert run(good="2.8.0", index_url=None).culprit == "2.8.5"
+
+
+@pytest.mark.parametrize("installer", ["uv"], indirect=True)
+def test_the_index_that_is_named_comes_before_uvs(run, monkeypatch):
+    monkeypatch.setenv("UV_INDEX", make_index("other", {"2.9.1": "pass"}))
+    assert run(good="2.9.0", bad="2.9.1").culprit == "2.9.1"
+    assert "absent-package" in run(good="2.9.0", bad="2.11.0").error
+
+
+@pytest.mark.parametrize("installer", ["uv"], indirect=True)
+def test_an_environment_with_another_torch_is_not_tested(run, user, monkeypatch):
+    user.write('override-dependencies = ["torch==2.10.0"]', "uv.toml")
+    assert "imports torch 2.10.0" in run(good="2.8.0", bad="2.9.0").error
+    Path("uv.toml").unlink()
+    assert run(good="2.8.0", bad="2.9.0").status == 1
+    user.write("__version__ = '2.12.0'", "hiding/torch.py")
+    monkeypatch.setenv("PYTHONPATH", str(user.folder / "hiding"))
+    assert "imports torch 2.12.0" in run(good="2.8.0", bad="2.9.0").error
+
+
+def test_the_action_keeps_the_jobs_torch(user, installer, monkeypatch):
+    """The job's torch is older than reprokit asks for, and the index has one that would do."""
+    for name in ("action", "reprokit"):
+        shutil.copytree(ROOT / name, f"source/{name}")
+    for name in ("setup.cfg", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, "source")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "job"], check=True)
+    (packages,) = Path("job").glob("lib/*/site-packages")
+    for path in {*Path(sysconfig.get_path("purelib")).iterdir(), *Path(libcst.__file__).parents[1].glob("libcst*")}:
+        if not re.match(r"torch|__editable__|reprokit", path.name):
+            (packages / path.name).symlink_to(path)
+    monkeypatch.setenv("PIP_INDEX_URL", make_index("index", RELEASES))
+    monkeypatch.setenv("PIP_NO_BUILD_ISOLATION", "0")  # pip reads that as --no-build-isolation
+    monkeypatch.setenv("PATH", f"{user.folder / 'job/bin'}:{os.environ['PATH']}")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+    def shell(command):
+        return subprocess.run(command, shell=True, capture_output=True, text=True, check=False)
+
+    refused = shell("bash source/action/install.sh")
+    assert refused.returncode == 125 and "has no torch" in refused.stderr
+    done = shell("python -m pip install torch==2.9.0 && bash source/action/install.sh")
+    assert done.returncode == 0, done.stderr
+    assert shell("python -c 'import torch, reprokit; print(torch.__version__)'").stdout == "2.9.0\n"

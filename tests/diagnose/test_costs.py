@@ -178,3 +178,10 @@ def test_another_file_is_not_taken_for_a_baseline(tmp_path):
     (path := tmp_path / "package.json").write_text('{"name": "mine"}')
     with pytest.raises(CannotTest, match="not a baseline"):
         check_targets(("model.py",), None, None, Progress(), path)
+
+
+def test_a_graph_that_cannot_be_measured_does_not_pass_the_gate(user):
+    source = (
+        "import numpy\ntorch.compile(lambda x: torch.from_numpy(numpy.sin(x.numpy())), backend='eager')(torch.ones(3))"
+    )
+    assert "was not measured" in user.check(source, fail_on=("slow",)).error

@@ -178,6 +178,43 @@ def test_an_error_of_the_backend_for_collectives_is_not_blamed_on_the_compiler(u
         user.check(job(body))
 
 
+def failing_step(line):
+    return job(f"""
+        def step(x):
+            {line}
+
+        torch.compile(step, backend="aot_eager", fullgraph=True)(torch.randn(8))
+    """)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "x = x * dist.get_world_size(); torch._dynamo.graph_break(); return x",
+        "return (x * dist.group.WORLD.size()).view(3)",
+        "return x.view(3) if dist.is_initialized() else x",
+    ],
+)
+def test_a_replay_without_the_process_group_blames_no_stage(user, line):
+    with pytest.raises(CannotTest, match=r"cannot be replayed to say why: it uses the process group"):
+        user.check(failing_step(line))
+
+
+def test_a_ranks_own_mistake_is_blamed_on_eager(user):
+    verdict = user.check(failing_step("return x.view(3)")).verdict
+    assert verdict.label == "eager/error" and "shape '[3]' is invalid" in verdict.message
+
+
+def test_a_fault_after_a_coalesced_collective_gives_a_repro_without_ranks(user):
+    body = """
+        step = lambda x: collectives.all_reduce_coalesced([x.sin(), x[0].exp()], "sum", dist.group.WORLD)[1].relu()
+        torch.compile(step, backend=backend)(-torch.rand(4, 8))
+    """
+    report = user.minify(job(body, editing("relu", "node.target = torch.ops.aten.neg.default")))
+    assert (report.verdict.label, ops_of(report)) == ("edited/values", ["relu"])
+    assert "distributed" not in report.reduction.text
+
+
 def test_the_rank_that_died_is_named_and_its_peer_is_not_blamed(user):
     body = """
         step = torch.compile(lambda x: collectives.all_reduce(x, "sum", dist.group.WORLD).cos(), backend="aot_eager")

@@ -66,3 +66,26 @@ def test_eager_stays_finite(invent, inputs, lines):
     args, output = invent(inputs, *lines)
     assert output.isfinite().all() and output.any()
     assert len(torch.unique(args[0])) > 8
+
+
+@pytest.mark.parametrize(
+    ("inputs", "lines", "count"),
+    [
+        ('m: "b8[8, 6]", x: "f32[8, 6, 4]", v: "f32[s3, 4]"', ["y = aten.index_put.default(x, [m], v)"], 4),
+        ('m: "b8[40]", x: "f32[40]", v: "f32[7]"', ["n = ~m", "y = x[n] + v"], 33),
+        (
+            'm: "b8[900]", k: "b8[30]", u: "f32[11]", v: "f32[5]"',
+            ["a = m.nonzero()[:, 0] + u", "y = k.nonzero()[:, 0] + v + a.sum()"],
+            11,
+        ),
+        (
+            'm: "i64[2, 20]", x: "f32[2, 20, 3]", v: "f32[2, 3, 3]"',
+            ["e = m == 99", "w = v.view(-1, 3)", "y = x[e] + w"],
+            6,
+        ),
+    ],
+    ids=["written", "negated", "two masks", "image tokens"],
+)
+def test_a_size_that_is_the_count_of_a_mask(invent, inputs, lines, count):
+    (mask, *_), _ = invent(inputs, *lines)
+    assert (mask if mask.dtype == torch.bool else mask == 99).sum() == count

@@ -281,3 +281,17 @@ def test_list_and_stdin_on_the_command_line(user):
 def test_the_list_names_the_symbols_that_sym_takes(user):
     listed = user.cli("check", str(GRAPHS / "readable_dynamic_sym_args.py"), "--list")
     assert listed.stdout.endswith("4 inputs, symbols s77 s27\n")
+
+
+def test_a_graph_with_inductors_own_random_ops_renders_a_script_that_passes(user):
+    user.write("""
+        def forward(self, x: "f16[4, 8]cuda:0"):
+            seeds = torch.ops.prims.inductor_seeds.default(1, device(type='cuda', index=0))
+            seed = torch.ops.prims.inductor_lookup_seed.default(seeds, 0)
+            drawn = torch.ops.prims.inductor_random.default([4, 8], seed, 'rand')
+            return (torch.ops.aten.mul.Tensor(drawn, x),)
+    """)
+    report = user.minify_file("model.py", reduce=False, device="cpu")
+    assert "compares no values" in report.notes[-1]
+    done = user.python(str(report.repro))
+    assert done.returncode == 0, done.stderr

@@ -48,7 +48,7 @@ def test_a_size_threshold_and_a_dtype(user):
         torch.compile(lambda x: (x + 1).neg() * 2, backend=backend)(torch.randint(9, (200,), dtype=torch.int8))
     """)
     assert [(tensor.shape, tensor.dtype) for tensor in tensors_of(report)] == [((33,), "int8")]
-    assert sorted(report.reduction.needs) == ["33 elements in x (passes at 32)", "int8"]
+    assert sorted(report.reduction.needs) == ["33 elements in add_out (passes at 32)", "int8"]
     assert {"strides", "dynamic shapes"} <= set(report.reduction.irrelevant)
 
 
@@ -71,7 +71,7 @@ def test_a_stride(user):
         torch.compile(lambda x: x.sin().transpose(1, 2).erf().sum(0), backend=backend)(torch.randn(5, 6, 7).double())
     """)
     assert [(t.shape, t.stride, t.dtype) for t in tensors_of(report)] == [((2, 2), (1, 2), "float32")]
-    assert "strides (1, 2) for x" in report.reduction.needs
+    assert "strides (1, 2) for transpose_out" in report.reduction.needs
     assert "strides" not in report.reduction.irrelevant
 
 

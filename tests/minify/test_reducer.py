@@ -1,7 +1,9 @@
 """Seeded property tests of the reducer, with a plain predicate in place of the compiler."""
 
+import inspect
 import random
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -146,3 +148,16 @@ def test_mode_switches_go_in_pairs():
         return {"on", "v9"} <= names.keys()
 
     assert list(reduce(case, fails).best.graph.by_name) == ["on", "v9", "off"]
+
+
+def test_only_the_queries_that_keep_the_failure_count_as_accepted(monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(inspect.getmodule(Reducer), "time", clock)
+
+    def fails(case):
+        clock.now += 1 if "op7" in ops(case) else 1000
+        return "op7" in ops(case)
+
+    reducer = reduce(random_case(random.Random(0), 20), fails)
+    assert clock.now > 1000
+    assert reducer.accepted_seconds == len(reducer.history) - 1 > 0

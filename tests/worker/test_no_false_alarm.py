@@ -177,6 +177,7 @@ def test_checkpointing_around_a_compiled_block(user):
     report = user.check("""
         from torch.utils.checkpoint import checkpoint
         block = torch.compile(lambda x: torch.compiler.disable(torch.tanh)(x.sin()), backend="aot_eager")
+        torch.cuda.is_available() and torch.cuda.init()  # else Dynamo does, and checkpoint refuses that in its forward
         checkpoint(block, torch.ones(3, requires_grad=True), use_reentrant=False).sum().backward()
     """)
     assert (report.findings, report.calls) == ([], 2)  # the recomputation is a call too

@@ -41,6 +41,9 @@ class Function:
     rare_events: Backoff = field(default_factory=Backoff)
     too_large: str | None = None
 
+    def start_over(self) -> None:
+        self.sampler, self.compilations, self.rare_events, self.too_large = Sampler(), 0, Backoff(), None
+
 
 class Subject:
     """Something whose calls are recorded. `site` tells how it is compiled."""
@@ -158,10 +161,10 @@ class ActiveCall:
             function.too_large = reason = exceptions.as_reason(error)
             function.sampler.recorded(float("inf"))
             return outbox.post(events.CallStarted(self.ref, function.name, template, reason))
-        rng = rng_state()
+        rng, world = rng_state(), compat.distributed.current_world()
 
         def event(store: Store) -> events.CallStarted:
-            return events.CallStarted(self.ref, function.name, template, pickled.save(store, rng, exact))
+            return events.CallStarted(self.ref, function.name, template, pickled.save(store, rng, exact), world)
 
         # Where the result is not observed, a snapshot serves only to trace the call again.
         function.sampler.recorded(cost_of_snapshot(pickled.nbytes) if callee is subject.callee else float("inf"))

@@ -96,17 +96,18 @@ class CollectiveWatch(threading.local):
             self.error = error
             raise
 
-    def _around_wait(self, wait: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    def _around_wait(self, wait: Callable[[Any], Any], tensors: torch.Tensor | list[torch.Tensor]) -> Any:
         outbox = self._recorder.outbox
         phase, graph = outbox.phase, outbox.graph
         if phase == Phase.OUTSIDE:
-            return wait(tensor)
+            return wait(tensors)
         outbox.set_status(Phase.WAITING, graph)
         try:
-            result = wait(tensor)
+            result = wait(tensors)
         finally:
             outbox.set_status(phase, graph)
-        self._take_result(tensor)
+        for tensor in compat.tree_leaves(tensors):
+            self._take_result(tensor)
         return result
 
     def _take_result(self, tensor: torch.Tensor) -> None:

@@ -78,7 +78,9 @@ class WatchedGraph:
             compat.watching.use_backend(output_graph, lambda module, inputs: module.forward)
         elif site.overridden:
             compat.watching.use_backend(output_graph, site.backend)
-        recorder.outbox.post(events.GraphFound(self.id, call.ref, template, self.runs_backend, bucket_bytes))
+        self._found = events.GraphFound(self.id, call.ref, template, self.runs_backend, bucket_bytes)
+        self._inbox = recorder.outbox.folder
+        recorder.outbox.post(self._found)
         # Before the backend sees them, so that a crash or a hang leaves a case.
         with recorder.guarded(call):
             if self.converted and not is_capturing():
@@ -108,6 +110,9 @@ class WatchedGraph:
         if call is None or is_capturing():
             return compiled(*args)
         call.graphs += 1
+        if self._inbox != recorder.outbox.folder:
+            with recorder.guarded(call):
+                self._start_over(call)
         index, watch, backward = self._sampler.seen, None, None
         if (self._sampler.wants_next() or call.wanted) and self.converted:
             with recorder.guarded(call):
@@ -129,6 +134,12 @@ class WatchedGraph:
                 self._after_call(call, index, args, outputs, watch, backward, log)
         recorder.outbox.set_status(Phase.FORWARD)
         return outputs
+
+    def _start_over(self, call: ActiveCall) -> None:
+        """Tell a new inbox of this graph, which an earlier test has compiled."""
+        self._inbox, self._first_inputs, self._was_finite = self.recorder.outbox.folder, None, True
+        self._sampler, self._rare_events = Sampler(), Backoff()
+        self.recorder.outbox.post(replace(self._found, call=call.ref))
 
     def _before_recorded_call(
         self, call: ActiveCall, index: int, args: Any

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from reprokit.capture.pickling import PickledCall
+from reprokit.capture.script.callers_state import left_as_it_was
 from reprokit.capture.script.model_files import with_gradients
 from reprokit.capture.script.recorder import Recorder
 from reprokit.capture.source.project import Project
@@ -44,7 +45,7 @@ class LiveCall:
         compat.config.import_compiler()
         recorder = Recorder(plan, inbox, Project(installed_path), self.predicate)
         model, args, kwargs = self._copies()
-        with _left_as_it_was(plan.setup.options.seed), recorder.install():
+        with left_as_it_was(plan.setup.options.seed, self._shared_tensors(recorder)), recorder.install():
             try:
                 compiled = torch.compile(model, **self.compile_options)
                 (with_gradients(model, compiled) if plan.setup.options.backward else compiled)(*args, **kwargs)
@@ -52,6 +53,15 @@ class LiveCall:
                 recorder.outbox.post(events.ScriptFailed(exceptions.describe(error, EAGER), "the call"))
                 return 1
         return 0
+
+    def _shared_tensors(self, recorder: Recorder) -> list[torch.Tensor]:
+        """Return the tensors that the call reaches through closures and globals, which are not copied."""
+        model = compat.dynamo.uncompiled(self.model)
+        copied = set(map(id, tensors_in("", [model, self.args, self.kwargs]).values()))
+        with contextlib.suppress(Exception):  # the report says that the call has no snapshot
+            reached = PickledCall(recorder.project, model, self.args, self.kwargs, None).tensors
+            return [tensor for tensor in reached if id(tensor) not in copied]
+        return []
 
     def _copies(self) -> tuple[Any, Any, Any]:
         """Every run starts from the same state, and the caller's objects keep theirs."""
@@ -63,21 +73,3 @@ class LiveCall:
             return copy.deepcopy(everything, memo)
         except Exception as error:
             raise CannotTest(f"the model and its arguments cannot be copied ({error}). Test it as a script.") from None
-
-
-@contextlib.contextmanager
-def _left_as_it_was(seed: int) -> Iterator[None]:
-    """Dynamo would skip code that it has compiled too often, and remember the sizes that it sees here."""
-    python_state = random.getstate()
-    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    torch.compiler.reset()
-    try:
-        with torch.random.fork_rng(devices=devices), compat.config.errors_surfaced():
-            random.seed(seed)
-            torch.default_generator.manual_seed(seed)
-            if devices:
-                torch.cuda.manual_seed_all(seed)
-            yield
-    finally:
-        random.setstate(python_state)
-        torch.compiler.reset()

@@ -44,7 +44,7 @@ class Recorder:
         self.thread, self.exports = _Thread(), Exports(self)
         self.collectives, self.costs = CollectiveWatch(self), CostWatch(self)
         self.functions: dict[Any, Any] = {}  # what is kept for each compiled function or module class
-        self.compiled_anything = self._saw_backward = False
+        self.compiled_anything = self.has_seen_an_error = self._saw_backward = False
         self._lock = threading.Lock()
         self._active_calls = self._backward_passes = 0
         self._visible_gpus = plan.visible_gpus
@@ -57,13 +57,25 @@ class Recorder:
         # What a launcher has added to PYTHONPATH is as local as the script's own folder.
         added = {os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)}
         installed_path = [entry for entry in installed_path if entry in plan.python_path or entry not in added]
-        recorder = cls(plan, Path(inbox), Project(installed_path))
+        return cls.of_plan(plan, Path(inbox), installed_path)
+
+    @classmethod
+    def of_plan(cls, plan: Plan, inbox: Path, installed_path: list[str]) -> Recorder:
+        """Make a recorder that stays for the life of this process and its forks."""
+        recorder = cls(plan, inbox, Project(installed_path))
         os.register_at_fork(after_in_child=recorder._start_anew)
         return recorder
 
     def _start_anew(self) -> None:
         self.outbox.close()
         self.outbox, self._lock, self._active_calls = Outbox(self.outbox.folder), threading.Lock(), 0
+
+    def start_over(self, inbox: Path) -> None:
+        """Report to another inbox from now on, as if a new program had begun with all that is compiled so far."""
+        self.outbox.close()
+        self.outbox, self._saw_backward, self.has_seen_an_error = Outbox(inbox), False, False
+        for function in self.functions.values():
+            function.start_over()
 
     def install(self) -> contextlib.ExitStack:
         watching = compat.watching
@@ -113,7 +125,8 @@ class Recorder:
 
     def describe(self, error: BaseException, stage: str, phase: str = "forward") -> Divergence | None:
         """Return the error as a divergence, or None if it speaks of the machine or of another rank."""
-        if is_about_a_peer(f"{type(error).__name__}: {error}"):
+        self.has_seen_an_error = True
+        if compat.distributed.current_world() and is_about_a_peer(f"{type(error).__name__}: {error}"):
             return None
         try:
             if error is self.collectives.error:

@@ -42,9 +42,20 @@ def start() -> None:
     sys.addaudithook(_audit)
     after_import("torch", _watch_saving)
     after_import("torch.distributed.distributed_c10d", _watch_joining)
+    watch_the_compiler(lambda kind: kind.of_inbox(_inbox, installed_path), functools.partial(_note, "problem"))
+
+
+def watch_the_compiler(make: Callable[[type[Recorder]], Recorder], on_problem: Callable[[str], None]) -> None:
+    """Install a recorder as soon as the process imports Dynamo."""
     for module, name in _LOAD_THE_COMPILER_LATE:
         after_import(module, functools.partial(_load_the_compiler_first, module, name))
-    after_import("torch._dynamo", _watch_the_compiler)
+    after_import("torch._dynamo", functools.partial(_install_recorder, make, on_problem))
+
+
+def stop_watching() -> None:
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _AfterImport)]
+    while _recorders:
+        _recorders.pop().patches.close()
 
 
 def after_import(name: str, callback: Callable[[], None]) -> None:
@@ -94,17 +105,17 @@ def _load_the_compiler_first(module_name: str, name: str) -> None:
     setattr(module, name, loading)
 
 
-def _watch_the_compiler() -> None:
+def _install_recorder(make: Callable[[type[Recorder]], Recorder], on_problem: Callable[[str], None]) -> None:
     try:
         from reprokit.capture.script.recorder import Recorder
         from reprokit.worker import compat
 
         compat.dynamo.never_compile(_audit)
-        recorder: Recorder = Recorder.of_inbox(_inbox, installed_path)
+        recorder = make(Recorder)
         recorder.install().__enter__()
         _recorders.append(recorder)
     except Exception as error:  # the program goes on unobserved, and the supervisor says why
-        _note("problem", f"{sys.executable} cannot be observed ({type(error).__name__}: {error})")
+        on_problem(f"{sys.executable} cannot be observed ({type(error).__name__}: {error})")
 
 
 _recorders: list[Recorder] = []

@@ -20,15 +20,10 @@ import torch
 
 from reprokit.capture.callables import torch_path
 from reprokit.capture.source.objects import Objects, is_record
-from reprokit.capture.source.project import (
-    Function,
-    Project,
-    Scope,
-    closure_of,
-    find_class,
-    find_function,
-    names_bound_by,
-)
+from reprokit.capture.source.origins import name_in_torch
+from reprokit.capture.source.project import Project, Scope, closure_of, find_class, find_function
+from reprokit.capture.source.statements import Function, names_bound_by
+from reprokit.capture.source.surroundings import WithCommandLine, public_command_line, variables_read_by
 from reprokit.core.case import Statement
 from reprokit.core.errors import Unsupported
 from reprokit.core.graph import Namer
@@ -83,13 +78,15 @@ def _standalone(node: Any) -> Any:
 
 
 class Definitions:
-    def __init__(self, project: Project, scopes: list[Scope]) -> None:
+    def __init__(self, project: Project, scopes: list[Scope], argv: list[str] | None = None) -> None:
+        """`argv` is the program's, which only its own process knows."""
         self.project, self.scopes = project, scopes
+        self._command_line = public_command_line(argv) if argv else None
         self.statements: list[Statement] = []
         # All scopes flow into one module, so a name that means two things gets a second spelling.
         self._aliases: dict[Hashable, str] = {("torch", id(torch)): "torch"}
         self._bound: set[str] = {"torch"}
-        self._carried: set[int] = set()
+        self._carried: set[ast.stmt] = set()
         self._open_closures: set[int] = set()
 
     def attempt(self, action: Callable[[], Any]) -> Any:
@@ -117,8 +114,8 @@ class Definitions:
 
     def carry(self, statement: ast.stmt, scope: Scope) -> None:
         """Add a statement of the user's, after all that it needs."""
-        if id(statement) not in self._carried:
-            self._carried.add(id(statement))
+        if statement not in self._carried:
+            self._carried.add(statement)
             own = {name: self.alias(name, scope) for name in names_bound_by(statement)}
             self._bound.update(own.values())
             self.add(self.source(statement, scope, own))
@@ -126,10 +123,15 @@ class Definitions:
     def source(self, node: Any, scope: Scope, own: Mapping[str, str] | None = None) -> str:
         """The code as it stands in a repro. What it refers to is added."""
         node = _standalone(node)
+        if self._command_line:
+            node = WithCommandLine(self._command_line).visit(node)
         return ast.unparse(renamed(node, {**self.require(node, free_names(ast.unparse(node)), scope), **(own or {})}))
 
     def require(self, tree: ast.AST, names: list[str], scope: Scope) -> dict[str, str]:
         """Bind the names that this code uses, and return their spellings."""
+        for name, value in variables_read_by(tree):
+            self.add("import os", "import")
+            self.add(f"os.environ[{name!r}] = {value!r}")
         wanted = [n for n in names if not n.startswith("__") and (n in scope.values or not hasattr(builtins, n))]
         aliases = {name: self.bind(name, scope) for name in wanted}
         paths = {ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
@@ -162,6 +164,8 @@ class Definitions:
         home = sys.modules.get(scope.values.get("__name__", ""))
         if isinstance(value, types.ModuleType):
             self._bind_module(alias, value)
+        elif value is sys.argv and self._command_line:
+            self.add(f"{alias} = {self._command_line!r}")
         elif name not in scope.values:  # a local of a function that has returned
             if statement is None:
                 raise Unsupported(f"the name {name} cannot be resolved")
@@ -172,6 +176,8 @@ class Definitions:
             self._bind_member(alias, home, name)
         elif isinstance(statement, Function | ast.ClassDef):
             self.carry(statement, _with_closure(scope, value))
+        elif statement and isinstance(value, dict | list | set) and name_in_torch(ast.Name(name), scope):
+            self.carry(statement, scope)  # torch would not see what is done to a copy of its table
         else:
             self._bind_value(alias, value, statement, scope)
         return alias
@@ -197,10 +203,13 @@ class Definitions:
     def _bind_value(self, alias: str, value: Any, statement: ast.stmt | None, scope: Scope) -> None:
         """Plain data goes as it is now. Other objects are made the way the user made them."""
         objects = Objects(self, plain_only=statement is not None and not is_record(value))
+        before = len(self.statements)
         text = self.attempt(lambda: Expressions().value(objects.data(value)))
+        # An object that is known only by this variable is spelled as it, with nothing that defines it.
+        is_defined = text and isinstance(value, types.FunctionType | type) and len(self.statements) > before
         if text not in (None, alias):
             self.add(f"{alias} = {text}")
-        elif statement is not None and (text is None or not isinstance(value, types.FunctionType | type)):
+        elif statement is not None and not is_defined:
             self.carry(statement, scope)
         elif text is None:
             raise Unsupported(f"{alias}, a {type(value).__name__}, cannot be copied into a repro")

@@ -13,16 +13,24 @@ import re
 import sys
 import types
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+from reprokit.capture.source.branches import Branches
+from reprokit.capture.source.statements import (
+    Function,
+    first_line,
+    names_assigned_in,
+    names_bound_by,
+    spans,
+    statements_of,
+)
 from reprokit.core.errors import Unsupported
 
-Function = ast.FunctionDef | ast.AsyncFunctionDef
 _CODE_AND_CONSTANTS = (types.FunctionType, types.ModuleType, type, functools.partial, str, int, float, type(None))
 _IS_A_LAUNCHER = re.compile(r"-packages/|/bin/[^/.]+$")  # as `python -m pytest` and `pytest` are
 _NEVER_LOCAL = frozenset({*sys.stdlib_module_names, "torch", "reprokit", "sitecustomize"})
@@ -34,6 +42,11 @@ def parse(file: str) -> ast.Module:
         return ast.parse(Path(file).read_bytes() if os.path.isfile(file) or not is_cell(file) else _cell_source(file))
     except (OSError, SyntaxError):
         raise Unsupported(f"the source of {file} cannot be read") from None
+
+
+@cache
+def _functions_in(file: str) -> list[Function]:
+    return [node for node in ast.walk(parse(file)) if isinstance(node, Function)]
 
 
 def is_cell(file: str) -> bool:
@@ -48,10 +61,6 @@ def _cell_source(file: str) -> str:
 def cells() -> list[str]:
     """In the order in which they ran."""
     return [file for file in list(linecache.cache) if is_cell(file)]
-
-
-def first_line(node: Any) -> int:
-    return min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
 
 
 def find_function(code: types.CodeType) -> Function | ast.Lambda:
@@ -91,28 +100,6 @@ def find_class(cls: type, module: types.ModuleType) -> tuple[ast.ClassDef, Scope
     raise Unsupported(f"the source of {cls.__name__} cannot be found")
 
 
-def statements_of(block: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """The statements of one scope, taken out of any if, with and try around them."""
-    for statement in block:
-        if isinstance(statement, (ast.If, ast.With, ast.Try)):
-            for field in ("body", "orelse", "finalbody"):
-                yield from statements_of(getattr(statement, field, []))
-        else:
-            yield statement
-
-
-def names_bound_by(statement: ast.stmt) -> set[str]:
-    if isinstance(statement, Function | ast.ClassDef):
-        return {statement.name}
-    if isinstance(statement, ast.Import | ast.ImportFrom):
-        return {(alias.asname or alias.name).partition(".")[0] for alias in statement.names}
-    if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
-        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-        nodes = (node for target in targets for node in ast.walk(target))
-        return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    return set()
-
-
 @dataclass(frozen=True)
 class Scope:
     """A place in the user's source, with the live values of the names that are visible there."""
@@ -144,17 +131,51 @@ class Scope:
         code = function.__code__
         return cls(code.co_filename, code.co_firstlineno, ChainMap(closure_of(function), function.__globals__))
 
+    def _functions(self) -> list[Function]:
+        """Those around this place, innermost first."""
+        around = [node for node in _functions_in(self.file) if node.lineno < self.line <= (node.end_lineno or 0)]
+        return sorted(around, key=lambda function: -function.lineno)
+
     def blocks(self) -> list[list[ast.stmt]]:
         """The bodies of the functions around this place, innermost first, and then the module's."""
-        tree = parse(self.file)
-        around = [n for n in ast.walk(tree) if isinstance(n, Function) and n.lineno < self.line <= (n.end_lineno or 0)]
-        return [function.body for function in sorted(around, key=lambda function: -function.lineno)] + [_top(self.file)]
+        return [function.body for function in self._functions()] + [_top(self.file)]
+
+    def branches(self, depth: int = 0) -> Branches:
+        """What has run in one of the `blocks`."""
+        *own, module_values = _layers(self.values)
+        functions, top = self._functions()[depth:], _top(self.file)
+        # A local that is gone must not be mistaken for a global of its name.
+        local_names = {name for function in functions for name in names_assigned_in(function)}
+        visible = {name: value for name, value in module_values.copy().items() if name not in local_names}
+        values = ChainMap(*own, visible) if functions else visible
+        line = 0 if is_cell(self.file) and not functions else self.line  # each cell counts its lines anew
+        return Branches(functions[0].body if functions else top, top, values, module_values, line)
 
     def binding(self, name: str) -> ast.stmt | None:
-        for block in self.blocks():
-            if found := [statement for statement in statements_of(block) if name in names_bound_by(statement)]:
-                return found[-1]
+        """The statement that gave the name its value."""
+        for depth, block in enumerate(self.blocks()):
+            found = [statement for statement in statements_of(block) if name in names_bound_by(statement)][::-1]
+            if len(found) > 1:
+                lines = [
+                    code.co_firstlineno for code in _code_of(self.values.get(name)) if code.co_filename == self.file
+                ]
+                own = [statement for statement in found if any(spans([statement], line) for line in lines)]
+                branches = self.branches(depth)
+                return next((statement for statement in own or found if branches.ran(statement) is not False), found[0])
+            if found:
+                return found[0]
         return None
+
+
+def _layers(values: Any) -> list[Any]:
+    return [layer for inner in values.maps for layer in _layers(inner)] if isinstance(values, ChainMap) else [values]
+
+
+def _code_of(value: Any) -> list[types.CodeType]:
+    """Of a function, or of a class's methods."""
+    members = list(vars(value).values()) if isinstance(value, type) else [value]
+    functions = [inspect.unwrap(member) for member in members if isinstance(member, types.FunctionType)]
+    return [function.__code__ for function in functions if isinstance(function, types.FunctionType)]
 
 
 def _top(file: str) -> list[ast.stmt]:

@@ -3,34 +3,96 @@
 from __future__ import annotations
 
 import ast
-import re
+import os
 import sys
-import types
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from reprokit.capture.source.carriers import Carrier, CarrierFinder
+from reprokit.capture.source.changes import Change, repeatable
 from reprokit.capture.source.definitions import Definitions
-from reprokit.capture.source.project import Function, Scope, first_line, is_cell, statements_of
+from reprokit.capture.source.origins import name_in_torch
+from reprokit.capture.source.project import Scope, is_cell
+from reprokit.capture.source.statements import statements_of
 from reprokit.core.graph import Graph
 from reprokit.worker import compat
 
-_REGISTERS = re.compile(
-    r"\b(custom_op|triton_op|impl|impl_abstract|define|allow_in_graph|substitute_in_graph|load_library|load_inline"
-    r"|register_(?!buffer|parameter|module|\w*hook)\w+)\b"
-)
-_RUNS_A_MODEL = re.compile(r"\b(compile|optimize)\(")
+
+def carry_registrations(definitions: Definitions, on_note: Callable[[str], None]) -> None:
+    """Carry those that are in effect. The reducer drops those that the failure does not need."""
+    finder = CarrierFinder(definitions.project)
+    in_effect: list[Carrier] = []
+    later: list[Change] = []
+    for statement, scope in reversed(list(_passed_statements(definitions))):
+        if not (carriers := finder.carriers_of(statement, scope)) and _keeps_an_original(statement, scope, later):
+            in_effect.append(Carrier(statement, scope, []))
+        for carrier in reversed(carriers):
+            carrier = replace(carrier, changes=[change for change in carrier.changes if not _is_undone(change, later)])
+            if carrier.changes and _travels(carrier, statement, scope, on_note):
+                in_effect.append(carrier)
+                later += carrier.changes
+    for carrier in reversed(in_effect):
+        is_carried = not carrier.needs_locals and definitions.attempt(partial(_carry, definitions, carrier))
+        if not is_carried and any(change.is_torchs for change in carrier.changes):
+            on_note(f"{_place_of(carrier)} changes torch, but cannot be copied. Replays and repros leave it out.")
 
 
-def carry_registrations(definitions: Definitions) -> None:
-    """Carry them all. The reducer drops those that the failure does not need."""
-    scopes = [*map(Scope.of_module, definitions.project.modules()), *reversed(definitions.scopes)]
+def _carry(definitions: Definitions, carrier: Carrier) -> bool:
+    definitions.carry(repeatable(carrier.statement, carrier.scope), carrier.scope)
+    return True
+
+
+def _place_of(carrier: Carrier) -> str:
+    return f"{os.path.basename(carrier.scope.file)}:{carrier.statement.lineno}"
+
+
+def _passed_statements(definitions: Definitions) -> Iterator[tuple[ast.stmt, Scope]]:
+    """Those of the user's modules and running functions that the program is past, in their order."""
     running = {scope.file: scope.line for scope in definitions.scopes if len(scope.blocks()) == 1}
-    for scope in scopes:
+    modules = [Scope.of_module(module) for module in definitions.project.modules()]
+    modules = [replace(scope, line=running.get(scope.file, 0)) for scope in modules]
+    seen: set[ast.stmt] = set()
+    for scope in [*modules, *reversed(definitions.scopes)]:
         in_notebook = is_cell(scope.file) and len(scope.blocks()) == 1  # where each cell counts its lines anew
-        reached = sys.maxsize if in_notebook else scope.line or running.get(scope.file, sys.maxsize)
+        reached = scope.line if scope.line and not in_notebook else sys.maxsize
         for statement in statements_of(scope.blocks()[0]):
-            if (statement.end_lineno or 0) < reached and _changes_torch(statement, scope):
-                definitions.attempt(partial(definitions.carry, statement, scope))
+            if (statement.end_lineno or 0) < reached and statement not in seen:
+                seen.add(statement)
+                yield statement, scope
+
+
+def _travels(carrier: Carrier, statement: ast.stmt, scope: Scope, on_note: Callable[[str], None]) -> bool:
+    """The statement is the carrier's own, or the call that it was found through."""
+    if all(change.holds for change in carrier.changes):
+        return True
+    ran = scope.branches().ran(statement)
+    if ran is None or (ran and carrier.may_be_skipped):
+        # Without a patch, a failure is still seen in the program's own results. With one too many, it is made up.
+        ran = all(change.only_adds for change in carrier.changes)
+        on_note(
+            f"It is not known whether {_place_of(carrier)} ran, which changes torch."
+            f" Replays and repros {'include it' if ran else 'leave it out'}."
+        )
+    return ran
+
+
+def _keeps_an_original(statement: ast.stmt, scope: Scope, later: list[Change]) -> bool:
+    """Such as `old = lowerings[op]` or `old = dict(lowerings)`, which must run before what they read is replaced."""
+    places = {change.place for change in later if change.place}
+    if not places or not isinstance(statement, ast.Assign):
+        return False
+    nodes = [node for node in ast.walk(statement.value) if isinstance(node, ast.expr)]
+    called = {node.func for node in nodes if isinstance(node, ast.Call)}
+    is_read = any(name_in_torch(node, scope) in places for node in nodes if node not in called)
+    return is_read and scope.branches().ran(statement) is not False
+
+
+def _is_undone(change: Change, later: list[Change]) -> bool:
+    """A patch that does not hold still counts if a later one may have wrapped it."""
+    over_it = [other.holds for other in later if change.target and other.target == change.target]
+    return any(over_it) or (change.holds is False and not over_it)
 
 
 def import_packages(definitions: Definitions) -> None:
@@ -67,38 +129,3 @@ def _import_installed(definitions: Definitions, names: list[str]) -> None:
     for name in names:
         if name in sys.modules and not definitions.project.is_local(name):
             definitions.add(f"import {name}", "import")
-
-
-def _changes_torch(statement: ast.stmt, scope: Scope, follow_calls: bool = True) -> bool:
-    if isinstance(statement, Function | ast.ClassDef):
-        return any(_REGISTERS.search(ast.unparse(decorator)) for decorator in statement.decorator_list)
-    if isinstance(statement, ast.For):
-        inner = list(statements_of(statement.body))
-        return not _RUNS_A_MODEL.search(ast.unparse(statement)) and any(_changes_torch(s, scope) for s in inner)
-    if isinstance(statement, ast.Assign) and any(_patches_torch(target, scope) for target in statement.targets):
-        return True
-    if not isinstance(statement, ast.Assign | ast.Expr) or not isinstance(call := statement.value, ast.Call):
-        return False
-    if _REGISTERS.search(ast.unparse(call.func)):
-        return True
-    callee = scope.binding(call.func.id) if follow_calls and isinstance(call.func, ast.Name) else None
-    if not isinstance(callee, ast.FunctionDef) or _RUNS_A_MODEL.search(ast.unparse(callee)):
-        return False
-    inside = Scope(scope.file, first_line(callee), scope.values)
-    return any(_changes_torch(inner, inside, follow_calls=False) for inner in statements_of(callee.body))
-
-
-def _patches_torch(target: ast.expr, scope: Scope) -> bool:
-    """Such as `lowering.lowerings[op] = ...`. Config and backend flags are read from torch itself."""
-    root = target
-    while isinstance(root, ast.Attribute | ast.Subscript):
-        root = root.value
-    if root is target or not isinstance(root, ast.Name):
-        return False
-    value, binding = scope.values.get(root.id), scope.binding(root.id)
-    origin = value.__name__ if isinstance(value, types.ModuleType) else ""
-    if isinstance(binding, ast.ImportFrom):
-        origin = origin or binding.module or ""
-    return origin.partition(".")[0] == "torch" and not re.search(
-        r"config|backends\.", f"{origin}.{ast.unparse(target)}"
-    )

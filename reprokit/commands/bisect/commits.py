@@ -10,16 +10,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from reprokit.commands import cost_baseline
+from reprokit.commands.bisect.checkout import Checkout, checkout_of
 from reprokit.commands.bisect.external import private_caches, run_command
 from reprokit.commands.bisect.history import History, reporting
-from reprokit.commands.bisect.repository import Checkout, Repository, checkout_of, git_environment
+from reprokit.commands.bisect.repository import Repository, git_environment
 from reprokit.commands.bisect.result import BisectReport
 from reprokit.commands.bisect.search import Mark
 from reprokit.commands.check import client_for
+from reprokit.core.costs import Cost
 from reprokit.core.environment import REDIRECT
 from reprokit.core.errors import CannotTest
 from reprokit.core.options import Options
 from reprokit.core.outcome import COST, EAGER, FAKE, JUDGING, Divergence, ladder
+from reprokit.core.paths import is_inside
 from reprokit.core.progress import Progress
 from reprokit.diagnose.driver import CHECKING_PATIENCE, diagnose
 from reprokit.pool.pool import Pool
@@ -86,7 +89,8 @@ class _Tester:
         tracked, changed = repository.tracked_files(), repository.changed_files()
         name = os.path.relpath(target.path.resolve(), self.root)
         # A committed script is part of each commit. One that is new or edited is the same for all.
-        self.script = name if name in tracked and name not in changed and not target.graphs else None
+        is_edited = any(is_inside(name, path) for path in changed)
+        self.script = name if name in tracked and not is_edited and not target.graphs else None
         if self.script:
             self.spare = Path(shutil.copy(target.path, tempfile.mkdtemp(dir=scratch)))
         self.notes = [f"uncommitted changes, as to {file}, were not tested" for file in changed if file != name][:1]
@@ -98,7 +102,7 @@ class _Tester:
             self.environment |= _redirecting(scratch / "redirect.json", self.root, checkout.folder, tracked)
 
     def observe(self, commit: str, pinned: Divergence | None) -> list[Divergence]:
-        self.checkout.switch("--detach", commit)
+        self.checkout.switch(commit)
         with tempfile.TemporaryDirectory(dir=self.scratch) as caches:
             environment = {**self.environment, **private_caches(Path(caches))}
             if self.build:
@@ -116,11 +120,19 @@ class _Tester:
         found = [divergence for table in tables for divergence in table.findings]
         if not (pinned and pinned.stage == FAKE):
             found = list(filter(None, [diagnosis.table.verdict, *found]))[:1]
-        costs = cost_baseline.with_known_marked(diagnosis.costs, self.known_costs, self.baseline or Path())
+        costs = list(map(self._in_users_tree, diagnosis.costs))
+        costs = cost_baseline.with_known_marked(costs, self.known_costs, self.baseline or Path())
         found += [cost.as_divergence() for cost in costs if cost.kind in client.options.fail_on and not cost.is_known]
         if (doubt := diagnosis.unanswered or diagnosis.incomplete) and not found:
             raise CannotTest(doubt)
         return found
+
+    def _in_users_tree(self, cost: Cost) -> Cost:
+        """A baseline names files by their place in the user's own tree."""
+        if not (cost.at and is_inside(cost.at.file, str(self.checkout.folder))):
+            return cost
+        file = self.root / os.path.relpath(cost.at.file, self.checkout.folder)
+        return replace(cost, at=replace(cost.at, file=str(file)))
 
     def _target(self) -> Target:
         target = self.target

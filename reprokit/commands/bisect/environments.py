@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import importlib.util
 import os
 import re
 import shutil
 import sys
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
 from reprokit.commands.bisect.external import run_command
+from reprokit.commands.bisect.sources import Sources, without_installer_settings
 from reprokit.core.errors import CannotTest
+from reprokit.core.render.text import one_line
 from reprokit.core.store import key_of
 
-_PIP_TO_UV = {"index-url": "UV_INDEX_URL", "extra-index-url": "UV_EXTRA_INDEX_URL", "find-links": "UV_FIND_LINKS"}
-_UV_SETTINGS = ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_CONFIG_FILE", *_PIP_TO_UV.values())
 _COMPLETE = ".complete"
 
 
@@ -47,53 +49,36 @@ def torch_version_of(python: Path) -> str:
     return found[1]
 
 
+def find_uv() -> str | None:
+    return shutil.which("uv")
+
+
 class Environments:
     def __init__(self, folder: Path | None, index_url: str | None) -> None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         self.folder, self.index_url = (folder or cache / "reprokit" / "environments").absolute(), index_url
-        self.uv = shutil.which("uv")
-
-    def _run(self, *command: str, environment: dict[str, str] | None = None) -> str:
-        run = run_command(command, Path.cwd(), {**foreign_environment(), **(environment or {})})
-        if run.status != 0:
-            errors = [line for line in run.output.splitlines() if "error" in line.lower()]
-            raise CannotTest((errors or [run.last_line])[0].strip())
-        return run.output
+        self.uv = find_uv()
 
     @cached_property
     def _pip(self) -> list[str]:
         """Return a command that runs pip, from a new venv if need be: an environment that uv made has no pip."""
-        with contextlib.suppress(CannotTest):
-            self._run(sys.executable, "-m", "pip", "--version")
+        if importlib.util.find_spec("pip"):
             return [sys.executable, "-m", "pip"]
-        self._run(sys.executable, "-m", "venv", str(self.folder / "pip"))
+        _run([sys.executable, "-m", "venv", str(self.folder / "pip")], without_installer_settings(os.environ))
         return [str(self.folder / "pip/bin/python"), "-m", "pip"]
 
     @cached_property
-    def _settings(self) -> dict[str, str]:
-        """Return the user's index settings as variables for both pip and uv, whichever they were made for."""
-        settings = {}
-        for key, value in re.findall(r"(?m)^[\w:]+\.([\w-]+)='(.*)'$", self._run(*self._pip, "config", "list")):
-            if key in _PIP_TO_UV and not any(name in os.environ for name in _UV_SETTINGS):
-                settings[_PIP_TO_UV[key]] = ("," if key == "find-links" else " ").join(
-                    value.replace("\\n", " ").split()
-                )
-        if url := self.index_url or os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL"):
-            settings |= {"PIP_INDEX_URL": url, "UV_INDEX_URL": url, "UV_DEFAULT_INDEX": url}
-        # As pip does: the best version from any index.
-        return {"UV_INDEX_STRATEGY": os.environ.get("UV_INDEX_STRATEGY", "unsafe-best-match"), **settings}
+    def _sources(self) -> Sources:
+        loud = {**foreign_environment(), "PIP_QUIET": "0"}
+        return Sources.of_the_user(_run([*self._pip, "config", "list"], loud), os.environ, self.index_url)
+
+    def _install_with(self, *command: str) -> str:
+        return _run(command, without_installer_settings(foreign_environment()) | self._sources.variables())
 
     def releases(self, prereleases: bool) -> list[str]:
         """Return the torch releases for this Python and platform, oldest first."""
         try:
-            listed = self._run(
-                *self._pip,
-                "index",
-                "versions",
-                "torch",
-                *(["--pre"] if prereleases else []),
-                environment=self._settings,
-            )
+            listed = self._install_with(*self._pip, "index", "versions", "torch", *["--pre"] * prereleases)
         except CannotTest as error:
             raise CannotTest(f"the index lists no torch ({error}). Check --index-url, or use --python.") from None
         names = "".join(re.findall(r"Available versions: (.*)", listed)).split(", ")
@@ -101,15 +86,13 @@ class Environments:
 
     def download_size(self, versions: list[str], count: int) -> str:
         missing = min(count, sum(not (self._place(version) / _COMPLETE).exists() for version in versions))
-        is_cpu = sys.platform != "linux" or "cpu" in self._settings.get(
-            "PIP_INDEX_URL", self._settings.get("UV_INDEX_URL", "")
-        )
+        is_cpu = sys.platform != "linux" or any("cpu" in url for url in self._sources.urls)
         each = 0.2 if is_cpu else 3.0
         hint = "" if is_cpu else " CPU wheels, by --index-url, are about 0.2 GB each."
         return f"this may download {missing} release(s), about {missing * each:.1f} GB, into {self.folder}.{hint}"
 
     def _place(self, version: str) -> Path:
-        origin = key_of(repr((sorted(self._settings.items()), sys.base_prefix)).encode())[:8]
+        origin = key_of(repr((self._sources.indexes, self._sources.links, sys.base_prefix)).encode())[:8]
         return self.folder / f"torch-{version}-py{sys.version_info[0]}.{sys.version_info[1]}-{origin}"
 
     def python_with(self, version: str) -> Path:
@@ -120,31 +103,44 @@ class Environments:
             try:
                 if not (place / _COMPLETE).exists():
                     self._install(version, place)
+                    self._verify(version, place)
                     (place / _COMPLETE).touch()
+                else:
+                    self._verify(version, place)
             finally:
                 if not (place / _COMPLETE).exists():
                     shutil.rmtree(place, ignore_errors=True)
         return place / "bin" / "python"
 
+    def _verify(self, version: str, place: Path) -> None:
+        """An installer's config may override the version, and PYTHONPATH may hide what was installed."""
+        if version_key(found := torch_version_of(place / "bin" / "python")) != version_key(version):
+            raise CannotTest(
+                f"its environment {place} imports torch {found}. Check PYTHONPATH and the overrides in uv's config."
+            )
+
     def _install(self, version: str, place: Path) -> None:
         shutil.rmtree(place, ignore_errors=True)
         python = str(place / "bin" / "python")
         if self.uv:
-            self._run(self.uv, "venv", "--quiet", "--python", sys.executable, str(place))
-            install = [self.uv, "pip", "install", "--python", python]
-            if is_prerelease(version):
-                install.append("--prerelease=allow")
+            self._install_with(self.uv, "venv", "--quiet", "--no-project", "--python", sys.executable, str(place))
+            install = [self.uv, "pip", "install", "--python", python, "--only-binary=torch"]
+            install += ["--prerelease=allow"] * is_prerelease(version) + ["--no-index"] * (not self._sources.indexes)
         else:
-            self._run(sys.executable, "-m", "venv", "--without-pip", str(place))
+            self._install_with(sys.executable, "-m", "venv", "--without-pip", str(place))
             install = [*self._pip, "--python", python, "install", "--no-compile", "--only-binary=torch"]
         try:
-            self._run(*install, f"torch=={version}", environment=self._settings)
+            self._install_with(*install, f"torch=={version}")
         except CannotTest as error:
             raise CannotTest(f"it does not install: {error}") from None
         with contextlib.suppress(CannotTest):  # Inductor uses them without asking for them; not every index has them
-            self._run(
-                *install,
-                "setuptools",
-                "numpy<2" if version_key(version) < (2, 3) else "numpy",
-                environment=self._settings,
-            )
+            self._install_with(*install, "setuptools", "numpy<2" if version_key(version) < (2, 3) else "numpy")
+
+
+def _run(command: Sequence[str], environment: dict[str, str]) -> str:
+    run = run_command(command, Path.cwd(), environment)
+    if run.status != 0:
+        # uv marks its errors with a cross, and gives the cause in the lines below.
+        start = re.search(r"(?im)^.*(error|\u00d7)", run.output)
+        raise CannotTest(one_line(run.output[start.start() :] if start else run.last_line))
+    return run.output

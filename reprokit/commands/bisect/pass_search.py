@@ -1,8 +1,8 @@
-"""`reprokit bisect passes`: find the compiler step without which the failure goes away, and a workaround."""
+"""`reprokit bisect passes`: find the compiler step without which the failure goes away."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -11,10 +11,11 @@ from reprokit.commands.bisect import switches
 from reprokit.commands.bisect.result import BisectReport, Tested
 from reprokit.commands.bisect.search import Mark, in_a_row, search
 from reprokit.commands.bisect.switches import Switch, switched
+from reprokit.commands.workaround.settings import Setting, as_setting
 from reprokit.core.case import Case
 from reprokit.core.classification import Classification
 from reprokit.core.errors import CannotTest, Unsupported
-from reprokit.core.jobs import CompilerStep, FindDifferingConfig, SkipSteps
+from reprokit.core.jobs import CompilerStep, DescribeConfig, SkipSteps
 from reprokit.core.outcome import (
     BUILTIN_STAGES,
     DYNAMO,
@@ -34,35 +35,62 @@ _ONE_BY_ONE, _REPEATS, _TRIALS = 40, 2, 12
 
 
 class PassSearch:
-    """A search over the compiler's steps and settings.
+    """A search over the compiler's steps and settings."""
 
-    A workaround must work on `original`, even if `table` is of a smaller case.
-    """
-
-    def __init__(
-        self, client: Client, table: Classification, original: Case, report: BisectReport, progress: Progress
-    ) -> None:
+    def __init__(self, client: Client, table: Classification, report: BisectReport, progress: Progress) -> None:
         assert table.case and table.verdict
-        self.client, self.case, self.failure, self.original = client, table.case, table.verdict, original
+        self.client, self.case, self.failure = client, table.case, table.verdict
         self.eager, self.report, self.progress = table.outcome(EAGER), report, progress
         self.steps: list[CompilerStep] = []
         self._marks: dict[frozenset[Any], Mark] = {}
 
-    def run(self) -> None:
+    def run(self) -> list[Setting]:
+        """Put the culprit in the report, and return the settings that may avoid it."""
         stage, self.report.failure = self.failure.stage, self.failure
-        if not is_compiling(stage) or stage in (DYNAMO, EXPORT):
-            raise CannotTest(f"it diverges at the stage {stage}, which has no passes. `reprokit minify` finds its ops.")
+        self._require_passes()
         self._choose_trials()
-        if self._mark([], "") is not Mark.BAD:
-            raise CannotTest("it does not fail again. For a failure that shows only sometimes, pass --repeat N.")
-        uses_inductor = stage == INDUCTOR or any(step.subsystem == "lowerings" for step in self.steps)
-        candidates = self._in_inductor() if uses_inductor or stage not in BUILTIN_STAGES else []
-        if not (self.report.culprit or self.report.range):
-            candidates = self._in_aot_autograd(uses_inductor)
-        if not (self.report.culprit or self.report.range):
+        self._require_failure()
+        # Some passes cannot be left out, and then each is tried alone. That is slow, so it waits for the other clues.
+        candidates = self._among_passes(Mark.GOOD) or self._among_passes(Mark.SKIP)
+        if not self._has_a_suspect and self._of("lowerings"):
+            self._mark_all({"lowerings": self._of("lowerings"), "code generation settings": self._code_generation()})
+            self._blame(self._of("lowerings"), "lowerings")
+            candidates = self.wide_settings()
+        if not self._has_a_suspect:
+            candidates = self._in_aot_autograd()
+        # Under Inductor, leaving one out only takes its ops away from the lowerings: the stage before had them all.
+        if not (self._has_a_suspect or stage == INDUCTOR or self._of("lowerings")):
+            self._blame(self._of("decomposition"), "decompositions")
+        if not self._has_a_suspect:
             self.report.range = [stage]
             self.report.notes.append(f"no step or setting of {stage} that can be turned off makes it go away")
-        self.report.workaround = next(filter(None, map(self._as_workaround, candidates)), None)
+        return candidates
+
+    def narrow_settings(self) -> Iterator[Setting]:
+        """Yield settings that turn off one step and avoid the failure. Most of these queries build no new kernel."""
+        self._require_passes()
+        self._require_failure()
+        if self.steps or self.failure.stage in BUILTIN_STAGES:
+            yield from self._among_passes(Mark.GOOD)
+            yield from self._in_aot_autograd()
+            yield from self._among_passes(Mark.SKIP)
+
+    def wide_settings(self) -> list[Setting]:
+        """Return the setting that changes how all kernels are generated and avoids the failure, if there is one."""
+        found = self._blame(self._code_generation(), "code generation settings") if self._of("lowerings") else None
+        return [as_setting(found, self.case)] if found else []
+
+    @property
+    def _has_a_suspect(self) -> bool:
+        return bool(self.report.culprit or self.report.range)
+
+    def _require_passes(self) -> None:
+        if not is_compiling(stage := self.failure.stage) or stage in (DYNAMO, EXPORT):
+            raise CannotTest(f"it diverges at the stage {stage}, which has no passes. `reprokit minify` finds its ops.")
+
+    def _require_failure(self) -> None:
+        if self._mark([], "") is not Mark.BAD:
+            raise CannotTest("it does not fail again. For a failure that shows only sometimes, pass --repeat N.")
 
     def _choose_trials(self) -> None:
         """Repeat each test if the failure is flaky. One lucky run would blame whatever was disabled in it."""
@@ -74,14 +102,13 @@ class PassSearch:
                 self.client = replace(self.client, options=replace(self.client.options, repeat=_TRIALS))
                 self.report.notes.append(f"it fails only sometimes, so each point got up to {_TRIALS} trials")
 
-    def _in_inductor(self) -> list[Switch | CompilerStep]:
-        """Search Inductor's steps and settings, and return the candidates for a workaround."""
+    def _among_passes(self, wanted: Mark) -> list[Setting]:
+        """Look for the culprit in the groups of steps that get the wanted mark when all of them are left out."""
         passes = [step for step in self.steps if step.subsystem.endswith("_passes")]
         patterns = [step for step in passes if step.inside]
-        lowerings, graphs = (self._of(subsystem) for subsystem in ("lowerings", "cudagraphs"))
-        if not (passes or lowerings):
+        if not (passes or self._of("lowerings")):
             return []
-        settings, generating = self._known(switches.BEFORE_LOWERINGS), self._known(switches.CODE_GENERATION)
+        settings, graphs = self._known(switches.BEFORE_LOWERINGS), self._of("cudagraphs")
         groups: dict[str, Sequence[Any]] = {"patterns": patterns, "passes": [s for s in passes if not s.inside]}
         groups |= {"layout and precision settings": settings, "cudagraphs": graphs}
         self._mark_all(groups)
@@ -89,34 +116,31 @@ class PassSearch:
         while later := [step for step in self.steps if step.inside and step not in patterns]:
             patterns += later
             self._mark(patterns, f"all patterns, nor {len(later)} more that then match")
-        # Some passes cannot be left out, and then each is tried alone. That is slow, so it waits for the other clues.
-        for wanted in (Mark.GOOD, Mark.SKIP):
-            for name, items in groups.items():
-                if items and self._mark(items, f"all {name}") is wanted and (found := self._blame(items, name)):
-                    if isinstance(found, CompilerStep) and found.subsystem != "cudagraphs":
-                        return [*switches.for_a_pass(found.subsystem, found.inside or found.item, bool(found.inside))]
-                    return [found]
-        self._mark_all({"lowerings": lowerings, "code generation settings": generating})
-        self._blame(lowerings, "lowerings")
-        return [*filter(None, [self._blame(generating, "code generation settings")])]
-
-    def _in_aot_autograd(self, uses_inductor: bool) -> list[Switch | CompilerStep]:
-        if setting := self._blame(self._known(switches.AOT_AUTOGRAD), "AOTAutograd settings"):
-            return [setting]
-        # Under Inductor, leaving one out only takes its ops away from the lowerings: the stage before had them all.
-        if not uses_inductor:
-            self._blame(self._of("decomposition"), "decompositions")
+        for name, items in groups.items():
+            if items and self._mark(items, f"all {name}") is wanted and (found := self._blame(items, name)):
+                if isinstance(found, CompilerStep) and found.subsystem != "cudagraphs":
+                    ways = switches.for_a_pass(found.subsystem, found.inside or found.item, bool(found.inside))
+                    return [as_setting(switch, self.case) for switch in ways]
+                return [as_setting(found, self.case)]
         return []
+
+    def _in_aot_autograd(self) -> list[Setting]:
+        found = self._blame(self._known(switches.AOT_AUTOGRAD), "AOTAutograd settings")
+        return [as_setting(found, self.case)] if found else []
+
+    def _code_generation(self) -> list[Switch]:
+        return self._known(switches.CODE_GENERATION)
 
     def _of(self, subsystem: str) -> list[CompilerStep]:
         return [step for step in self.steps if step.subsystem == subsystem]
 
     def _known(self, candidates: list[Switch]) -> list[Switch]:
-        useful = self.client.job(FindDifferingConfig({s.key: s.value for s in candidates}))
+        defaults = self.client.job(DescribeConfig(tuple(switch.key for switch in candidates)))
         return [
             switch
             for switch in candidates
-            if switch.key in useful or any(switch.key in s.text for s in self.case.setup)
+            if defaults.get(switch.key, switch.value) != switch.value
+            or any(switch.key in s.text for s in self.case.setup)
         ]
 
     def _blame(self, items: Sequence[Item], name: str) -> Item | None:
@@ -132,7 +156,7 @@ class PassSearch:
         if mark is Mark.SKIP or len(found) > 1:  # some are needed for any compilation
             suspects = (found or items)[:_ONE_BY_ONE]
             found = next(([item] for item in suspects if self._mark([item], _as_culprit(item)) is Mark.GOOD), found)
-        if found and not (self.report.culprit or self.report.range):
+        if found and not self._has_a_suspect:
             names = [_as_culprit(item) for item in found]
             self.report.culprit, self.report.range = (names[0], []) if len(names) == 1 else (None, names)
         return found[0] if len(found) == 1 else None
@@ -177,29 +201,6 @@ class PassSearch:
         detail = problem or (str(found) if found and not is_same else "")
         self.report.tested.append(Tested(name, Mark.BAD if is_same else Mark.SKIP if detail else Mark.GOOD, detail))
         return self.report.tested[-1]
-
-    def _as_workaround(self, candidate: Switch | CompilerStep) -> str | None:
-        """Return the text of the workaround if it works as the user would apply it: as a setting, on the whole case.
-
-        No hook is installed for that test.
-        """
-        if isinstance(candidate, CompilerStep):
-            mode = "max-autotune-no-cudagraphs" if self.original.settings.mode == "max-autotune" else None
-            off = [Switch("torch._inductor.config.triton.cudagraphs", False)]
-            text = f"torch.compile(..., mode={mode or 'default'!r})" if self.original.settings.mode else str(off[0])
-            case = switched(self.original.with_settings(mode=mode), off)
-        else:
-            text, case = str(candidate), switched(self.original, [candidate])
-        self.progress.step(f"trying {text} on the original case")
-        try:
-            eager = self.client.run(case, EAGER)
-            runs = (
-                self.client.run(case, self.failure.stage, eager, Query(fresh=n > 0))
-                for n in range(self.client.options.repeat or 1)
-            )
-            return None if any(outcome.divergences for outcome in runs) else text
-        except Unsupported:  # this torch has no such setting
-            return None
 
 
 def _as_culprit(item: CompilerStep | Switch) -> str:

@@ -10,6 +10,7 @@ from reprokit.commands.bisect.history import reporting
 from reprokit.commands.bisect.pass_search import PassSearch
 from reprokit.commands.bisect.result import BisectReport
 from reprokit.commands.check import client_for, report_of
+from reprokit.commands.workaround.original import Original
 from reprokit.core.errors import CannotTest
 from reprokit.core.options import Options
 from reprokit.core.progress import Progress
@@ -32,7 +33,10 @@ def bisect_passes_in(pool: Pool, target: Target, options: Options, progress: Pro
         if error or (table.verdict and not table.case):
             raise CannotTest(error or "the failure shows only in the whole script, whose passes cannot be searched.")
         if table.case and table.verdict:
-            PassSearch(client, table, table.case, report, progress).run()
+            search = PassSearch(client, table, report, progress)
+            settings = search.run()
+            tested = map(Original(search.client, diagnosis).with_setting, settings)
+            report.workaround = next((workaround.line for workaround in tested if workaround), None)
         else:
             report.same_ends = "it does not fail with every pass on."
     return report

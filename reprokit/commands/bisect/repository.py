@@ -1,12 +1,10 @@
-"""A git repository, and a place where its commits are checked out."""
+"""Questions to a git repository."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import subprocess
-from collections.abc import Iterator
 from pathlib import Path
 
 from reprokit.core.errors import CannotTest
@@ -21,12 +19,14 @@ def git_environment() -> dict[str, str]:
 
 
 def git(folder: Path, *arguments: str) -> str:
-    command = ["git", "-C", str(folder), "-c", "core.hooksPath=/dev/null", "--no-optional-locks", *arguments]
+    settings = ("-c", "core.hooksPath=/dev/null", "-c", "submodule.recurse=false", "--no-optional-locks")
+    command = ["git", "-C", str(folder), *settings, *arguments]
     try:
         # In a session of its own, so that Ctrl-C cannot leave a checkout half done.
         process = subprocess.Popen(
             command,
-            env=git_environment(),
+            # Only submodules are fetched, whose URLs come from a commit. Git trusts those less.
+            env=git_environment() | {"GIT_PROTOCOL_FROM_USER": "0", "GIT_TERMINAL_PROMPT": "0"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -42,6 +42,13 @@ def git(folder: Path, *arguments: str) -> str:
     if process.returncode:
         raise CannotTest(f"git {arguments[0]} failed: {' '.join(errors.decode(errors='replace').split())[:300]}")
     return os.fsdecode(out).removesuffix("\n")
+
+
+def git_or_nothing(folder: Path, *arguments: str) -> str:
+    """For the commands that fail where what they look up is absent."""
+    with contextlib.suppress(CannotTest):
+        return git(folder, *arguments)
+    return ""
 
 
 class Repository:
@@ -79,56 +86,26 @@ class Repository:
         return parents, {hashes.split()[0]: title for hashes, _, title in entries}
 
     def tracked_files(self) -> list[str]:
-        return self.ask("ls-files", "-z").split("\0")[:-1]
+        return self.ask("ls-files", "--recurse-submodules", "-z").split("\0")[:-1]
 
     def changed_files(self) -> list[str]:
-        entries = self.ask("status", "--porcelain", "-z", "--no-renames", "--untracked-files=no").split("\0")
+        """Return the files with changes. A submodule with any counts as one."""
+        tracked_only = ("--untracked-files=no", "--ignore-submodules=untracked")
+        entries = self.ask("status", "--porcelain", "-z", "--no-renames", *tracked_only).split("\0")
         return [entry[3:] for entry in entries if entry]
 
 
-class Checkout:
-    def __init__(self, folder: Path, in_place: bool) -> None:
-        self.folder, self.in_place = folder, in_place
-
-    def switch(self, *revision: str) -> None:
-        git(self.folder, "reset", "--hard", "--quiet")  # what a build has changed
-        if not self.in_place:
-            git(self.folder, "clean", "-ffdxq")
-        changed = git(self.folder, "diff", "--name-only", "-z", "--no-renames", "HEAD", revision[-1], "--", "*.py")
-        git(self.folder, "checkout", "--quiet", "--no-overwrite-ignore", *revision, "--")
-        # Python tells stale bytecode by the second and the size only.
-        for source in (self.folder / name for name in changed.split("\0") if name):
-            for bytecode in source.parent.glob("__pycache__/*.pyc"):
-                if bytecode.name.startswith(f"{source.stem}."):
-                    bytecode.unlink()
+def head_of(folder: Path) -> list[str]:
+    """Return the arguments with which `check_out` comes back to where the repository is now."""
+    branch = git(folder, "branch", "--show-current")
+    return [branch] if branch else ["--detach", git(folder, "rev-parse", "HEAD")]
 
 
-@contextlib.contextmanager
-def checkout_of(repository: Repository, scratch: Path, start: str, in_place: bool) -> Iterator[Checkout]:
-    if not in_place:
-        folder = scratch / repository.root.name
-        try:
-            repository.ask("worktree", "add", "--quiet", "--detach", str(folder), start)
-            yield Checkout(folder, in_place)
-        finally:
-            try:
-                repository.ask("worktree", "remove", "--force", "--force", str(folder))
-            except CannotTest:  # it refuses one with submodules, until its files are gone
-                shutil.rmtree(folder, ignore_errors=True)
-                with contextlib.suppress(CannotTest):
-                    repository.ask("worktree", "remove", "--force", "--force", str(folder))
-        return
-    folder = Path(repository.ask("rev-parse", "--absolute-git-dir"))
-    if changed := repository.changed_files():
-        raise CannotTest(f"--in-place would lose your changes to {changed[0]}. Commit or stash them first.")
-    if hidden := [entry[2:] for entry in repository.ask("ls-files", "-v", "-z").split("\0") if entry[:1].islower()]:
-        raise CannotTest(f"--in-place could lose changes to {hidden[0]}, which is marked assume-unchanged. Unmark it.")
-    if any((folder / name).exists() for name in ("MERGE_HEAD", "CHERRY_PICK_HEAD", "rebase-merge", "rebase-apply")):
-        raise CannotTest("--in-place would lose the merge or rebase in progress. Finish it first.")
-    branch = repository.ask("branch", "--show-current")
-    original = [branch] if branch else ["--detach", repository.commit("HEAD")]
-    checkout = Checkout(repository.root, in_place)
-    try:
-        yield checkout
-    finally:
-        checkout.switch("--force", *original)  # over what a build has put where the branch has a file
+def check_out(folder: Path, *revision: str) -> None:
+    changed = git_or_nothing(folder, "diff", "--name-only", "-z", "--no-renames", "HEAD", revision[-1], "--", "*.py")
+    git(folder, "checkout", "--quiet", "--no-overwrite-ignore", *revision, "--")
+    # Python tells stale bytecode by the second and the size only.
+    for source in (folder / name for name in changed.split("\0") if name):
+        for bytecode in source.parent.glob("__pycache__/*.pyc"):
+            if bytecode.name.startswith(f"{source.stem}."):
+                bytecode.unlink()

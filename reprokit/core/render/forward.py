@@ -11,6 +11,7 @@ from typing import Any
 from reprokit.core.case import Case, Source
 from reprokit.core.graph import Graph, Namer, Node, Ref, names_in
 from reprokit.core.render.expressions import IN_PLACE, Expressions
+from reprokit.core.render.text import comment
 
 AUTOGRAD_FUNCTION = "torch.ops.higher_order.autograd_function_apply"
 # Dynamo cannot trace its own operators for loops, so a function of the repro's puts each in its public form.
@@ -57,7 +58,9 @@ def spell_forward(case: Case) -> Forward:
         function = Function("forward", list(program.inputs), program.body.splitlines())
         return Forward(function, {name: name for name in program.inputs}, [], [])
     speller = _Speller(RESERVED | {node.target.split(".")[0] for node in program.all_nodes()})
-    function, variables = speller.function("forward", program)
+    function, variables = speller.function("forward", program, case.names)
+    if program.ops <= FREE_VALUES_ABOVE:
+        _note_modules(program, function.lines)
     return Forward(function, variables, speller.helpers, speller.autograd_functions)
 
 
@@ -67,14 +70,14 @@ class _Speller:
         self.helpers: list[Function] = []
         self.autograd_functions: list[AutogradFunction] = []
 
-    def function(self, name: str, graph: Graph) -> tuple[Function, dict[str, str]]:
+    def function(self, name: str, graph: Graph, shown: dict[str, str]) -> tuple[Function, dict[str, str]]:
         namer = Namer(self.reserved)
 
         def variable(name: str) -> str:
             # Without the numbers of the big graph, and so that no variable hides a helper.
             return namer.fresh(re.sub(r"(_\d+)+$", "", name).replace("subgraph", "value") or "value")
 
-        variables = {name: variable(name) for name in graph.inputs}
+        variables = {name: variable(shown.get(name, name)) for name in graph.inputs}
         spell = Expressions(lambda leaf: variables[leaf.name] if isinstance(leaf, Ref) else self._helper(leaf))
         lines = []
         for node in graph.nodes:
@@ -105,13 +108,23 @@ class _Speller:
         return spell.call(f"{name}.apply", node.args[2:])
 
     def _helper(self, graph: Any) -> str:
-        function, _ = self.function("", graph)
+        function, _ = self.function("", graph, {})
         for helper in self.helpers:
             if replace(helper, name="") == function:
                 return helper.name
         name = f"subgraph_{len(self.helpers)}"
         self.helpers.append(Function(name, function.parameters, function.lines))
         return name
+
+
+def _note_modules(graph: Graph, lines: list[str]) -> None:
+    """Say where in the user's model the ops are, at the first of each module."""
+    last = None
+    for index, node in enumerate(graph.nodes):
+        module = node.location and node.location.module_in_words
+        if module and module != last and END_OF_BLOCK not in lines[index]:
+            lines[index] += f"  {comment(f'in {module}')}"
+        last = module
 
 
 def _write_autocast_as_blocks(graph: Graph, lines: list[str], spell: Expressions) -> None:

@@ -250,7 +250,7 @@ def repro(
     carries_code = any(statement.role != "config" for statement in case.setup)
     without_caches = carries_code and uses_inductor(case, failure.stage) and not case.settings.graph_caches
     env = (*case.settings.env, *(_NO_GRAPH_CACHES if without_caches else ()))
-    definitions = [*_joining(case, starts_ranks), *_setup(case, without="import")]
+    definitions = [*_joining(case, starts_ranks, attempts), *_setup(case, without="import")]
     imports = _imports_for("\n".join([*definitions, program, check, "sys.", "os." if env else ""]))
     imports += ["import pathlib"] if data_names(case) else []
     standard = sorted({line for line in imports if line.removeprefix("import ") in _STANDARD_MODULES})
@@ -278,9 +278,10 @@ def repro(
     )
 
 
-def _joining(case: Case, starts_ranks: bool) -> list[str]:
-    world = case.settings.world
-    return [fill("world.py", world=world, starts_ranks=starts_ranks, cuda=case.uses_cuda).strip()] if world else []
+def _joining(case: Case, starts_ranks: bool, attempts: int = 1) -> list[str]:
+    if not (world := case.settings.world):
+        return []
+    return [fill("world.py", world=world, starts_ranks=starts_ranks, attempts=attempts, cuda=case.uses_cuda).strip()]
 
 
 def _setup(case: Case, without: str | None = None) -> list[str]:

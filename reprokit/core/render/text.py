@@ -9,6 +9,8 @@ from pathlib import Path
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|API_?KEY|ACCESS_KEY|PRIVATE_KEY", re.I)
 _SECRET_SHAPE = re.compile(r"\b(?:hf_|gh[pousr]_|github_pat_|sk-|xox[a-z]-|AKIA)[\w-]{16,}|(?<=://)[^/\s:@]+:[^/\s@]+@")
 _ABSOLUTE_FOLDERS = re.compile(r"(?<![\w.:/)\]])/(?:[^\s/\"'`:]+/)+(?=[^\s/])")
+# A maintainer needs the rest of a package's path.
+_PACKAGES_FOLDER = re.compile(r"(?<![\w.:/)\]])/(?:[^\s/\"'`:]+/)*(?:site|dist)-packages/")
 
 
 def _without_secrets(text: str) -> str:
@@ -24,7 +26,8 @@ def public(text: str) -> str:
     for folder in (str(Path.cwd()), str(Path.home())):  # by name, since they can hold spaces
         if len(folder) > 1:
             text = text.replace(folder + "/", "/home/")
-    return _ABSOLUTE_FOLDERS.sub("", text)
+            text = re.sub(rf"(?<![\w/]){re.escape(folder)}(?![\w-])", "~", text)
+    return _ABSOLUTE_FOLDERS.sub("", _PACKAGES_FOLDER.sub("", text))
 
 
 def one_line(text: str, limit: int = 300) -> str:

@@ -61,10 +61,10 @@ class CostChecks:
         return dict(max(by_compilation.values(), key=Counter.total, default={}))
 
     def _is_suspected(self, graph: RecordedGraph, kind: Kind) -> bool:
-        if not (isinstance(graph.template, Case) and graph.runs_backend):
-            return False
         if kind in self.tester.client.options.fail_on:
             return True
+        if not (isinstance(graph.template, Case) and graph.runs_backend):
+            return False
         if self.tester.findings.blames_compiler():
             return False
         if kind is Kind.COMPILE_TIME:
@@ -86,7 +86,7 @@ class CostChecks:
         self.tester.progress.step(f"measuring a graph of {_ops(graph)} ops for {kind}")
         try:
             if not (calls and isinstance(graph.template, Case)):
-                raise Unsupported("none of its calls could be recorded")
+                raise Unsupported(graph.template if isinstance(graph.template, str) else "no call of it was recorded")
             case = apply_overrides(graph.case(calls[-1:]), client.options, graph.mutated).with_settings(goal=Goal(kind))
             measurement = client.measure(case)
         except Unsupported as error:

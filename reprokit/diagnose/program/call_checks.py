@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from reprokit.core.case import Case
 from reprokit.core.classification import Classification
+from reprokit.core.collectives import World
 from reprokit.core.errors import Unsupported
 from reprokit.core.events import CallRef
 from reprokit.core.observation import Observation
@@ -93,6 +94,12 @@ class CallChecks:
             backward = any(graph.reached for graph in own) or (unwatched and self.recording.saw_backward)
         return case.with_settings(backward=backward and case.settings.grad_mode == "enable_grad")
 
+    def as_recorded(self, wanted: CallRef) -> Case | None:
+        """Return the snapshots up to this call. If it has none, they end at the last one from the same line."""
+        calls = [c for c in self.recording.whole_calls.values() if c.is_replayable and c.call.where == wanted.where]
+        call = max(calls, key=lambda call: (call.call == wanted, call.call), default=None)
+        return self._case(call, with_history=True) if call and not self.tester.client.options.device else None
+
     def _history(self, call: WholeCall) -> list[WholeCall]:
         return explain.history_of(call, list(self.recording.whole_calls.values()))
 
@@ -114,6 +121,18 @@ class CallChecks:
         size = max((case.measure() for case in cases), key=lambda size: size["ops"], default=None)
         self.tester.findings.add(call.position, str(call.call), table, size)
 
+    def _replay_in_eager(self, call: WholeCall) -> tuple[Case, Outcome]:
+        """Raise Unsupported if the call has failed, and its replay cannot tell whose fault that is."""
+        case, eager = self._eager(self._case(call))
+        if call.failure and call.world and self._needs_its_world(case, call.world, eager):
+            raise Unsupported("it uses the process group, which a replay lacks")
+        return case, eager
+
+    def _needs_its_world(self, case: Case, world: World, eager: Outcome) -> bool:
+        """Tell whether a call ends in another way in eager once it has a process group."""
+        alone, joined = eager.divergence, self.tester.client.run(case.with_settings(world=world), EAGER).divergence
+        return not same_failure(alone, joined) if alone and joined else bool(alone or joined)
+
     def _eager(self, case: Case) -> tuple[Case, Outcome]:
         """Replay a call. One that makes its own backward pass leaves nothing for another."""
         eager = self.tester.client.run(case, EAGER)
@@ -129,7 +148,7 @@ class CallChecks:
         if any(verdict and verdict.stage != FAKE and verdict.kind in explain.FAILURES for verdict in verdicts):
             return None  # one of its graphs shows it
         tester.progress.step(f"{call.call} fails; looking for the function at fault")
-        case, eager = self._eager(self._case(call))
+        case, eager = self._replay_in_eager(call)
         stage = self._first_stage(case)
         if case.settings.backend in EXPORTING and failure.stage in tester.client.options.selected(failure.stage):
             stage = failure.stage if not self._fails(case, stage, eager) else stage
@@ -189,7 +208,7 @@ class CallChecks:
         if answer and not real:
             self._check_backward_hooks(call, answer)
         if call.compiled or real:
-            case, eager = self._eager(self._case(call))
+            case, eager = self._replay_in_eager(call)
             if not self._replay_compiled(call, case, eager):
                 is_known = (
                     real and real[0].gist == PYTHON_STATE and (call.function, real[0].signature) in self._unexplained
@@ -309,7 +328,7 @@ class CallChecks:
         call, tester = self.recording.whole_calls.get(ref), self.tester
         if call is None or call.why_not_replayable:
             raise Unsupported(reason)
-        case, eager = self._eager(self._case(call))
+        case, eager = self._replay_in_eager(call)
         if eager.divergence and not call.failure:
             raise Unsupported(reason)
         table = classify(tester.client, case, every_stage=tester.every_stage, eager=eager)

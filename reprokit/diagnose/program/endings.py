@@ -153,7 +153,7 @@ class Endings:
     def may_rerun(self, question: str) -> bool:
         """Announce another run, or note what stays unanswered without one."""
         name = self.launch.target.name
-        if self.launch.target.recording:
+        if self.launch.target.is_over:
             return False
         if (changed := self.launch.changed_file()) and not self.tester.client.options.rerun:
             self.tester.findings.note(
@@ -184,7 +184,7 @@ class Endings:
         fails = f"{where} fails ({failure.message}), though no call that was compared diverges"
         if not self.may_rerun("whether it also fails without the compiler"):
             why = "It changed files, so it was not run without the compiler; --rerun allows that."
-            findings.doubt(f"{fails}. {'' if self.launch.target.recording else why}".strip())
+            findings.doubt(f"{fails}. {'' if self.launch.target.is_over else why}".strip())
         elif not self._fails_uncompiled(failure):
             self._blame_the_compiler(f"{fails}, and it does not without the compiler. --every-call compares all calls.")
         return early

@@ -131,6 +131,8 @@ class _Examination:
         for graph in self.recording.graphs:
             if isinstance(graph.template, Case) and graph.calls and graph not in self.graphs:
                 self.graphs[graph] = GraphChecks(self.tester, graph, self.ledger, self.whole_calls)
+                if not self.client.options.device:
+                    self.tester.warm_up_workers(graph.case(graph.calls[:1]))  # while the program compiles it
         graphs = [checks for checks in self.graphs.values() if checks.has_work(final)]
         self._side_by_side([partial(self._check_graph, checks, final) for checks in graphs])
         self.collectives.check()
@@ -141,7 +143,8 @@ class _Examination:
                 functions.setdefault(call.function, []).append(call)
         self._side_by_side([partial(self.whole_calls.check, calls) for calls in functions.values()])
         if (graphs or functions) and not final:
-            cases = [entry.table.case for entry in self.tester.findings.tested]
+            findings = self.tester.findings
+            cases = [*(entry.table.case for entry in findings.tested), *findings.cut_from.values()]
             cases += [graph.case(checks.calls_in_use()) for graph, checks in self.graphs.items()]
             self.recording.forget_tested({key for case in cases if case for key in case.data_keys()})
         return bool(graphs or functions)
@@ -252,6 +255,7 @@ class _Examination:
             incomplete=incomplete,
             opened=self._opened(),
             costs=costs,
+            whole_call=self.whole_calls.as_recorded(findings.first.position[0]) if findings.first else None,
             compile_times=cost_checks.compile_times(),
             coverage=replace(self.ledger.coverage(calls), inspection=self.tester.findings.inspection),
         )

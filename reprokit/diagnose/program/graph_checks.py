@@ -35,6 +35,7 @@ _COPYING_ERRORS = (
     "ImportError",
     "ModuleNotFoundError",
 )
+_IN_RESULTS = (Kind.CRASH, Kind.ERROR, Kind.VALUES, Kind.GRADIENTS)
 _BATCH = 64
 _SECONDS_TO_NEXT_CALL = 2
 _LATEST = 8  # of the calls that need a compilation to be compared, where not all are wanted
@@ -150,6 +151,7 @@ class GraphChecks:
             raise Unsupported(f"its graph does not run outside the script ({eager.message})")
         if table.verdict and uses_dynamo(table.verdict.stage) and case.digest == recorded.digest:
             self._refuse_artefact(table, failed)
+            self._note_if_spared(table, calls)
         return table
 
     def _refuse_artefact(self, table: Classification, really_failed: bool) -> None:
@@ -182,20 +184,42 @@ class GraphChecks:
 
     # Against the real results
 
+    def _against_eager(self, calls: list[GraphCall]) -> dict[GraphCall, Compared]:
+        """Compare the real results of the calls that have them."""
+        client, real = self.tester.client, {call: call.real for call in calls if call.real}
+        if not real:
+            return {}
+        case = self.graph.case(list(real)).with_settings(backward=False, no_gradient=())
+        run = replace(client.stage_run(case), stage=self._stage, rtol=client.options.rtol, atol=client.options.atol)
+        run = replace(run, exchanges=tuple(call.exchanges for call in real))
+        results = [replace(r, cotangents={}) if client.options.backward is False else r for r in real.values()]
+        try:
+            compared = client.case_job(case, CompareWithEager(run, tuple(results))) or []
+        except Unsupported as error:
+            compared = [Compared(doubt=str(error))] * len(real)
+        return dict(zip(real, compared, strict=False))
+
+    def _note_if_spared(self, table: Classification, calls: list[GraphCall]) -> None:
+        """A replay lacks some of what protects a program, so say if the program itself did not meet the fault."""
+        verdict, findings = table.verdict, self.tester.findings
+        if not (verdict and table.case and verdict.kind in _IN_RESULTS and verdict.call < len(calls)):
+            return
+        call, is_cut = calls[verdict.call], table.case.digest in findings.cut_from
+        backend_fails = any(outcome.stage == self._stage and outcome.divergence for outcome in table.outcomes)
+        if is_cut or not (self.graph.runs_backend and backend_fails and call.real):
+            return
+        if verdict.phase != "forward" and not call.real.cotangents:
+            return
+        answer = self._against_eager([call]).get(call)
+        if answer and not (answer.divergences or answer.doubt or answer.excused):
+            findings.note(
+                f"in your own run, {call.call} agreed with eager. The fault may be rare or need other gradients, "
+                "or a cache or a patch of torch that replays lack keeps it away"
+            )
+
     def _compare(self, calls: list[GraphCall]) -> None:
-        client, first = self.tester.client, self.graph.calls[:FIRST_CALLS]
-        real = [(call, call.real) for call in calls if call.real]
-        answers: dict[GraphCall, Compared] = {}
-        if real and not self.is_at_fault:
-            case = self.graph.case([call for call, _ in real]).with_settings(backward=False, no_gradient=())
-            run = replace(client.stage_run(case), stage=self._stage, rtol=client.options.rtol, atol=client.options.atol)
-            run = replace(run, exchanges=tuple(call.exchanges for call, _ in real))
-            results = [replace(r, cotangents={}) if client.options.backward is False else r for _, r in real if r]
-            try:
-                compared = client.case_job(case, CompareWithEager(run, tuple(results))) or []
-            except Unsupported as error:
-                compared = [Compared(doubt=str(error))] * len(real)
-            answers = dict(zip((call for call, _ in real), compared, strict=False))
+        first = self.graph.calls[:FIRST_CALLS]
+        answers = {} if self.is_at_fault else self._against_eager(calls)
         for call in calls:
             answer = answers.get(call, Compared(doubt="its result was not recorded"))
             if self.is_at_fault:

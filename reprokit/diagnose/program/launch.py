@@ -42,7 +42,7 @@ _SECONDS_TO_CLEAN_UP = 5
 def plan_for(client: Client, target: Target) -> Plan:
     options, environment = client.options, _users_environment(client)
     torch = None if client.pool.python else importlib.util.find_spec("torch")
-    is_file = not (target.command or target.live or target.recording)
+    is_file = not (target.command or target.live or target.is_over)
     script = Script(target.path, target.name, target.arguments, target.module, target.factory, target.is_generated)
     return Plan(
         CaptureSetup(options, client.store, target.cwd, target.repro),
@@ -60,11 +60,11 @@ def _users_environment(client: Client) -> dict[str, str]:
 
 
 class Launch:
-    """One run. A live model's call is made at once, in this process."""
+    """One run. A live model's call is made at once, in this process, and a test's are over."""
 
     def __init__(self, client: Client, target: Target, plan: Plan, show_output: Callable[[str], None]) -> None:
         self.client, self.target, self.plan = client, target, plan
-        self.inbox = Path(tempfile.mkdtemp(prefix="inbox-", dir=client.pool.scratch))
+        self.inbox = target.inbox or Path(tempfile.mkdtemp(prefix="inbox-", dir=client.pool.scratch))
         self.pid = os.getpid()
         self.ending: Died | None = None
         self.was_stopped = False
@@ -78,8 +78,8 @@ class Launch:
         self._files_before: dict[str, tuple[int, int]] = {}
 
     def __enter__(self) -> Launch:
-        if self.target.live:
-            self.ending = Died(self.target.live.run(self.plan, self.inbox, self.client.installed_path), None)
+        if (live := self.target.live) or self.target.inbox:
+            self.ending = Died(live.run(self.plan, self.inbox, self.client.installed_path) if live else 0, None)
             return self
         (self.inbox / PLAN).write_bytes(pickle.dumps(self.plan))
         self._files_before = _listing(self.target.cwd, self.client.pool.scratch)
@@ -149,7 +149,7 @@ class Launch:
 
     def changed_file(self) -> str | None:
         """Name a file that the program has changed. Its folder is listed too, for what other languages write."""
-        if self.target.live:
+        if self.target.live or self.target.inbox:
             return None
         before, after = self._files_before, _listing(self.target.cwd, self.client.pool.scratch)
         listed = (path for path in {*before, *after} if before.get(path) != after.get(path))

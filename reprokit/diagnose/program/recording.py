@@ -13,7 +13,7 @@ from typing import Any
 
 from reprokit.core import events
 from reprokit.core.case import Call, Case
-from reprokit.core.collectives import Exchange, Turn
+from reprokit.core.collectives import Exchange, Turn, World
 from reprokit.core.events import CallRef
 from reprokit.core.graph import Ref, leaves
 from reprokit.core.inbox import EVENT, Status, read_statuses
@@ -83,6 +83,7 @@ class WholeCall(Item):
     function: str
     template: Case | str
     snapshot: Snapshot | str
+    world: World | None = None
     compiled: bool = False
     suppresses_errors: bool = False
     graphs: int = 0
@@ -209,9 +210,11 @@ class Recording:
 
     def _take(self, event: Any) -> None:
         match event:
-            case events.CallStarted(call, function, template, snapshot):
+            case events.CallStarted(call, function, template, snapshot, world):
                 function, template = f"{function} {call.process}", self._cleaned(template)
-                self.whole_calls[call] = WholeCall(call, 0, function=function, template=template, snapshot=snapshot)
+                self.whole_calls[call] = WholeCall(
+                    call, 0, function=function, template=template, snapshot=snapshot, world=world
+                )
             case events.CallEnded(call, result, compiled, graphs, graph_break):
                 self.graph_break = self.graph_break or (graph_break and (call, graph_break)) or None
                 if whole := self.whole_calls.get(call):

@@ -75,7 +75,9 @@ def drop_settings(case: Case, context: Context) -> Iterator[Edit]:
 
 
 def move_to_cpu(case: Case, context: Context) -> Iterator[Edit]:
-    if case.uses_cuda and not context.device_pinned:
+    # The raising frame is part of a failure, and no CPU reaches Triton's code generation. Asking would build C++.
+    is_in_triton = context.failure is not None and context.failure.frame.startswith("triton")
+    if case.uses_cuda and not (context.device_pinned or is_in_triton):
         yield Edit("cpu", ready(case.on_device("cpu")), "CUDA", "CUDA")
 
 
@@ -88,13 +90,22 @@ def drop_setup(case: Case, context: Context) -> Iterator[Edit]:
     def without(dropped: tuple[Statement, ...]) -> Case:
         return replace(case, setup=tuple(statement for statement in setup if statement not in dropped))
 
-    needed = [*used_by_program(case), *used_by_compiler(case)]
+    needed = [*used_by_program(case), *used_by_compiler(case), *_variables_in_use(case)]
     optional = [statement for statement in reversed(setup) if statement not in needed]  # uses before definitions
     for chunk in chunks("setup", len(optional), context.accepted, longest=len(optional)):
         dropped = chunk.of(optional)[::-1]
         topic = ", ".join(filter(None, map(_config_name, dropped))) or None
         needs = dropped[0].text if topic and chunk.length == 1 else None
         yield Edit(dropped, ready(without(dropped)), topic, needs, chunk=chunk)
+
+
+def _variables_in_use(case: Case) -> Iterator[Statement]:
+    """A query cannot tell that these are needed, since workers inherit the user's environment."""
+    for statement in case.setup:
+        if variable := re.match(r"os\.environ\[(.+?)\] = ", statement.text):
+            others = replace(case, setup=tuple(other for other in case.setup if other != statement))
+            if any(variable[1] in text for text in (render.runnable(others).body, *(s.text for s in others.setup))):
+                yield statement
 
 
 def _config_name(statement: Statement) -> str | None:

@@ -6,6 +6,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from reprokit.worker.compat import (
     aot,
     autograd,
+    caches,
     compilation,
     config,
     costs,
@@ -30,6 +31,7 @@ __all__ = [
     "TorchDispatchMode",
     "aot",
     "autograd",
+    "caches",
     "compilation",
     "config",
     "costs",

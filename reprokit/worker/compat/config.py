@@ -43,6 +43,17 @@ def changed_config() -> dict[str, Any]:
     return changed
 
 
+def restore_config(changed: dict[str, Any]) -> None:
+    """Go back to an earlier result of `changed_config`."""
+    now = changed_config()
+    for path in now.keys() | changed.keys():
+        module, key = _config_entry(path)
+        if path not in changed:
+            setattr(module, key, _copied(_defaults(path, module._config[key])[0]))
+        elif not (path in now and _same(now[path], changed[path])):
+            setattr(module, key, changed[path])
+
+
 def _assigned(entry: Any) -> Any:
     value = entry.user_override
     return value.get() if type(value) is ContextVar else value

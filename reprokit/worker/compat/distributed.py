@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from reprokit.core.collectives import Collective, Turn, World
+from reprokit.core.graph import WAITS
 from reprokit.worker.compat.operators import named_arguments
 from reprokit.worker.compat.patching import replace_for_good
 
@@ -162,19 +163,19 @@ def intercept_collectives(on_call: Callable[[CollectiveCall], Any], around_wait:
     def kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
         return on_call(CollectiveCall(op, named_arguments(op, args, kwargs)))
 
-    waiting = _operator(_NAMESPACES[0], "wait_tensor")
-    wait = functools.partial(waiting._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
-    kernels = {waiting: functools.partial(around_wait, wait)}
+    def waiting(op: Any, tensors: Any) -> Any:
+        return around_wait(functools.partial(op._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd), tensors)
+
     for namespace, _, name in (full.partition("::") for full in torch._C._dispatch_get_all_op_names()):
-        if namespace in _NAMESPACES and _KINDS.match(name):
-            kernels[_operator(namespace, name)] = functools.partial(kernel, _operator(namespace, name))
-    for op, function in kernels.items():
-        _libraries.append(library := torch.library.Library(op.namespace, "IMPL"))
-        for device in ("CPU", "CUDA"):
-            library.impl(op._opname, torch.compiler.disable(function), device)
+        if namespace in _NAMESPACES and (name in WAITS or _KINDS.match(name)):
+            function = functools.partial(waiting if name in WAITS else kernel, _operator(namespace, name))
+            _libraries.append(library := torch.library.Library(namespace, "IMPL"))
+            for device in ("CPU", "CUDA"):
+                library.impl(name, torch.compiler.disable(function), device)
 
 
 def wait_at_once() -> None:
     """Make eager collectives return plain tensors, as compiled ones do."""
-    wait = importlib.import_module(_FUNCTIONAL).wait_tensor
-    replace_for_good(f"{_FUNCTIONAL}._maybe_wrap_tensor", lambda _: wait)
+    functional = importlib.import_module(_FUNCTIONAL)
+    replace_for_good(f"{_FUNCTIONAL}._maybe_wrap_tensor", lambda _: functional.wait_tensor)
+    replace_for_good(f"{_FUNCTIONAL}._maybe_wrap_tensors", lambda _: functional.wait_tensors)

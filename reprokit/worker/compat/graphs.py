@@ -78,14 +78,17 @@ def checkpoint_context_fn(node: Any) -> Any:
 
 
 def module_path(node: Any) -> str | None:
-    """Return the name of the innermost module that the op ran in, as in `layers.6.self_attn`."""
-    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    if not paths:
-        return None
-    dotted = re.sub(
-        r"""\._modules\[['"]([^]]*)['"]\]|\[['"]?([^]'"]*)['"]?\]""", lambda m: f".{m[1] or m[2]}", paths[-1]
-    )
-    return re.sub(r"^[LG]\.(self|fn|args\.0)\b\.?|^[LG]\.", "", dotted) or None
+    """Return the deepest path among the modules that the op ran in, as in `layers.6.self_attn`.
+
+    The innermost module can be a global that all layers share, whose name says less.
+    """
+    paths = [_as_attributes(path) for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    return max(filter(None, reversed(paths)), key=lambda path: path.count("."), default=None)
+
+
+def _as_attributes(source: str) -> str:
+    dotted = re.sub(r"""\._modules\[['"]([^]]*)['"]\]|\[['"]?([^]'"]*)['"]?\]""", lambda m: f".{m[1] or m[2]}", source)
+    return re.sub(r"^[LG]\.(self|fn|args\.0|__import_\w+)\b\.?|^[LG]\.", "", dotted)
 
 
 def is_of_compiled_autograd() -> bool:

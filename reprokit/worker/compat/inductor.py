@@ -19,6 +19,8 @@ from reprokit.worker.compat.paths import TORCH_FOLDER
 
 # Exceptions, by name, that speak of the machine and not of the program.
 SETUP_ERRORS = ("InvalidCxxCompiler", "TritonMissing", "GPUTooOldForTriton", "InvalidBackend", "OutOfMemoryError")
+# Their functions change how operators are lowered and decomposed.
+MODULES_WITH_TABLES = ("torch._inductor.lowering", "torch._inductor.decomposition", "torch._decomp")
 
 
 def forget_decompositions() -> None:

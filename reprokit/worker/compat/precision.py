@@ -60,6 +60,18 @@ def current_precision() -> Precision:
     )
 
 
+def restore_precision(wanted: Precision) -> None:
+    """The older setters come first, since they write the newer settings too."""
+    matmul, _, cudnn = wanted.older
+    if matmul is not None:
+        torch.set_float32_matmul_precision(matmul)
+    if cudnn is not None and cudnn != _unless_it_raises(torch._C._get_cudnn_allow_tf32):
+        torch._C._set_cudnn_allow_tf32(cudnn)
+    for key, value in zip(_SETTINGS, wanted.settings, strict=True):
+        if torch._C._get_fp32_precision_getter(*key) != value:
+            torch._C._set_fp32_precision_setter(*key, value)
+
+
 def _unless_it_raises(getter: Callable[[], Any]) -> Any:
     try:
         return getter()

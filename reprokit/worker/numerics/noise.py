@@ -29,7 +29,7 @@ _EXACT = frozenset(
     new_zeros ones ones_like new_ones scalar_tensor eye hardtanh_backward threshold_backward select_backward
     slice_backward select_scatter slice_scatter max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
     histc searchsorted bucketize nextafter _local_scalar_dense equal rand rand_like randn randn_like uniform normal
-    bernoulli set resize wait_tensor all_gather_into_tensor all_to_all_single broadcast""".split()  # noqa: SIM905
+    bernoulli set resize wait_tensor wait_tensors all_gather_into_tensor all_to_all_single broadcast""".split()  # noqa: SIM905
 )
 UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _BREAKS_TIES = ("argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "nanmedian", "mode")

@@ -13,11 +13,9 @@ def _start() -> None:
     if sys.version_info >= (3, 10):  # noqa: UP036
         sys.path.insert(0, os.path.abspath(os.path.join(here, *[os.pardir] * 4)))
         try:
-            pass
+            from reprokit.capture.script import startup
         finally:
             del sys.path[0]
-        from reprokit.capture.script import startup
-
         startup.start()
 
 

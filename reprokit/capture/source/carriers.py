@@ -1,0 +1,119 @@
+"""The statement that a replay runs to change torch as the program did, through loops and the user's functions."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import re
+import types
+from dataclasses import dataclass, replace
+
+from reprokit.capture.source.changes import Change, changes_by
+from reprokit.capture.source.project import Project, Scope, find_function
+from reprokit.capture.source.statements import names_assigned_in, names_bound_by, statements_of
+from reprokit.core.errors import Unsupported
+
+_RUNS_A_MODEL = re.compile(r"\b(compile|optimize)\(")
+
+
+@dataclass(frozen=True)
+class Carrier:
+    statement: ast.stmt
+    scope: Scope
+    changes: list[Change]
+    is_direct: bool = True  # it makes them itself, and not by a call
+    may_be_skipped: bool = False  # by a function that it was taken out of
+    needs_locals: bool = False  # of that function
+
+
+class CarrierFinder:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._by_function: dict[ast.FunctionDef, list[Carrier]] = {}
+
+    def carriers_of(self, statement: ast.stmt, scope: Scope) -> list[Carrier]:
+        """A function that sets torch up is called again. One that does more, as a loader does, gives up its parts."""
+        if isinstance(statement, ast.For):
+            return _as_one(statement, scope, self._within(statement, scope), is_direct=True)
+        if changes := changes_by(statement, scope):
+            return [Carrier(statement, scope, changes)]
+        if not (callee := self._callee(statement, scope)):
+            return []
+        function, home = callee
+        if function not in self._by_function:
+            self._by_function[function] = []  # for a call of itself
+            self._by_function[function] = self._within(function, home)
+        parts = self._by_function[function]
+        direct = [part for part in parts if part.is_direct]
+        adds = any(change.only_adds for part in direct for change in part.changes)
+        is_entangled = home.file == scope.file and any(part.may_be_skipped or part.needs_locals for part in direct)
+        if direct and (isinstance(statement, ast.Expr) or adds or is_entangled):
+            return _as_one(statement, scope, parts, is_direct=False)
+        return [replace(part, is_direct=False) for part in parts if any(change.is_torchs for change in part.changes)]
+
+    def _callee(self, statement: ast.stmt, scope: Scope) -> tuple[ast.FunctionDef, Scope] | None:
+        match statement:
+            case ast.Expr(ast.Call(called)) | ast.Assign(_, ast.Call(called)):
+                if isinstance(called, ast.Name) and isinstance(found := scope.binding(called.id), ast.FunctionDef):
+                    return found, scope
+                function = _function_named_by(called, scope)
+                if function and self._project.is_local(function.__module__):
+                    with contextlib.suppress(Unsupported):
+                        node = find_function(function.__code__)
+                        return (node, Scope.of_function(function)) if isinstance(node, ast.FunctionDef) else None
+        return None
+
+    def _within(self, whole: ast.For | ast.FunctionDef, scope: Scope) -> list[Carrier]:
+        if _RUNS_A_MODEL.search(ast.unparse(whole)):
+            return []
+        varying = names_assigned_in(whole)
+        line = (whole.end_lineno or 0) if isinstance(whole, ast.FunctionDef) else scope.line
+        values = {name: value for name, value in dict(scope.values).items() if name not in varying}
+        inside = Scope(scope.file, line, values)
+        found = [(inner, part) for inner in statements_of(whole.body) for part in self.carriers_of(inner, inside)]
+        if not found:
+            return []
+        branches = replace(scope.branches(), block=whole.body, values=values, line=0)
+        local_names = varying.union(*(names_bound_by(s) for s in statements_of(whole.body) if not _is_an_import(s)))
+        return [
+            replace(
+                part,
+                may_be_skipped=part.may_be_skipped or ran is None or _may_return_before(inner, whole),
+                needs_locals=part.needs_locals or (part.statement is inner and _uses(inner, local_names)),
+            )
+            for inner, part in found
+            if (ran := branches.ran(inner)) is not False
+        ]
+
+
+def _as_one(statement: ast.stmt, scope: Scope, parts: list[Carrier], is_direct: bool) -> list[Carrier]:
+    """A replay runs it whole, and takes its branches itself."""
+    changes = [change for part in parts for change in part.changes]
+    return [Carrier(statement, scope, changes, is_direct)] if changes else []
+
+
+def _function_named_by(node: ast.expr, scope: Scope) -> types.FunctionType | None:
+    """Only through modules, since asking another object for an attribute may run the user's code."""
+    names, held = ast.unparse(node).split("."), scope.values
+    for name in names[:-1]:
+        held = vars(module) if isinstance(module := held.get(name), types.ModuleType) else {}
+    return function if type(function := held.get(names[-1])) is types.FunctionType else None
+
+
+def _is_an_import(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Import | ast.ImportFrom)
+
+
+def _uses(statement: ast.stmt, names: set[str]) -> bool:
+    read = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
+    return bool((read - names_assigned_in(statement)) & names)
+
+
+def _may_return_before(statement: ast.stmt, whole: ast.For | ast.FunctionDef) -> bool:
+    earlier = (other for other in statements_of(whole.body) if other.lineno < statement.lineno)
+    return any(
+        isinstance(node, ast.Return)
+        for other in earlier
+        if not isinstance(other, ast.FunctionDef | ast.ClassDef)
+        for node in ast.walk(other)
+    )

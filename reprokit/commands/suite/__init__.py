@@ -1,0 +1,1 @@
+"""`pytest --reprokit`: check the compiled calls of a test suite."""

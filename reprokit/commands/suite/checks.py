@@ -1,0 +1,149 @@
+"""Record the compiled calls of each test as it runs, and put workers' questions to them before it is reported."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Generator
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from reprokit.capture.script import startup
+from reprokit.commands.minify import minify
+from reprokit.commands.running import reported
+from reprokit.commands.suite.summary import DIVERGES, HEALTHY, NOT_CHECKED, WARNING, note_on
+from reprokit.core.environment import available_cores
+from reprokit.core.options import Options
+from reprokit.core.outcome import Divergence, Kind
+from reprokit.core.paths import INBOX
+from reprokit.core.progress import Progress
+from reprokit.core.report import Report
+from reprokit.core.store import key_of
+from reprokit.diagnose.program.launch import plan_for
+from reprokit.minify.minification import Request
+from reprokit.pool.client import MAX_JOBS, Client
+from reprokit.pool.pool import Pool
+from reprokit.read.target import Target
+
+
+def folder_name(nodeid: str) -> str:
+    """Name a test by its file, function and parameters, which may hold any text."""
+    file, _, test = nodeid.partition("::")
+    return re.sub(r"[^\w.-]+", "_", f"{Path(file).stem}-{test}", flags=re.ASCII)[:80].rstrip("_")
+
+
+class SuiteChecks:
+    def __init__(self, config: pytest.Config) -> None:
+        if INBOX in os.environ:
+            raise pytest.UsageError("reprokit is watching this pytest already. Leave out --reprokit.")
+        self._config, self._cwd = config, Path.cwd()
+        self._problem: str | None = None
+        self._folders: Counter[str] = Counter()
+        self._calls_outside = 0
+        startup.watch_the_compiler(self._make_recorder, partial(setattr, self, "_problem"))
+
+    @cached_property
+    def _pool(self) -> Pool:
+        return Pool()
+
+    def close(self) -> None:
+        startup.stop_watching()
+        if "_pool" in vars(self):
+            self._pool.close()
+
+    def _new_inbox(self) -> Path:
+        return Path(tempfile.mkdtemp(prefix="inbox-", dir=self._pool.scratch))
+
+    def _target(self, name: str, inbox: Path) -> Target:
+        return Target(self._cwd / "<test>", name, None, (), self._cwd, name, inbox=inbox)
+
+    def _make_recorder(self, recorder_class: Any) -> Any:
+        client, inbox = Client.set_up(self._pool, self._pool.scratch, Options()), self._new_inbox()
+        return recorder_class.of_plan(plan_for(client, self._target("pytest", inbox)), inbox, client.installed_path)
+
+    def _take_calls(self) -> tuple[Path, bool] | None:
+        """Return the inbox with the calls since the last time, and whether any of them raised."""
+        recorder = startup.recorder()
+        if not (recorder and recorder.outbox.calls):
+            return None
+        taken = recorder.outbox.folder, recorder.has_seen_an_error
+        recorder.start_over(self._new_inbox())
+        return taken
+
+    def _drop_calls(self) -> bool:
+        if taken := self._take_calls():
+            shutil.rmtree(taken[0], ignore_errors=True)
+        return taken is not None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logstart(self) -> None:
+        self._calls_outside += self._drop_calls()
+
+    # Outermost, so that xfail has had its say.
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
+        report: pytest.TestReport = (yield).get_result()
+        if report.when == "setup" and report.passed:
+            return  # its fixtures' calls count as the test's
+        if self._problem and report.when == "call":
+            note_on(report, NOT_CHECKED, self._problem)
+        if self._calls_outside:
+            self._calls_outside = 0
+            note_on(report, NOT_CHECKED, "calls that were made before it, as modules were imported")
+        if report.when == "teardown" or report.skipped or hasattr(report, "wasxfail"):
+            if self._drop_calls():
+                note_on(report, NOT_CHECKED, "its teardown" if report.when == "teardown" else "it is skipped or xfail")
+        elif taken := self._take_calls():
+            try:
+                self._judge(report, self._minified(report, *taken))
+            finally:
+                shutil.rmtree(taken[0], ignore_errors=True)
+
+    def _minified(self, test: pytest.TestReport, inbox: Path, has_raised: bool) -> Report:
+        def is_a_fault(verdict: Divergence) -> bool:
+            is_expected = test.passed and has_raised and verdict.kind == Kind.ERROR  # as under pytest.raises
+            return not is_expected and (test.failed or not verdict.is_warning)
+
+        request = Request(
+            self._folder_for(test.nodeid),
+            time_limit=self._config.getoption("reprokit_time_limit"),
+            force=True,
+            workaround=True,
+            with_test=False,  # the next run would collect it
+            is_wanted=is_a_fault,
+        )
+        # Under xdist the cores are shared. A healthy test is not run again and again for a rare failure.
+        processes = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+        jobs = min(max(available_cores() // processes, 1), MAX_JOBS) if processes > 1 else None
+        work = partial(minify, self._pool, self._target(test.nodeid, inbox), Options(jobs=jobs, repeat=1), request)
+        result: Report = reported(lambda: work(Progress()))
+        if result.interrupted:
+            raise KeyboardInterrupt
+        if result.verdict and not (is_a_fault(result.verdict) or result.verdict.is_warning):
+            return Report(error=f"a compiled call raises, as the test expects ({result.verdict})")
+        return result
+
+    def _folder_for(self, nodeid: str) -> Path:
+        self._folders[nodeid] += 1  # subtests and reruns are reported under one id
+        digest = key_of(ascii((nodeid, self._folders[nodeid])).encode())[:6]
+        return self._cwd / self._config.getoption("reprokit_output") / f"{folder_name(nodeid)}-{digest}"
+
+    def _judge(self, test: pytest.TestReport, result: Report) -> None:
+        verdict = result.verdict
+        if verdict is None:
+            return note_on(test, NOT_CHECKED, result.error) if result.error else note_on(test, HEALTHY)
+        if verdict.is_warning and test.passed:
+            return note_on(test, WARNING, str(verdict))
+        repro = os.path.relpath(result.repro, self._cwd) if result.repro else "with no repro"
+        note_on(test, DIVERGES, f"{verdict.label}, {repro}")
+        if hasattr(test.longrepr, "addsection"):
+            test.longrepr.addsection("reprokit", str(result))  # type: ignore[union-attr]
+        else:
+            test.longrepr = f"{test.longrepr or f'reprokit: {verdict}'}\n\n{result}"
+        test.outcome = "failed"

@@ -1,0 +1,1 @@
+"""Find the narrowest change to the user's program that avoids a failure."""

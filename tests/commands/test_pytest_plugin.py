@@ -1,0 +1,94 @@
+"""`pytest --reprokit` on a suite that knows nothing of reprokit."""
+
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from reprokit.commands.suite.checks import folder_name
+
+SUITE = """
+import faults
+import pytest
+import torch
+
+def activation(x):
+    return torch.erf(x.sin()) * 2
+
+# Compiled once for all tests, and wrong only for large values.
+shared = torch.compile(activation, backend=faults.on_op("erf", faults.off_by_one, lambda x: x.min() > 0.9))
+shared(torch.zeros(3))
+
+def test_small_values():
+    assert shared(torch.zeros(3)).shape == (3,)
+
+def test_silently_wrong(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    assert shared(torch.full((3,), 1.5)).shape == (3,)
+
+def test_raises():
+    torch.compile(lambda x: x.cos().tanh(), backend=faults.on_op("tanh", faults.raises))(torch.ones(2))
+
+def test_expects_an_error():
+    with pytest.raises(Exception):
+        torch.compile(lambda x: x @ x, backend="eager")(torch.ones(2, 3))
+
+def test_fails_by_itself():
+    assert shared(torch.zeros(3)).shape == (4,)
+
+@pytest.mark.xfail
+def test_known():
+    assert shared(torch.full((3,), 1.5)).max() < 2
+
+def test_compiles_nothing():
+    pass
+"""
+
+
+def run_pytest(user, *arguments):
+    """The plugin is named, since the tests may run without reprokit being installed."""
+    plugins = ("-p", "reprokit.commands.suite.plugin", "-p", "xdist.plugin")
+    return user.python("-m", "pytest", *plugins, *arguments, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+
+
+@pytest.mark.parametrize("processes", [pytest.param("0", marks=pytest.mark.long), "2"])
+def test_failures_get_repros(user, processes):
+    user.write(SUITE, "test_model.py")
+    done = run_pytest(user, "--reprokit", "-n", processes, "--junitxml=results.xml")
+    assert "3 failed, 3 passed, 1 xfailed" in done.stdout, done.stdout + done.stderr
+    cases = ElementTree.parse("results.xml").iter("testcase")
+    failures = {case.get("name"): case.find("failure").text for case in cases if case.find("failure") is not None}
+    assert "faulty/values" in failures["test_silently_wrong"] and "class Repro" in failures["test_silently_wrong"]
+    assert "planted fault" in failures["test_raises"] and "class Repro" in failures["test_raises"]
+    assert "class Repro" not in failures["test_fails_by_itself"]
+    assert "healthy: 2, diverges: 2, warning: 0" in done.stdout
+    assert re.search(r"not checked: \S+test_expects_an_error: a compiled call raises", done.stdout)
+    assert re.search(r"not checked: \S+test_known: it is skipped or xfail", done.stdout)
+    assert "as modules were imported" in done.stdout
+
+    repros = re.findall(r"(?m)^diverges: \S+ (\S+), (\S+)$", done.stdout)
+    assert sorted(Path().glob("reprokit_out/*/repro.py")) == sorted(Path(path) for _, path in repros)
+    for label, path in repros:
+        assert f"REPRODUCED: {label}" in user.python(path).stdout
+    assert not list(Path("reprokit_out").rglob("test_*.py"))
+
+
+@pytest.mark.parametrize(
+    "nodeid, name",
+    [
+        ("tests/test_model.py::TestLoss::test_mean", "test_model-TestLoss_test_mean"),
+        ("tests/test_model.py::test_load[org/model]", "test_model-test_load_org_model"),
+        ("test_model.py::test_load[../..]", "test_model-test_load_.._.."),
+    ],
+)
+def test_a_folder_is_named_after_its_test(nodeid, name):
+    assert folder_name(nodeid) == name
+
+
+@pytest.mark.smoke
+def test_nothing_is_imported_until_it_is_needed(user):
+    user.write("import sys\ndef test_modules():\n    print('loaded:', *sys.modules)", "test_modules.py")
+    plain, asked = (run_pytest(user, "-s", *options).stdout for options in ((), ("--reprokit",)))
+    assert "reprokit.commands.suite.plugin" in plain and not re.search(r" (torch|rich|reprokit\.core)\b", plain)
+    assert not re.search(r" torch\b", asked) and "no test made a compiled call" in asked
