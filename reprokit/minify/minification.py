@@ -108,7 +108,7 @@ class Minification:
         self.table, failure = table, table.verdict
         first = 0 if is_compiling(failure.stage) else failure.call
         case = replace(table.case, calls=table.case.calls[first : failure.call + 1])
-        self.oracle = Oracle(self.client, table, self.journal)
+        self.oracle = Oracle(self.client, table, case, self.journal)
         context = Context(
             self.oracle,
             replace(failure, call=failure.call - first),
@@ -172,9 +172,17 @@ class Minification:
 
     def _reduce(self) -> None:
         # Smaller sizes would leave only the overhead of a call to measure.
-        self.reducer.reduce(PHASES_OF_THE_SAME_SIZE if self.oracle.pinned.kind in MEASURED else PHASES)
-        self.timing["accepted"] = self.timing.get("accepted", 0) + self.reducer.accepted_seconds
+        phases = PHASES_OF_THE_SAME_SIZE if self.oracle.pinned.kind in MEASURED else PHASES
+        self.reducer.reduce(phases)
         self._verify_ahead()
+        # A failure seldom slips to an earlier stage, so only then is every candidate tested there too.
+        while stage := self.oracle.slips_to(self.reducer.best):
+            self.oracle.guarded.append(stage)
+            self.reducer.start_over()
+            self._checkpoint()
+            self.reducer.reduce(phases)
+        self.oracle.guarded += self.oracle.earlier_stages[-1:]  # for the explanation's claims
+        self.timing["accepted"] = self.timing.get("accepted", 0) + self.reducer.accepted_seconds
         if self.rate is None and self._is_flaky():
             self._measure_rate()
             self.oracle.trials = attempts_for(self.rate, _MISSED_IN_A_QUERY)
@@ -271,6 +279,11 @@ class Minification:
         for index in dict.fromkeys((len(history) - 1, smallest_graph, smallest_graph // 2, 0)):
             step = history[index]
             assert step.failure
+            if stage := self.oracle.slips_to(step.case):  # as it can where the time limit cut the reduction short
+                if index == len(history) - 1:
+                    self.report.notes.append(f"the smallest case was set aside: it already fails at the stage {stage}")
+                self.explanation = Explanation()
+                continue
             self.progress.step("verifying the repro with plain python")
             with ThreadPoolExecutor(1) as thread:
                 ladder = thread.submit(self._final_table, step)

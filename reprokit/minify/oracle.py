@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -26,18 +26,19 @@ _SLOWER_AT_MOST, _SHORTEST_TIMEOUT = 5, 60
 
 
 class Oracle(ValueRecorder):
-    def __init__(self, client: Client, table: Classification, journal: Journal) -> None:
+    def __init__(self, client: Client, table: Classification, first: Case, journal: Journal) -> None:
         assert table.verdict and table.case
         super().__init__(client)
         self.journal = journal
         self.pinned = table.verdict
         self.trials = 1  # more for a failure that shows only sometimes
+        self.guarded: list[str] = []  # earlier stages that `test` requires a candidate to pass
         self.others: dict[Any, Divergence] = {}
         in_eager = table.outcome(EAGER).divergence
         self._eager_signature = in_eager.signature if in_eager and in_eager.call <= self.pinned.call else None
         self._first_seconds, self._first_ops = table.outcome(self.pinned.stage).seconds, table.case.program.ops
         self._first_eager_seconds = table.outcome(EAGER).seconds
-        self._previous_stage = self._stage_before(table)
+        self._first_digest, self.earlier_stages = first.digest, self._stages_before(table)
         self._eager_outcomes: dict[str, Outcome | None] = {}
         self._lock = threading.Lock()
 
@@ -55,23 +56,49 @@ class Oracle(ValueRecorder):
             return self.timeout(case)
         return max(_SHORTEST_TIMEOUT / (2 if case.uses_cuda else 12), _SLOWER_AT_MOST * self._first_eager_seconds)
 
-    def _stage_before(self, table: Classification) -> str | None:
-        """Return the last healthy stage before the pinned one, if candidates must pass it too.
+    def _stages_before(self, table: Classification) -> list[str]:
+        """Return the healthy stages before the pinned one, if a repro must pass them too.
 
         A failure with no exception to identify it could turn into an earlier stage's unnoticed.
         """
         stages = ladder(table.case.settings.backend if table.case else "")
         stages = stages[2 : stages.index(self.pinned.stage)] if self.pinned.stage in stages else ()
         healthy = [stage for stage in stages if table.outcome(stage).status == "ok"]
-        return healthy[-1] if healthy and self.pinned.kind not in (Kind.ERROR, Kind.TIMEOUT) else None
+        return healthy if self.pinned.kind not in (Kind.ERROR, Kind.TIMEOUT) else []
 
     def test(self, case: Case, obsolete: Callable[[], bool] = lambda: False) -> Trial:
+        trial = self._at_pinned_stage(case, obsolete)
+        if trial.answer is Answer.FAILS and not all(self._passes(case, stage, obsolete) for stage in self.guarded):
+            return Trial(Answer.OTHER, None, trial.queries)
+        return trial
+
+    def slips_to(self, case: Case) -> str | None:
+        """Return an earlier stage that the first case passes and this one does not."""
+        stages = self.earlier_stages if case.digest != self._first_digest else []
+        return next((stage for stage in stages if not self._passes(case, stage, lambda: False)), None)
+
+    def _passes(self, case: Case, stage: str, obsolete: Callable[[], bool]) -> bool:
+        key = f"{self.pinned.label} {case.digest} at {stage}"
+        trial = self.journal.get(key) or self._at_earlier_stage(case, stage, obsolete)
+        self.journal.put(key, trial)
+        return trial.answer is Answer.PASSES
+
+    def _at_earlier_stage(self, case: Case, stage: str, obsolete: Callable[[], bool]) -> Trial:
+        query = Query(timeout=self.timeout(case), cancelled=_cancellation(case, obsolete))
+        with suppress(Unsupported, OutOfMemory):
+            if eager := self._eager(case):
+                found = self.client.run(case, stage, eager, query).divergences
+                if all(divergence.is_warning and not self.pinned.is_warning for divergence in found):
+                    return Trial(Answer.PASSES)
+                self._note_others(found)
+                return Trial(Answer.OTHER)
+        return Trial(Answer.INVALID)
+
+    def _at_pinned_stage(self, case: Case, obsolete: Callable[[], bool]) -> Trial:
         key = f"{self.pinned.label} {case.digest}"
         if known := self.journal.get(f"{key} {self.trials}"):
             return known
-        # A new worker is cheap on a CPU. On a GPU, letting a stale query finish costs less.
-        cancelled = (lambda: False) if case.uses_cuda else obsolete
-        queries = 0
+        cancelled, queries = _cancellation(case, obsolete), 0
         for number in range(self.trials):
             trial = self._once(case, Query(self.pinned, self.timeout(case), fresh=number > 0, cancelled=cancelled))
             queries += trial.queries
@@ -87,16 +114,14 @@ class Oracle(ValueRecorder):
 
         def fails(run: int) -> bool:
             key = f"{self.pinned.label} {case.digest} run {run}"
-            trial = self.journal.get(key) or self._once(
-                case, Query(self.pinned, self.timeout(case), fresh=True), confirm=False
-            )
+            trial = self.journal.get(key) or self._once(case, Query(self.pinned, self.timeout(case), fresh=True))
             self.journal.put(key, trial)
             return trial.answer is Answer.FAILS
 
         with ThreadPoolExecutor(jobs) as threads:
             return sum(threads.map(fails, range(runs)))
 
-    def _once(self, case: Case, query: Query, confirm: bool = True) -> Trial:
+    def _once(self, case: Case, query: Query) -> Trial:
         stage = self.pinned.stage
         eager = self._eager(case, fresh=query.fresh and stage == EAGER)
         as_before = self._as_before(eager)
@@ -106,21 +131,18 @@ class Oracle(ValueRecorder):
             return Trial(Answer.PASSES, queries=int(stage == EAGER))
         try:
             outcome = eager if stage == EAGER else self.client.run(case, stage, eager, query)
-            found = outcome.divergences if stage == FAKE or self.may_follow_from(outcome) else outcome.divergences[:1]
-            same = next(filter(self._is_pinned, found), None)
-            if same and confirm and self._previous_stage:
-                earlier = self.client.run(
-                    case, self._previous_stage, eager, Query(timeout=self.timeout(case), cancelled=query.cancelled)
-                )
-                if any(same.is_warning or not divergence.is_warning for divergence in earlier.divergences):
-                    found, same = earlier.divergences, None
         except (Unsupported, OutOfMemory):
             return Trial(Answer.INVALID, queries=1)
+        found = outcome.divergences if stage == FAKE or self.may_follow_from(outcome) else outcome.divergences[:1]
+        same = next(filter(self._is_pinned, found), None)
         if same and (as_before or stage == FAKE):
             return Trial(Answer.FAILS, same, 1)
+        self._note_others(found)
+        return Trial(Answer.OTHER if found else Answer.PASSES, None, 1, _hangs(outcome))
+
+    def _note_others(self, found: Iterable[Divergence]) -> None:
         with self._lock:
             self.others.update({d.signature: d for d in found if not same_failure(d, self.pinned)})
-        return Trial(Answer.OTHER if found else Answer.PASSES, None, 1, _hangs(outcome))
 
     def may_follow_from(self, outcome: Outcome) -> bool:
         """Return whether the outcome has wrong values that may cause the pinned wrong gradients or mutations.
@@ -166,6 +188,11 @@ class Oracle(ValueRecorder):
 
     def behaves_as_before(self, case: Case) -> bool:
         return self._as_before(self._eager(case))
+
+
+def _cancellation(case: Case, obsolete: Callable[[], bool]) -> Callable[[], bool]:
+    """A new worker is cheap on a CPU. On a GPU, letting a stale query finish costs less."""
+    return (lambda: False) if case.uses_cuda else obsolete
 
 
 def _hangs(outcome: Outcome) -> bool:

@@ -84,6 +84,12 @@ class Reducer:
                 if len(self.history) == steps or self.has_stalled:
                     return
 
+    def start_over(self) -> None:
+        """Go back to the first case. A case that is tested again is not counted again."""
+        del self.history[1:]
+        self.context.failure, self.context.sweep, self.needs = self.history[0].failure, 0, []
+        self._futile.clear()
+
     def ask(self, cases: Sequence[Case]) -> list[Answer]:
         """Test cases without making any of them the best, and return the answers."""
         with ThreadPoolExecutor(self.jobs) as threads:

@@ -3,10 +3,12 @@
 import math
 
 import pytest
-from conftest import ops_of, tensors_of
+from conftest import ops_of, statuses, tensors_of
 
 from reprokit.core.case import Source
+from reprokit.core.errors import Cancelled
 from reprokit.core.tensors import Random
+from reprokit.minify.reducer import Reducer
 
 
 @pytest.mark.long
@@ -288,3 +290,34 @@ def test_autocast_inside_a_graph_is_written_as_a_block(user):
     """)
     assert ops_of(report) == ["_enter_autocast", "matmul", "_exit_autocast"]
     assert 'with torch.autocast("cpu"' in report.reduction.text
+
+
+ALSO_WRONG_UNDER_DYNAMO_AT_SIZE_ONE = """
+    import sys
+
+    @torch.compiler.allow_in_graph
+    def shift(x):
+        is_in_a_graph = sys._getframe(1).f_code.co_filename.startswith("<eval_with_key")
+        return x + (is_in_a_graph and x.numel() == 1)
+
+    torch.compile(lambda x: shift(x).neg(), backend=faults.on_op("shift", faults.off_by_one))(torch.randn(8))
+"""
+
+
+def test_wrong_values_do_not_slip_to_those_of_an_earlier_stage(user):
+    report = user.minify(ALSO_WRONG_UNDER_DYNAMO_AT_SIZE_ONE)
+    assert ([tensor.shape for tensor in tensors_of(report)], statuses(report)["dynamo"]) == ([(2,)], "ok")
+
+
+def test_a_reduction_that_is_cut_short_does_not_slip_either(user, monkeypatch):
+    reduce = Reducer.reduce
+
+    def until_the_time_limit(self, phases):
+        reduce(self, phases)
+        raise Cancelled
+
+    monkeypatch.setattr(Reducer, "reduce", until_the_time_limit)
+    report = user.minify(ALSO_WRONG_UNDER_DYNAMO_AT_SIZE_ONE)
+    assert ([tensor.shape for tensor in tensors_of(report)], statuses(report)["dynamo"]) == ([(8,)], "ok")
+    assert "neg" not in report.reduction.text
+    assert "the smallest case was set aside: it already fails at the stage dynamo" in report.notes
