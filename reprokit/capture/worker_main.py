@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import gc
 import os
+import sys
+import threading
 
 from reprokit.core.jobs import Preload
 from reprokit.core.versions import require_torch
@@ -21,11 +23,22 @@ def preload(job: Preload) -> bool:
     from reprokit.worker import compat
 
     compat.config.load_compiler()
+    _make_progress_bars_safe_to_fork()
     compat.inductor.build_kernels_atomically()
     compat.inductor.share_instruction_set_checks(os.environ["TMPDIR"])
     gc.freeze()  # so that forked workers share these pages
     gc.enable()
     return bool(torch.cuda.is_available())
+
+
+def _make_progress_bars_safe_to_fork() -> None:
+    """Torch makes a tqdm bar for each graph that it interprets, if tqdm is installed.
+
+    The first starts a thread and makes a lock that all forks share, and a worker that is killed may be holding it.
+    """
+    if tqdm := sys.modules.get("tqdm"):
+        tqdm.tqdm.set_lock(threading.RLock())
+        tqdm.tqdm.monitor_interval = 0
 
 
 __all__ = ["main"]

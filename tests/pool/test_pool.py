@@ -1,5 +1,8 @@
 """Which worker gets which job."""
 
+import importlib.util
+
+import psutil
 import pytest
 
 from reprokit.core import jobs
@@ -30,6 +33,18 @@ def test_each_case_gets_its_own_choice_of_gpus(monkeypatch, device, chosen, gpus
     client.machine = Machine("", "", "", "", "", ("H100", "H100"), 0)
     case = Case(Graph(("x",), (), ()), ((Tensor((1,), (1,), "float32", device, Random()),),))
     assert client.gpus_for(case) == gpus
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_killed_can_leave_no_lock_held_for_the_others():
+    """tqdm's is one that torch would make while the workers' parent warms up."""
+    assert importlib.util.find_spec("tqdm")
+    with Pool() as pool, pool.lease((), inductor=True) as lease:
+        assert lease.warm
+        forks = psutil.Process(pool.fork_server(())._cold._process.pid).children(recursive=True)
+        mapped = [region.path for fork in forks for region in fork.memory_maps()]
+    assert any("libtorch" in path for path in mapped)
+    assert [path for path in mapped if path.startswith("/dev/shm/sem.")] == []
 
 
 def test_every_job_has_a_handler():
