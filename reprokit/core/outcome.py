@@ -199,6 +199,11 @@ class Outcome:
         return bool(self.inspection and self.inspection.suspects)
 
 
+def is_as_grave(found: Divergence, failure: Divergence) -> bool:
+    """An error always counts against a run, and a warning only if the failure is one too."""
+    return failure.is_warning or not found.is_warning
+
+
 def ladder(backend: str) -> tuple[str, ...]:
     """The stages up to the target's backend."""
     if backend in EXPORTING:

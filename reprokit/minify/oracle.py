@@ -13,7 +13,7 @@ from reprokit.core.case import Case, Source
 from reprokit.core.classification import Classification
 from reprokit.core.errors import OutOfMemory, Unsupported
 from reprokit.core.jobs import LaunchesAreValid
-from reprokit.core.outcome import EAGER, FAKE, Divergence, Kind, Outcome, ladder, same_failure
+from reprokit.core.outcome import EAGER, FAKE, Divergence, Kind, Outcome, is_as_grave, ladder, same_failure
 from reprokit.minify.edit import Answer, Trial
 from reprokit.minify.state import Journal
 from reprokit.pool.client import Client, Query
@@ -88,7 +88,7 @@ class Oracle(ValueRecorder):
         with suppress(Unsupported, OutOfMemory):
             if eager := self._eager(case):
                 found = self.client.run(case, stage, eager, query).divergences
-                if all(divergence.is_warning and not self.pinned.is_warning for divergence in found):
+                if not any(is_as_grave(divergence, self.pinned) for divergence in found):
                     return Trial(Answer.PASSES)
                 self._note_others(found)
                 return Trial(Answer.OTHER)

@@ -13,7 +13,7 @@ from reprokit.core.classification import Diagnosis
 from reprokit.core.errors import Unsupported
 from reprokit.core.graph import Graph, Location
 from reprokit.core.jobs import FindFunction, Function
-from reprokit.core.outcome import EAGER, Divergence, Outcome
+from reprokit.core.outcome import EAGER, Divergence, Outcome, is_as_grave
 from reprokit.core.report import Workaround
 from reprokit.pool.client import Client, Query
 
@@ -36,8 +36,12 @@ def _outcomes(client: Client, case: Case, stage: str, query: Query) -> Iterator[
 
 def _is_wrong(outcome: Outcome, failure: Divergence) -> bool:
     suspects = outcome.inspection.suspects if outcome.inspection else ()
-    diverges = any(failure.is_warning or not divergence.is_warning for divergence in outcome.divergences)
+    diverges = any(is_as_grave(divergence, failure) for divergence in outcome.divergences)
     return diverges or any(suspect.is_clear for suspect in suspects)
+
+
+def _without_history(call: Case) -> Case:
+    return replace(call, calls=call.calls[-1:])
 
 
 @dataclass
@@ -66,7 +70,7 @@ class Original:
         """Return the function that holds this line, unless that is all that is compiled."""
         with suppress(Unsupported):
             if call := self.diagnosis.whole_call:
-                last = replace(call, calls=call.calls[-1:])
+                last = _without_history(call)
                 return self.client.case_job(last, FindFunction(self.client.stage_run(last), location))
         return None
 
@@ -89,10 +93,9 @@ class Original:
     @cached_property
     def _failing_call(self) -> Case | None:
         """Return the whole call if its replay fails. Else it would pass with any change."""
-        call = self.diagnosis.whole_call
-        for case in (
-            {each.digest: each for each in (replace(call, calls=call.calls[-1:]), call)}.values() if call else ()
-        ):
+        if (call := self.diagnosis.whole_call) is None:
+            return None
+        for case in (_without_history(call), call) if len(call.calls) > 1 else (call,):
             with suppress(Unsupported):
                 outcomes = _outcomes(self.client, case.with_settings(fullgraph=False), self.failure.stage, Query())
                 if any(_is_wrong(outcome, self.failure) for outcome in outcomes):
