@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 from conftest import ROOT
@@ -167,6 +168,13 @@ def test_a_command_that_cannot_start(user):
         user.check_file("--", ("no-such-program",))
     with pytest.raises(CannotTest, match="made no compiled call"):
         user.check_file("--", ("true",))
+
+
+def test_a_command_that_cannot_be_started_leaves_no_thread_watching_its_ranks(user):
+    before = set(threading.enumerate())
+    with pytest.raises(CannotTest, match="cannot be started"):
+        user.check_file("--", ("no-such-program",))
+    assert not [thread for thread in set(threading.enumerate()) - before if "_look_for_ranks" in thread.name]
 
 
 LOOP = "f = torch.compile(lambda x: x.tanh(), backend=late)\nfor step in range({}):\n    f(torch.ones(4))"

@@ -201,7 +201,7 @@ class Endings:
 
     def _fails_uncompiled(self, failure: Divergence) -> bool:
         client, first = self.tester.client, self.launch
-        with Launch(client, first.target, replace(first.plan, all_uncompiled=True), lambda line: None) as launch:
+        with type(first)(client, first.target, replace(first.plan, all_uncompiled=True), lambda line: None) as launch:
             recording = Recording(client, launch.inbox)
             deadline = time.monotonic() + FIRST_TIMEOUT + 10 * first.seconds
             while not launch.has_ended(0.1) and time.monotonic() < deadline:

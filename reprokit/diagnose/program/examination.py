@@ -24,7 +24,7 @@ from reprokit.diagnose.program.collective_checks import CollectiveChecks
 from reprokit.diagnose.program.coverage import Ledger
 from reprokit.diagnose.program.endings import Endings
 from reprokit.diagnose.program.graph_checks import GraphChecks
-from reprokit.diagnose.program.launch import Launch, plan_for
+from reprokit.diagnose.program.launch import InProcessLaunch, Launch, plan_for
 from reprokit.diagnose.program.recording import RecordedGraph, Recording, WholeCall
 from reprokit.diagnose.program.stored import StoredLaunch
 from reprokit.diagnose.tester import Tester
@@ -59,7 +59,7 @@ def examine_program(tester: Tester, target: Target) -> Diagnosis:
 class _Examination:
     def __init__(self, tester: Tester, target: Target, plan: Plan, quiet: bool = False) -> None:
         self.tester, self.client, self.target = tester, tester.client, target
-        kind = StoredLaunch if target.recording else Launch
+        kind = StoredLaunch if target.recording else InProcessLaunch if target.live or target.inbox else Launch
         self.launch = kind(self.client, target, plan, (lambda line: None) if quiet else tester.progress.target_output)
         self.recording, self.ledger = Recording(self.client, self.launch.inbox), Ledger()
         self.endings = Endings(tester, self.launch, self.recording)

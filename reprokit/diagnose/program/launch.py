@@ -60,7 +60,7 @@ def _users_environment(client: Client) -> dict[str, str]:
 
 
 class Launch:
-    """One run. A live model's call is made at once, in this process, and a test's are over."""
+    """One run of the program, in processes of its own."""
 
     def __init__(self, client: Client, target: Target, plan: Plan, show_output: Callable[[str], None]) -> None:
         self.client, self.target, self.plan = client, target, plan
@@ -78,9 +78,6 @@ class Launch:
         self._files_before: dict[str, tuple[int, int]] = {}
 
     def __enter__(self) -> Launch:
-        if (live := self.target.live) or self.target.inbox:
-            self.ending = Died(live.run(self.plan, self.inbox, self.client.installed_path) if live else 0, None)
-            return self
         (self.inbox / PLAN).write_bytes(pickle.dumps(self.plan))
         self._files_before = _listing(self.target.cwd, self.client.pool.scratch)
         reading, output = os.pipe()
@@ -90,6 +87,7 @@ class Launch:
             self._worker, self.pid = self.client.pool.start_program(self._job(), output)
         finally:
             os.close(output)
+        self._rank_watch.start()
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
@@ -149,8 +147,6 @@ class Launch:
 
     def changed_file(self) -> str | None:
         """Name a file that the program has changed. Its folder is listed too, for what other languages write."""
-        if self.target.live or self.target.inbox:
-            return None
         before, after = self._files_before, _listing(self.target.cwd, self.client.pool.scratch)
         listed = (path for path in {*before, *after} if before.get(path) != after.get(path))
         noted = (
@@ -158,6 +154,18 @@ class Launch:
         )
         path = next(noted, None) or min(listed, default=None)
         return path and os.path.relpath(path, self.target.cwd)
+
+
+class InProcessLaunch(Launch):
+    """A live model's call, which is made at once, or the calls of a test that has just run."""
+
+    def __enter__(self) -> InProcessLaunch:
+        live = self.target.live
+        self.ending = Died(live.run(self.plan, self.inbox, self.client.installed_path) if live else 0, None)
+        return self
+
+    def changed_file(self) -> None:
+        return None
 
 
 def _is_temporary(path: str, target: Target) -> bool:

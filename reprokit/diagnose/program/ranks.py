@@ -28,6 +28,8 @@ class RankWatch:
     def __init__(self, inbox: Path) -> None:
         self._inbox, self._closed = inbox, threading.Event()
         self._gone: dict[Path, float | None] = {}
+
+    def start(self) -> None:
         threading.Thread(target=self._look_for_ranks, daemon=True).start()
 
     def close(self) -> None:
