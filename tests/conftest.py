@@ -21,6 +21,9 @@ ROOT = Path(__file__).parent.parent
 GRAPHS = ROOT / "tests/graphs"
 FAULTS = (Path(__file__).parent / "faults.py").read_text()
 
+# With it, torch raises where it would warn. The suite is the same everywhere, and a test of that sets it itself.
+os.environ.pop("CI", None)
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):

@@ -158,6 +158,30 @@ def test_a_patched_lowering_travels(user):
 
 
 @pytest.mark.slow
+def test_a_repro_that_was_made_in_ci_fails_elsewhere(user):
+    """An op that returns its input is an error in CI, and a warning elsewhere."""
+    script = user.script(
+        """
+        library = torch.library.Library("aliasing", "DEF")
+        library.define("same(Tensor x) -> Tensor")
+        library.impl("same", lambda x: x, "CPU")
+        torch.library.register_fake("aliasing::same", lambda x: torch.empty_like(x), lib=library)
+        torch.compile(lambda x: torch.ops.aliasing.same(x.sin()) + 1, backend="aot_eager")(torch.randn(8))
+    """,
+    )
+    user.cli("minify", script, env={"CI": "true"})
+    elsewhere = user.python("reprokit_out/repro.py")
+    assert (elsewhere.returncode, elsewhere.stdout) == (1, "REPRODUCED: aot_eager/error\n")
+
+
+def test_a_repro_that_was_made_in_ci_sets_it_only_if_it_matters(user, monkeypatch):
+    monkeypatch.setenv("CI", "true")
+    report = user.minify("torch.compile(lambda x: x.sin() + 1, backend=lambda *_: 1 / 0)(torch.randn(8))")
+    (mention,) = [line for line in report.reduction.text.splitlines() if "CI" in line]
+    assert mention.startswith("# does not matter: ")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("arguments", "verdict"), [((), None), (("--patch",), "inductor/values")])
 def test_a_patched_lowering_counts_only_in_a_branch_that_ran(user, arguments, verdict):
     script = user.script(

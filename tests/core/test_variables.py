@@ -81,6 +81,7 @@ def test_every_variable_that_torch_reads_is_in_one_list():
         "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
         "ONEDNN_MAX_CPU_ISA=AVX512_CORE_BF16",
         "OMP_NUM_THREADS=3",
+        "CI=true",
     ],
 )
 def test_a_setting_travels(setting):
