@@ -34,6 +34,12 @@ _PRIVATE_VALUE = re.compile(
     """,
     re.VERBOSE,
 )
+_SECRET_NAME = re.compile(r"(?i)token(?!i[sz])|secret|passw|credential|auth|key\b|(?:api|access|private)_?key")
+
+
+def is_named_as_secret(name: str, value: str) -> bool:
+    """Whether the name of a variable or an option marks its value as a secret. A number of tokens is none."""
+    return bool(_SECRET_NAME.search(re.sub("(?i)tokens", "", name) if value.isdecimal() else name))
 
 
 def looks_private(value: str) -> bool:

@@ -300,6 +300,13 @@ def test_private_arguments_and_variables_stay_behind(trial, monkeypatch):
     assert not any("environ[" in statement.text for statement in trial.definitions.statements)
 
 
+def test_options_about_a_models_tokens_are_no_secrets(trial, monkeypatch):
+    given = ["job.py", "--max-new-tokens", "20", "--tokenizer=gpt2"]
+    monkeypatch.setattr(sys, "argv", [*given, "--token", "20", "--tokens=abc"])
+    replayed = trial.run("def f(): return sys.argv\n{patch}\n{call}", "planted.table['op'] = f")[1]
+    assert replayed == [*given, "--token", "...", "--tokens=..."]
+
+
 ALTERNATIVES = {
     "if": "if ask({runs}):\n    def f(): return True\nelse:\n    def f(): return False\n{patch}\n{call}",
     "redefined later": "def f(): return {runs}\n{patch}\n{call}\ndef f(): return None",

@@ -121,6 +121,18 @@ def test_foreign_text_stays_text(monkeypatch):
     assert public('File "/home/ann/work/model.py": hunter2hunter2, 1/2') == 'File "model.py": [redacted], 1/2'
 
 
+@pytest.mark.parametrize("name", ["WANDB_KEY", "BASIC_AUTH", "AWS_ACCESS_KEY_ID", "db_password", "API_TOKENS"])
+def test_the_value_of_a_secret_variable_is_redacted(monkeypatch, name):
+    monkeypatch.setenv(name, "hunter2hunter2")
+    assert public("refused: hunter2hunter2") == "refused: [redacted]"
+
+
+@pytest.mark.parametrize(("name", "value"), [("TOKENIZER", "bert-base-cased"), ("MAX_TOKENS", "16777216")])
+def test_a_tokenizer_and_a_number_of_tokens_are_not_redacted(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert public(f"wrong for {value}") == f"wrong for {value}"
+
+
 def test_a_frame_without_source_does_not_take_the_next_frame_for_its_code():
     stack = '  File "<string>", line 3, in run\n  File "model.py", line 7, in forward\n    y = x + 1\n'
     assert Location.all_in(stack) == [Location("<string>", 3, ""), Location("model.py", 7, "y = x + 1")]

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from reprokit.core.environment import looks_private
+from reprokit.core.environment import is_named_as_secret, looks_private
 from reprokit.core.variables import CHANGES_RESULTS, ONLY_TOOLING
 
-_NAMES_A_SECRET = re.compile(r"(?i)token|secret|passw|credential|auth|key\b")
 _DESCRIBES_THE_JOB = re.compile(r"RANK|WORLD_SIZE|MASTER_\w+|USER|LOGNAME|HOSTNAME|PYTEST_\w+")
 _WITHHELD = "..."
 
@@ -26,8 +25,12 @@ def public_command_line(argv: list[str]) -> list[str]:
             continue
         option, value = re.fullmatch(r"(?s)([\w.+-]+=)?(.*)", word).groups("")  # type: ignore[union-attr]
         owner = option or (previous if previous.startswith("-") and "=" not in previous else "")
-        words.append(option + (_WITHHELD if looks_private(value) or _NAMES_A_SECRET.search(owner) else value))
+        words.append(option + (_WITHHELD if _is_private(owner, value) else value))
     return words
+
+
+def _is_private(name: str, value: str) -> bool:
+    return looks_private(value) or is_named_as_secret(name, value)
 
 
 class WithCommandLine(ast.NodeTransformer):
@@ -55,7 +58,7 @@ def variables_read_by(tree: ast.AST) -> Iterator[tuple[str, str]]:
     """The user's own that are set and fit to publish. Torch's travel with every case."""
     for name in filter(None, map(_variable_read_by, ast.walk(tree))):
         is_ours = name in CHANGES_RESULTS or name in ONLY_TOOLING or _DESCRIBES_THE_JOB.fullmatch(name)
-        if name in os.environ and not (is_ours or _NAMES_A_SECRET.search(name) or looks_private(os.environ[name])):
+        if name in os.environ and not (is_ours or _is_private(name, os.environ[name])):
             yield name, os.environ[name]
 
 

@@ -6,7 +6,8 @@ import os
 import re
 from pathlib import Path
 
-_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|API_?KEY|ACCESS_KEY|PRIVATE_KEY", re.I)
+from reprokit.core.environment import is_named_as_secret
+
 _SECRET_SHAPE = re.compile(r"\b(?:hf_|gh[pousr]_|github_pat_|sk-|xox[a-z]-|AKIA)[\w-]{16,}|(?<=://)[^/\s:@]+:[^/\s@]+@")
 _ABSOLUTE_FOLDERS = re.compile(r"(?<![\w.:/)\]])/(?:[^\s/\"'`:]+/)+(?=[^\s/])")
 # A maintainer needs the rest of a package's path.
@@ -15,7 +16,7 @@ _PACKAGES_FOLDER = re.compile(r"(?<![\w.:/)\]])/(?:[^\s/\"'`:]+/)*(?:site|dist)-
 
 def _without_secrets(text: str) -> str:
     for name, value in os.environ.items():
-        if len(value) >= 8 and _SECRET_NAME.search(name):
+        if len(value) >= 8 and is_named_as_secret(name, value):
             text = text.replace(value, "[redacted]")
     return _SECRET_SHAPE.sub("[redacted]", text)
 
