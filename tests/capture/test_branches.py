@@ -145,6 +145,7 @@ SPELLINGS = {
     "update with a name": "mine = {'op': patched}; planted._tables.table.update(mine)",
     "update with keywords": "planted._tables.table.update(op=patched)",
     "update unpacked": "planted._tables.table.update({**{'op': patched}})",
+    "merged in place": "planted.table |= {'op': patched}",
     "alias": "table = planted.table; table['op'] = patched",
     "imported table": "from torch.planted import table as t; t['op'] = patched",
 }
@@ -162,6 +163,13 @@ def test_a_patch_travels_however_it_is_spelled(trial, patch, runs):
     changed = "removed" if patch in REMOVALS.values() else "patched"
     assert trial.run(PLACES["if"], patch, runs) == (changed if runs else "original",) * 2
     assert trial.notes == []
+
+
+@pytest.mark.parametrize("edit", [".append(patched)", ".extend([patched])", ".insert(0, patched)", " += [patched]"])
+def test_an_addition_to_a_list_of_torchs_travels(trial, edit):
+    trial.planted.passes = []
+    trial.run("{patch}\n{call}", f"planted._tables.passes{edit}")
+    assert [added() for added in trial.planted.passes] == ["patched"] * 2  # by the program, and by the replay
 
 
 @pytest.mark.parametrize(("key", "result"), [("op", "removed"), ("never there", "original")])
@@ -192,6 +200,13 @@ def test_a_removal_that_was_undone_changes_nothing(trial):
 def test_a_statement_that_leaves_torch_as_it_is_stays_behind(trial, statement):
     trial.run("{patch}\n{call}", statement)
     assert trial.definitions.statements == []
+
+
+def test_a_replay_does_not_clear_torchs_caches_again(trial):
+    cleared = []
+    trial.planted._cache = types.SimpleNamespace(clear=lambda: cleared.append("cache"))
+    trial.run("planted._cache.clear()\n{call}")
+    assert cleared == ["cache"]
 
 
 UNDONE = {

@@ -5,6 +5,9 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass
 
+# Without `clear`: in torch it empties counters and caches on disk, which a replay must leave alone.
+EDITING_METHODS = frozenset({"add", "append", "discard", "extend", "insert", "pop", "remove", "setdefault", "update"})
+
 
 @dataclass(frozen=True)
 class Write:
@@ -20,6 +23,8 @@ def writes_by(statement: ast.stmt) -> list[Write]:
             return writes
         case ast.AnnAssign(target, _, ast.expr() as value) if writes := _to([target], value):
             return writes
+        case ast.AugAssign(target):
+            return _to([target], None)
         case ast.Delete(targets):
             return _to(targets, None)
         case ast.Expr(ast.Call() as call) | ast.Assign(_, ast.Call() as call):
@@ -44,8 +49,6 @@ def _by_call(call: ast.Call) -> list[Write]:
             return [Write(owner, key and ast.Subscript(owner, key), value, by_method=True) for key, value in items]
         case ast.Call(ast.Attribute(owner, "pop"), [key, *_]):
             return [Write(owner, ast.Subscript(owner, key), by_method=True)]
-        case ast.Call(
-            ast.Attribute(owner, "add" | "append" | "discard" | "extend" | "remove" | "setdefault" | "update")
-        ):
+        case ast.Call(ast.Attribute(owner, method)) if method in EDITING_METHODS:
             return [Write(owner, by_method=True)]
     return []
