@@ -73,7 +73,8 @@ class Trial:
         self.planted.register_lowering = self.planted.register_fake = self.register
         self.planted.compile_here, self.planted._tables = self.capture, self.planted
         monkeypatch.setattr(torch, "planted", self.planted, raising=False)
-        monkeypatch.setitem(sys.modules, "torch.planted", self.planted)
+        for name in ("torch.planted", "torch.planted._tables"):
+            monkeypatch.setitem(sys.modules, name, self.planted)
 
     def register(self, name):
         return lambda function: self.planted.table.update({name: function}) or function
@@ -148,6 +149,8 @@ SPELLINGS = {
     "merged in place": "planted.table |= {'op': patched}",
     "alias": "table = planted.table; table['op'] = patched",
     "imported table": "from torch.planted import table as t; t['op'] = patched",
+    "imported table merged": "from torch.planted._tables import table as t; t |= {'op': patched}",
+    "alias merged": "table = planted._tables.table; table |= {'op': patched}",
 }
 REMOVALS = {
     "del": "del planted.table['op']",
@@ -172,6 +175,11 @@ def test_an_addition_to_a_list_of_torchs_travels(trial, edit):
     assert [added() for added in trial.planted.passes] == ["patched"] * 2  # by the program, and by the replay
 
 
+def test_a_merge_in_a_loop_travels(trial):
+    loop = "from torch.planted._tables import table\nfor op in ['op']:\n    table |= {{op: patched}}\n{call}"
+    assert trial.run(loop) == ("patched", "patched")
+
+
 @pytest.mark.parametrize(("key", "result"), [("op", "removed"), ("never there", "original")])
 @pytest.mark.parametrize(
     "place", ["if {key} in planted.table:\n    {removal}", "try:\n    {removal}\nexcept KeyError:\n    pass"]
@@ -193,6 +201,8 @@ def test_a_removal_that_was_undone_changes_nothing(trial):
         "x = torch.ones(1); torch.add(x, x, out=x)",
         "y = torch.ops.aten.add(torch.ones(1), 1)",
         "mine = {'op': 1}; mine.update(op=2); del mine['op']",
+        "from torch._dynamo.utils import __name__ as text; text += '!'",
+        "total = torch._C._get_cudnn_enabled(); total += 1",
         "model = torch.nn.ReLU(); setattr(model, 'inplace', True)",
         "import torch._dynamo.config as settings; setattr(settings, 'verbose', settings.verbose)",
     ],

@@ -6,6 +6,7 @@ import ast
 import re
 import types
 from dataclasses import dataclass
+from numbers import Number
 
 from reprokit.capture.source.conditions import evaluate
 from reprokit.capture.source.origins import name_in_torch
@@ -102,6 +103,8 @@ def _patches_torch(write: Write, scope: Scope) -> bool:
     owner = name_in_torch(write.owner, scope)
     if not owner or re.search(r"config|backends\b", f"{owner}.{ast.unparse(write.target or write.owner)}"):
         return False
+    if isinstance(write.owner, ast.Name) and isinstance(scope.values.get(write.owner.id), Number | str | tuple):
+        return False  # `limit += 1` changes only what the user's name stands for
     return not write.by_method or "._" in owner  # torch's tables are private
 
 

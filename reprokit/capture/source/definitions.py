@@ -44,10 +44,13 @@ LOADED_WITH_TORCH = re.compile(r"torch\.(nn.*|_C.*|ops.*|[a-z]\w*|\w+\.config)")
 
 def free_names(source: str) -> list[str]:
     """The module-level names that this code uses."""
+    # To symtable, `name += 1` only assigns the name.
+    updated = {ast.unparse(node.target) for node in ast.walk(ast.parse(source)) if isinstance(node, ast.AugAssign)}
 
     def collect(table: symtable.SymbolTable) -> list[str]:
-        symbols = table.get_symbols()
-        own = [s.get_name() for s in symbols if s.is_global() and (s.is_referenced() or table.get_type() != "module")]
+        symbols = [symbol for symbol in table.get_symbols() if symbol.is_global()]
+        in_function = table.get_type() != "module"
+        own = [s.get_name() for s in symbols if in_function or s.is_referenced() or s.get_name() in updated]
         return own + [name for child in table.get_children() for name in collect(child)]
 
     return list(dict.fromkeys(collect(symtable.symtable(source, "definition", "exec"))))

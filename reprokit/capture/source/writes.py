@@ -23,6 +23,8 @@ def writes_by(statement: ast.stmt) -> list[Write]:
             return writes
         case ast.AnnAssign(target, _, ast.expr() as value) if writes := _to([target], value):
             return writes
+        case ast.AugAssign(ast.Name() as container):  # `table |= more` calls a method of the table
+            return [Write(container, by_method=True)]
         case ast.AugAssign(target):
             return _to([target], None)
         case ast.Delete(targets):
