@@ -26,9 +26,11 @@ def preload(job: Preload) -> bool:
     _make_progress_bars_safe_to_fork()
     compat.inductor.build_kernels_atomically()
     compat.inductor.share_instruction_set_checks(os.environ["TMPDIR"])
+    if has_gpu := bool(torch.cuda.is_available()):
+        compat.inductor.hash_installed_sources()  # GPU workers are forks of this one, and each would do it anew
     gc.freeze()  # so that forked workers share these pages
     gc.enable()
-    return bool(torch.cuda.is_available())
+    return has_gpu
 
 
 def _make_progress_bars_safe_to_fork() -> None:

@@ -17,3 +17,14 @@ def test_a_patch_that_is_needed_is_named(monkeypatch):
     monkeypatch.delattr("torch._inductor.compiler_bisector.CompilerBisector.disable_subsystem")
     with pytest.raises(CannotTest, match="cannot leave passes out"), compat.inductor.compiler_steps(None, None):
         pass
+
+
+def test_the_sources_of_torch_are_hashed_once_for_all_forks(user):
+    source = """
+from reprokit.worker import compat
+compat.inductor.hash_installed_sources()
+from torch._inductor import codecache
+codecache.build_code_hash = None
+print(len(codecache.torch_key()), torch.cuda.is_initialized())
+"""
+    assert user.python(user.script(source)).stdout == "32 False\n"

@@ -29,6 +29,13 @@ def forget_decompositions() -> None:
         table.cache_clear()
 
 
+def hash_installed_sources() -> None:
+    """Compute the keys of torch and Triton, which Inductor keeps for the life of a process. CUDA is not started."""
+    for path in ("torch._inductor.codecache.torch_key", "torch._inductor.runtime.triton_compat.triton_key"):
+        with contextlib.suppress(Exception):  # then the first compilation says why
+            find(path)()
+
+
 def build_kernels_atomically() -> None:
     """Rename each library into the cache, so that a killed worker leaves no half-built one for later runs."""
 
