@@ -155,28 +155,25 @@ def with_a_large_model(bench: Bench, name: str) -> None:
 
 def with_more_jobs(bench: Bench, names: list[str], jobs: int) -> None:
     """An edit is built on the last accepted one, so no number of jobs can go below the time of those queries."""
-    table(
-        "Bug",
-        "--jobs",
-        "Reduction, s",
-        "Accepted queries, s",
-        "Speed-up",
-        "Bound",
-        "To a verified repro, s",
-        "Same repro",
-    )
+    table("Bug", "--jobs", *PHASES[:3], "Accepted queries, s", "To a verified repro, s", "Speed-up", "Same repro")
     for name in names:
         bench.prepare(BUGS[name].script())
         runs = []
         for count in (1, jobs):
             options = ("--no-workaround", "--jobs", str(count), "--device", BUGS[name].device)
             result = bench.measure(lambda folder, options=options: run_reprokit(folder, *options))
-            timing, repro = result.report["timing"], (bench.work / "out/repro.py").read_text()
-            runs.append((timing, repro))
+            repro = (bench.work / "out/repro.py").read_text()
+            runs.append((result.seconds, repro))
             alone, first_repro = runs[0]
-            ratios = (f"{alone['reduction'] / seconds:.1f}" for seconds in (timing["reduction"], alone["accepted"]))
-            same = "yes" if repro == first_repro else "no"
-            row(name, count, timing["reduction"], timing["accepted"], *ratios, f"{result.seconds:.0f}", same)
+            row(
+                name,
+                count,
+                *phases(result)[:3],
+                result.report["timing"]["accepted"],
+                f"{result.seconds:.0f}",
+                f"{alone / result.seconds:.1f}",
+                "yes" if repro == first_repro else "no",
+            )
 
 
 @click.command()
