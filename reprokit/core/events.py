@@ -47,6 +47,7 @@ class CallEnded:
     graphs: int  # how many it ran
     graph_break: str | None  # the reason for its first
     suppresses_errors: bool  # where Dynamo fails, the call runs uncompiled
+    torch_layer: str | None  # the layer of torch's own whose `.compile()` was called
 
 
 @dataclass(frozen=True)

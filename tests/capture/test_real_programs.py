@@ -350,6 +350,22 @@ def test_dynamos_reason_for_capturing_nothing_is_given(user):
         user.check("torch.compile(lambda x: print(x), backend='eager')(torch.ones(3))")
 
 
+def test_a_layer_that_its_compile_method_leaves_alone_is_named(user):
+    source = """
+class Block(nn.Sequential):
+    pass
+block = Block(nn.Linear(2, 2), nn.ReLU())
+block.compile(backend="eager")
+block(torch.ones(2))
+print("graphs:", torch._dynamo.utils.counters["stats"]["unique_graphs"])
+"""
+    if "graphs: 1" in user.python(user.script(source)).stdout:  # a newer Dynamo does compile it
+        assert user.check(source).verdict is None
+        return
+    with pytest.raises(CannotTest, match=r"no graph.* skips its own Sequential .* torch\.compile\(module\)"):
+        user.check(source)
+
+
 WRAPPER = "class Tagged(torch.Tensor):\n    pass\n"
 
 

@@ -207,4 +207,5 @@ class ActiveCall:
             self.graphs,
             next(iter(self.graph_breaks), None),
             compat.config.suppresses_errors(),
+            compat.modules.torch_layer_compiled_in_place(self._subject.callee),
         )

@@ -239,11 +239,7 @@ class _Examination:
             raise CannotTest(findings.doubts[0])
         has_graphs = recording.graphs or self._backends() & set(EXPORTING)
         if not findings.tested or (compiles and not findings.first and not has_graphs):
-            reason = f" ({recording.graph_break[1]})" if recording.graph_break else ""
-            raise CannotTest(
-                f"Dynamo captured no graph{reason}, so nothing was compiled and nothing can be compared. "
-                "TORCH_LOGS=graph_breaks tells more."
-            )
+            raise CannotTest(self._why_no_graph())
         findings.notes[:0] = [event.text for event in recording.others if isinstance(event, events.Note)]
         if not findings.first:
             self._note_limits(calls, incomplete)
@@ -259,6 +255,13 @@ class _Examination:
             compile_times=cost_checks.compile_times(),
             coverage=replace(self.ledger.coverage(calls), inspection=self.tester.findings.inspection),
         )
+
+    def _why_no_graph(self) -> str:
+        graph_break, layer = self.recording.graph_break, self.recording.skipped_layer
+        reason, advice = f" ({graph_break[1]})" if graph_break else "", "TORCH_LOGS=graph_breaks tells more."
+        if layer and not graph_break:
+            advice = f"This torch skips its own {layer} under module.compile(). Use torch.compile(module) instead."
+        return f"Dynamo captured no graph{reason}, so nothing was compiled and nothing can be compared. {advice}"
 
     def _opened(self) -> set[Path]:
         return {Path(path) for sort in ("opened", "changed") for path in self.launch.noted(sort)}

@@ -145,6 +145,7 @@ class Recording:
         self.refused: dict[CallRef, str] = {}
         self.not_recorded: dict[CallRef, str] = {}
         self.graph_break: tuple[CallRef, str] | None = None
+        self.skipped_layer: str | None = None  # of torch's own, which `.compile()` has left as it was
         self.others: list[Any] = []  # events about the program as a whole
         self.cost_events: list[Any] = []
         self.untested_bytes = 0
@@ -217,6 +218,8 @@ class Recording:
                 )
             case events.CallEnded(call, result, compiled, graphs, graph_break):
                 self.graph_break = self.graph_break or (graph_break and (call, graph_break)) or None
+                if not graphs:
+                    self.skipped_layer = self.skipped_layer or event.torch_layer
                 if whole := self.whole_calls.get(call):
                     whole.result, whole.ended, whole.is_presumed, whole.tested = result, time.monotonic(), False, False
                     whole.compiled, whole.graphs, whole.graph_break = compiled, graphs, graph_break

@@ -69,3 +69,11 @@ def buffers_of(module: torch.nn.Module) -> Collection[str]:
 
 def compiled_in_place(model: Any) -> bool:
     return getattr(model, "_compiled_call_impl", None) is not None
+
+
+def torch_layer_compiled_in_place(model: Any) -> str | None:
+    """Name the layer if `.compile()` was called on one of torch's own. Dynamo skips their code in some releases."""
+    if not (isinstance(model, torch.nn.Module) and compiled_in_place(model)):
+        return None
+    owner = next(base for base in type(model).__mro__ if "forward" in vars(base))
+    return owner.__name__ if owner.__module__.startswith("torch.nn.modules.") else None
