@@ -2,8 +2,10 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from reprokit.commands import check as checking
@@ -141,6 +143,20 @@ class User:
 def user(pool, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return User(pool, tmp_path)
+
+
+def assert_gone(processes):
+    deadline = time.monotonic() + 20
+    while alive := list(filter(is_alive, processes)):
+        assert time.monotonic() < deadline, alive
+        time.sleep(0.1)
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:  # it ended between the two questions
+        return False
 
 
 def ops_of(report):

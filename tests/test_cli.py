@@ -8,6 +8,7 @@ import time
 
 import psutil
 import pytest
+from conftest import assert_gone
 
 from reprokit.core.errors import CannotTest
 
@@ -192,13 +193,6 @@ class Gated:
         ]
         assert len(family) >= 4
         return process, family
-
-
-def assert_gone(family):
-    deadline = time.monotonic() + 20
-    while alive := [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]:
-        assert time.monotonic() < deadline, alive
-        time.sleep(0.1)
 
 
 def test_ctrl_c_leaves_the_best_repro_and_nothing_else(user):

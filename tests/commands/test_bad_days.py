@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 
 import psutil
 import pytest
-from conftest import ROOT
+from conftest import ROOT, assert_gone
 from markdown_it import MarkdownIt
 
 from reprokit.core.errors import CannotTest
@@ -73,8 +73,8 @@ def test_a_signal_leaves_no_process(user, number):
     workers = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(number)
     process.communicate(timeout=60)
-    _, alive = psutil.wait_procs(workers, timeout=20)
-    assert workers and not [worker for worker in alive if worker.status() != psutil.STATUS_ZOMBIE]
+    assert workers
+    assert_gone(workers)
     if number == signal.SIGTERM:
         assert process.returncode == 130 and not list(Path("tmp").glob("reprokit-*"))
 
