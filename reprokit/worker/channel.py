@@ -29,6 +29,7 @@ def answer(value: Any) -> None:
 
 
 def fail(error: BaseException) -> None:
+    retire()  # the job ended before it could check what it leaves behind
     _send("raise", error)
 
 

@@ -262,12 +262,13 @@ def _raised_in_codegen(error: BaseException) -> bool:
 
 
 def retire_if_tainted(job: StageRun, modes: tuple[Any, ...]) -> bool:
-    """End this worker after the job if a mode was left on or the CUDA context is lost."""
+    """End this worker after the job if a mode was left on or CUDA no longer works in it."""
     tainted = compat.modes.mode_state() != modes
     if job.runnable.cuda and not tainted:
         try:
             tainted = torch.cuda.is_current_stream_capturing()
-            torch.zeros(1, device="cuda").item()
+            # A capture that failed leaves the generator unable to draw, though other kernels run.
+            torch.rand(1, device="cuda").item()
         except RuntimeError:
             tainted = True
     if tainted:

@@ -1,5 +1,6 @@
 """Which worker gets which job."""
 
+import contextlib
 import importlib.util
 
 import psutil
@@ -7,6 +8,7 @@ import pytest
 
 from reprokit.core import jobs
 from reprokit.core.case import Case
+from reprokit.core.environment import case_env
 from reprokit.core.graph import Graph
 from reprokit.core.machine import Machine
 from reprokit.core.options import Options
@@ -45,6 +47,17 @@ def test_a_worker_that_is_killed_can_leave_no_lock_held_for_the_others():
         mapped = [region.path for fork in forks for region in fork.memory_maps()]
     assert any("libtorch" in path for path in mapped)
     assert [path for path in mapped if path.startswith("/dev/shm/sem.")] == []
+
+
+def test_a_worker_whose_job_raised_gets_no_other(pool):
+    def worker_of(job):
+        with pool.lease(case_env(), "no other test") as lease, contextlib.suppress(RuntimeError):
+            lease.worker.call(job)
+        return lease.worker
+
+    harmless, raising = jobs.DescribeDefaults(), jobs.RunEager(None)
+    assert worker_of(harmless) is worker_of(harmless)
+    assert worker_of(raising) is not worker_of(harmless)
 
 
 def test_every_job_has_a_handler():
