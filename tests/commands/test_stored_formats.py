@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,8 @@ SWEEP_OPTIONS = {
 
 @pytest.fixture(autouse=True)
 def stored(user):
-    shutil.copytree(ROOT / "tests/stored/format_1", user.folder, dirs_exist_ok=True)
+    for release in ("format_1", "369f08d"):
+        shutil.copytree(ROOT / "tests/stored" / release, user.folder, dirs_exist_ok=True)
     yield
     user.pool.dismiss_idle()  # they have imported the stored ops
 
@@ -79,3 +81,20 @@ def test_a_sweep_journal(user, torch_version):
     report = sweep(user.pool, Options(fake=True), request, Progress())
     assert "1 operator(s) are taken from the interrupted sweep" in report.notes
     assert [group.example.divergence.label for group in report.groups] == ["fake/metadata"]
+
+
+def test_a_recording(user, torch_version):
+    """Its snapshots hold a socket, a sparse tensor, operators, compiled and disabled functions, and an export."""
+    report = user.check_file("recording", trust=True)
+    assert (report.verdict.label, report.where, report.calls) == ("off_by_one/values", "call 3, at job.py:43", 3)
+    if (torch_version, sys.version_info[:2]) == (WRITTEN_WITH, (3, 11)):
+        assert (report.notes, report.coverage.compared) == ([], 3)
+    else:
+        assert f"it was recorded with torch {WRITTEN_WITH} on Python 3.11" in report.notes
+
+
+@pytest.mark.smoke
+def test_a_costs_baseline(user):
+    report = user.check_file("breaks.py", baseline=Path("costs.json"), fail_on=("graph_break",))
+    assert [(cost.kind, cost.is_known) for cost in report.costs] == [("graph_break", True)]
+    assert (report.fails, report.error) == (False, None)
