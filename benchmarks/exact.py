@@ -17,7 +17,7 @@ import torch
 import zoo
 from models import script_arguments
 
-from reprokit.core.blame import Inspection
+from reprokit.model.blame import Inspection
 from reprokit.worker.numerics.exact.inspection import compare_exactly
 from reprokit.worker.numerics.exact.recording import Recording
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from reprokit.commands.api import assert_consistent, check, minify
-    from reprokit.core.errors import CannotTest
-    from reprokit.core.outcome import Divergence, Outcome
-    from reprokit.core.progress import Progress
-    from reprokit.core.report import Reduction, Report
+    from reprokit.model.errors import CannotTest
+    from reprokit.model.outcome import Divergence, Outcome
+    from reprokit.report.progress import Progress
+    from reprokit.report.report import Reduction, Report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,7 +22,7 @@ __all__ = [
     "check",
     "minify",
 ]
-_MODULES = ("core.errors", "core.outcome", "core.progress", "core.report", "commands.api")
+_MODULES = ("model.errors", "model.outcome", "report.progress", "report.report", "commands.api")
 
 # `reprokit.minify` is the function. Python binds a subpackage's name only at its first import, so that comes now.
 importlib.import_module("reprokit.minify")

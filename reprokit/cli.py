@@ -16,11 +16,11 @@ import click
 from click import option
 
 import reprokit
-from reprokit.core.status import CANNOT_TEST, DIVERGES, INTERRUPTED, NO_DIVERGENCE, NOTHING_TO_MINIFY
+from reprokit.report.status import CANNOT_TEST, DIVERGES, INTERRUPTED, NO_DIVERGENCE, NOTHING_TO_MINIFY
 
 if TYPE_CHECKING:
-    from reprokit.core.options import Options
-    from reprokit.core.progress import Progress
+    from reprokit.model.options import Options
+    from reprokit.report.progress import Progress
 
 # Options that several commands share
 

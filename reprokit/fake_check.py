@@ -17,12 +17,13 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from reprokit.core.jobs import FailsOnFakes, PropagateFakes, RunFake, StageRun
-from reprokit.core.outcome import FAKE, Divergence, FakeRun, Kind, Outcome, Probe, Signature
-from reprokit.worker import compat, exceptions
-from reprokit.worker.observe import significant_strides, tensors_in, walk
+from reprokit import compat
+from reprokit.model.outcome import FAKE, Divergence, FakeRun, Kind, Outcome, Probe, Signature
+from reprokit.protocol.jobs import FailsOnFakes, PropagateFakes, RunFake, StageRun
+from reprokit.recorder.values import exceptions
+from reprokit.recorder.values.observe import significant_strides, tensors_in, walk
+from reprokit.recorder.values.snapshot import copy_unless_differentiable, dtype_name, unsupported_kind
 from reprokit.worker.program import Program, RunFailed
-from reprokit.worker.snapshot import copy_unless_differentiable, dtype_name, unsupported_kind
 from reprokit.worker.stages import retire_if_tainted
 
 # Mismatches between a real and a fake result

@@ -10,14 +10,14 @@ import pytest
 
 from reprokit.commands import check as checking
 from reprokit.commands.minify import minify
-from reprokit.core.environment import case_env
-from reprokit.core.jobs import RunAsMain
-from reprokit.core.options import Options
-from reprokit.core.progress import Progress
 from reprokit.diagnose.program import examination
 from reprokit.minify.minification import Request
+from reprokit.model.options import Options
 from reprokit.pool.pool import Pool
+from reprokit.protocol.environment import case_env
+from reprokit.protocol.jobs import RunAsMain
 from reprokit.read.target import read_target
+from reprokit.report.progress import Progress
 
 ROOT = Path(__file__).parent.parent
 GRAPHS = ROOT / "tests/graphs"

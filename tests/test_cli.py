@@ -10,7 +10,7 @@ import psutil
 import pytest
 from conftest import assert_gone
 
-from reprokit.core.errors import CannotTest
+from reprokit.model.errors import CannotTest
 
 ERF = """
 print("the script's own output")

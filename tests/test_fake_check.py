@@ -4,9 +4,9 @@ import pytest
 import torch
 from conftest import statuses
 
-from reprokit.core.errors import CannotTest
+from reprokit import compat
 from reprokit.fake_check import OperatorCheck, Rules
-from reprokit.worker import compat
+from reprokit.model.errors import CannotTest
 
 OP = """
 library = torch.library.Library("demo", "DEF")

@@ -4,14 +4,14 @@ import os
 import sys
 import threading
 
-from reprokit.capture.script import runner, startup
+from reprokit.capture.script import entry, runner
 from reprokit.worker import channel
 
 channel.emit(os.getpid())
 status = 1
 try:
     os.chdir(os.environ.pop("WARM_START_FOLDER"))
-    startup.start()
+    entry.start()
     runner.main()
     threading._shutdown()
     status = 0

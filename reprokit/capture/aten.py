@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from reprokit import compat
 from reprokit.capture.fx import ConvertedGraph
-from reprokit.core.case import Case
-from reprokit.core.errors import Unsupported
-from reprokit.core.graph import Graph, Location, Node, Ref
-from reprokit.core.jobs import LowerToAten
-from reprokit.worker import channel, compat
+from reprokit.model.case import Case
+from reprokit.model.errors import Unsupported
+from reprokit.model.graph import Graph, Location, Node, Ref
+from reprokit.protocol.jobs import LowerToAten
+from reprokit.worker import channel
 from reprokit.worker.program import Program, RunFailed
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from reprokit import compat
 from reprokit.capture.scenario.calls import Scenario
 from reprokit.capture.scenario.objects import Compiled
 from reprokit.capture.scenario.reach import Reach
@@ -20,12 +21,12 @@ from reprokit.capture.source.definitions import Definitions
 from reprokit.capture.source.frames import call_as_source, each_frame, frame_as_source
 from reprokit.capture.source.project import Project, Scope
 from reprokit.capture.tape import Tape, Taping
-from reprokit.core.case import Call, Case, Source, bound_name
-from reprokit.core.errors import Unsupported
-from reprokit.core.graph import Graph
-from reprokit.core.jobs import Running
-from reprokit.core.replay_jobs import SourceOfCall, TapeCall, WriteOutCall, WriteScenario
-from reprokit.worker import channel, compat
+from reprokit.model.case import Call, Case, Source, bound_name
+from reprokit.model.errors import Unsupported
+from reprokit.model.graph import Graph
+from reprokit.protocol.jobs import Running
+from reprokit.protocol.replay_jobs import SourceOfCall, TapeCall, WriteOutCall, WriteScenario
+from reprokit.worker import channel
 from reprokit.worker.program import Program
 from reprokit.worker.saved_calls import LoadedCall
 

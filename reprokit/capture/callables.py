@@ -15,9 +15,9 @@ from typing import Any
 
 import torch
 
-from reprokit.core.errors import Unsupported
-from reprokit.core.graph import Device, Node
-from reprokit.worker import compat
+from reprokit import compat
+from reprokit.model.errors import Unsupported
+from reprokit.model.graph import Device, Node
 
 # In order of preference, where one function has several names.
 _PUBLIC_MODULES = ("torch", "torch.nn.functional", "torch.linalg", "torch.fft", "torch.special", "torch.amp")

@@ -11,22 +11,21 @@ from typing import Any
 import torch
 from torch import fx
 
+from reprokit import compat
 from reprokit.capture.callables import normalised, target_of
 from reprokit.capture.groups import Groups
 from reprokit.capture.kernels import launch
 from reprokit.capture.source.definitions import Definitions
 from reprokit.capture.source.objects import Objects
-from reprokit.core.case import Call, Case
-from reprokit.core.environment import PACKAGE_FOLDER
-from reprokit.core.errors import NeedsRanks, Unsupported
-from reprokit.core.graph import Build, Code, Graph, Location, Namer, Node, Ref, plain_name
-from reprokit.core.render.expressions import IN_PLACE
-from reprokit.core.store import Store
-from reprokit.core.tensors import Tensor
-from reprokit.worker import compat
+from reprokit.model.case import Call, Case
+from reprokit.model.errors import NeedsRanks, Unsupported
+from reprokit.model.graph import IN_PLACE, Build, Code, Graph, Location, Namer, Node, Ref, plain_name
+from reprokit.model.tensors import Tensor
+from reprokit.protocol.environment import PACKAGE_FOLDER
+from reprokit.protocol.store import Store
+from reprokit.recorder.values.snapshot import Snapshots
+from reprokit.recorder.values.subclasses import is_traceable
 from reprokit.worker.constants import refuse, to_data
-from reprokit.worker.snapshot import Snapshots
-from reprokit.worker.subclasses import is_traceable
 
 _CHECKPOINT = "torch.ops.higher_order.tag_activation_checkpoint"
 _FLEX_ATTENTION = "torch.ops.higher_order.flex_attention"

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 
+from reprokit import compat
 from reprokit.capture.tooling import TOOLING
-from reprokit.core.case import Settings, Statement
-from reprokit.core.errors import Unsupported
-from reprokit.core.jobs import DescribeDefaults
-from reprokit.core.render.expressions import Expressions
-from reprokit.worker import compat
-from reprokit.worker.compat.flags import current_flags
-from reprokit.worker.compat.precision import Precision, current_precision, precision_flags, restore_precision
+from reprokit.compat.flags import current_flags
+from reprokit.compat.precision import Precision, current_precision, precision_flags, restore_precision
+from reprokit.model.case import Statement
+from reprokit.model.errors import Unsupported
+from reprokit.protocol.jobs import DescribeDefaults
+from reprokit.render.expressions import Expressions
 from reprokit.worker.constants import to_data
-from reprokit.worker.snapshot import dtype_name
 
 
 class GlobalState:
@@ -73,18 +71,6 @@ class GlobalState:
 
 def _literal(value: Any) -> str:
     return Expressions().value(to_data(value))
-
-
-def with_current_modes(settings: Settings) -> Settings:
-    grad_mode = "enable_grad" if torch.is_grad_enabled() else "no_grad"
-    autocast = tuple(
-        (device, dtype_name(torch.get_autocast_dtype(device)))
-        for device in ("cpu", "cuda")
-        if torch.is_autocast_enabled(device)
-    )
-    return replace(
-        settings, grad_mode="inference_mode" if torch.is_inference_mode_enabled() else grad_mode, autocast=autocast
-    )
 
 
 @DescribeDefaults.handler

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from reprokit.core.case import Statement
-from reprokit.core.collectives import WORLD_GROUP, partition
-from reprokit.core.errors import Unsupported
-from reprokit.core.graph import Code, Namer
-from reprokit.core.render.expressions import Expressions
-from reprokit.worker import compat
+from reprokit import compat
+from reprokit.model.case import Statement
+from reprokit.model.collectives import WORLD_GROUP, partition
+from reprokit.model.errors import Unsupported
+from reprokit.model.graph import Code, Namer
+from reprokit.render.expressions import Expressions
 
 _MESHES = "torch.distributed.device_mesh"
 _spell = Expressions()

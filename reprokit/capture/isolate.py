@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from reprokit.capture.tape import Tape
-from reprokit.core.case import Case
-from reprokit.core.jobs import IsolateFake
-from reprokit.core.outcome import Divergence
 from reprokit.fake_check import check_every_op
+from reprokit.model.case import Case
+from reprokit.model.outcome import Divergence
+from reprokit.protocol.jobs import IsolateFake
 from reprokit.worker.program import Program
 
 

@@ -7,9 +7,9 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from reprokit.core.errors import Unsupported
-from reprokit.core.graph import LAUNCH, Build, Code
-from reprokit.worker import compat
+from reprokit import compat
+from reprokit.model.errors import Unsupported
+from reprokit.model.graph import LAUNCH, Build, Code
 from reprokit.worker.constants import to_data
 
 _GRID_BY_CONFIG = "(lambda names, grids: lambda meta: grids[tuple(meta[name] for name in names)])"

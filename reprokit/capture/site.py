@@ -5,23 +5,26 @@ from __future__ import annotations
 import ast
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from reprokit.capture.global_state import GlobalState, with_current_modes
+from reprokit import compat
+from reprokit.capture.compiled_autograd import BackwardGraph
+from reprokit.capture.fx import ConvertedGraph
+from reprokit.capture.global_state import GlobalState
 from reprokit.capture.source.definitions import Definitions
 from reprokit.capture.source.project import Project, Scope, parse
 from reprokit.capture.source.registrations import carry_registrations, import_packages, import_registering_modules
-from reprokit.core.case import Call, Case, Settings, Source
-from reprokit.core.environment import case_env
-from reprokit.core.errors import CannotTest, Unsupported
-from reprokit.core.graph import Code, Graph
-from reprokit.core.jobs import CaptureSetup
-from reprokit.core.options import OWN_PREDICATE
-from reprokit.core.outcome import EAGER, ladder, stage_of_backend
-from reprokit.worker import compat
+from reprokit.model.case import WHOLE_CALL, Call, Case, Settings, Source
+from reprokit.model.errors import CannotTest, Unsupported
+from reprokit.model.graph import Code, Graph
+from reprokit.model.options import OWN_PREDICATE
+from reprokit.model.outcome import EAGER, ladder, stage_of_backend
+from reprokit.protocol.environment import case_env
+from reprokit.protocol.jobs import CaptureSetup
+from reprokit.recorder.values.observe import with_current_modes
 
 
 def chosen_function(spec: str, cwd: Path, option: str) -> Any:
@@ -99,6 +102,20 @@ class CompileSite:
         carry_registrations(definitions, self.on_note)
         definitions.scopes = [*self.scopes, *definitions.scopes]
         return definitions
+
+    def call_template(self) -> Case:
+        return self.case(WHOLE_CALL, [], self.definitions(), self.dynamic)
+
+    def graph_template(self, module: Any, inputs: Sequence[Any]) -> tuple[ConvertedGraph, Case]:
+        definitions, dynamic = self.definitions(), self.dynamic
+        converted: ConvertedGraph
+        if compat.graphs.is_of_compiled_autograd() and any(isinstance(value, list) for value in inputs):
+            converted, dynamic = BackwardGraph(module, definitions, inputs), None
+        else:
+            converted = ConvertedGraph(module, definitions, dynamic is True)
+            converted.spell_subclasses(inputs)
+        template = self.case(converted.graph, [], definitions, converted.all_dynamic or dynamic)
+        return converted, converted.in_its_world(template)
 
     def case(self, program: Graph | Source, calls: list[Call], definitions: Definitions, dynamic: bool | None) -> Case:
         """Under the modes and config that hold right now."""

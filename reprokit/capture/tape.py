@@ -12,16 +12,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from reprokit import compat
 from reprokit.capture.callables import normalised, target_of
 from reprokit.capture.source.project import is_readable
-from reprokit.core.case import Case
-from reprokit.core.environment import PACKAGE_FOLDER
-from reprokit.core.errors import Unsupported
-from reprokit.core.graph import Graph, Location, Namer, Node, Ref
-from reprokit.core.store import Store
-from reprokit.worker import compat
+from reprokit.model.case import Case
+from reprokit.model.errors import Unsupported
+from reprokit.model.graph import Graph, Location, Namer, Node, Ref
+from reprokit.protocol.environment import PACKAGE_FOLDER
+from reprokit.protocol.store import Store
+from reprokit.recorder.values.snapshot import Snapshots
 from reprokit.worker.constants import to_data
-from reprokit.worker.snapshot import Snapshots
 
 _NOT_THE_USERS = (compat.TORCH_FOLDER, PACKAGE_FOLDER)
 _GRAD_SWITCH = "torch._C._set_grad_enabled"

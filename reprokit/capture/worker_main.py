@@ -7,8 +7,8 @@ import os
 import sys
 import threading
 
-from reprokit.core.jobs import Preload
-from reprokit.core.versions import require_torch
+from reprokit.protocol.jobs import Preload
+from reprokit.protocol.versions import require_torch
 from reprokit.worker import processes  # noqa: F401
 from reprokit.worker.main import main
 
@@ -19,8 +19,8 @@ def preload(job: Preload) -> bool:
     require_torch()
     import torch
 
+    from reprokit import compat
     from reprokit.capture import handlers  # noqa: F401
-    from reprokit.worker import compat
 
     compat.config.load_compiler()
     _make_progress_bars_safe_to_fork()

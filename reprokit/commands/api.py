@@ -13,14 +13,14 @@ from typing import Any
 
 from reprokit.commands import check as checking
 from reprokit.commands import minify as run
-from reprokit.core.errors import CannotTest
-from reprokit.core.options import OWN_PREDICATE, Options
-from reprokit.core.progress import Progress
-from reprokit.core.report import Report
-from reprokit.core.versions import require_torch
 from reprokit.minify.minification import Request
+from reprokit.model.errors import CannotTest
+from reprokit.model.options import OWN_PREDICATE, Options
 from reprokit.pool.pool import Pool
+from reprokit.protocol.versions import require_torch
 from reprokit.read.target import Target, read_target
+from reprokit.report.progress import Progress
+from reprokit.report.report import Report
 
 PathLike = str | os.PathLike[str]
 

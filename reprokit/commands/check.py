@@ -9,20 +9,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from reprokit.commands import cost_baseline
-from reprokit.core.classification import Diagnosis
-from reprokit.core.error_table import ErrorTable
-from reprokit.core.errors import CannotTest
-from reprokit.core.options import OWN_PREDICATE, Options
-from reprokit.core.outcome import COST, NAN, PREDICATE, Across, Divergence, Kind, same_failure
-from reprokit.core.progress import Progress
-from reprokit.core.report import SCHEMA, Report
 from reprokit.diagnose import dump
 from reprokit.diagnose.driver import CHECKING_PATIENCE, diagnose
 from reprokit.diagnose.error_growth import errors_along_graph
 from reprokit.diagnose.forward_or_backward import find_graph_at_fault
+from reprokit.model.classification import Diagnosis
+from reprokit.model.error_table import ErrorTable
+from reprokit.model.errors import CannotTest
+from reprokit.model.options import OWN_PREDICATE, Options
+from reprokit.model.outcome import COST, NAN, PREDICATE, Across, Divergence, Kind, same_failure
 from reprokit.pool.client import Client
 from reprokit.pool.pool import Pool
 from reprokit.read.target import Target
+from reprokit.report.progress import Progress
+from reprokit.report.report import SCHEMA, Report
 
 
 @dataclass(frozen=True)

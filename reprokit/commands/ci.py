@@ -14,14 +14,14 @@ from xml.etree import ElementTree
 
 from reprokit.commands import cost_baseline
 from reprokit.commands.running import reported
-from reprokit.core.errors import CannotTest
-from reprokit.core.header import REPRO_MARK
-from reprokit.core.progress import Progress
-from reprokit.core.render import repro as render
-from reprokit.core.render.text import one_line
-from reprokit.core.report import SCHEMA, Report
-from reprokit.core.store import write_atomically
+from reprokit.model.errors import CannotTest
+from reprokit.model.header import REPRO_MARK
+from reprokit.protocol.store import write_atomically
 from reprokit.read.documents import read_file
+from reprokit.render import repro as render
+from reprokit.render.text import one_line
+from reprokit.report.progress import Progress
+from reprokit.report.report import SCHEMA, Report
 
 _IS_A_TARGET = re.compile(
     r"torch\.compile\b|(?<!\bre)\.compile\(|\.optimize\(|torch\.export\.export\("

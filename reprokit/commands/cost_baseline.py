@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from reprokit.core.costs import Cost
-from reprokit.core.errors import CannotTest
-from reprokit.core.outcome import Kind
-from reprokit.core.store import write_atomically
+from reprokit.model.costs import Cost
+from reprokit.model.errors import CannotTest
+from reprokit.model.outcome import Kind
+from reprokit.protocol.store import write_atomically
 
 FORMAT = 1
 _FIELDS = ("kind", "file", "code", "what")

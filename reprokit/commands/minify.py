@@ -13,13 +13,6 @@ from reprokit.commands.bisect.pass_search import PassSearch
 from reprokit.commands.bisect.result import BisectReport
 from reprokit.commands.check import client_for, report_of
 from reprokit.commands.workaround.background import BackgroundSearch
-from reprokit.core.classification import Diagnosis
-from reprokit.core.errors import Cancelled, CannotTest
-from reprokit.core.options import Options
-from reprokit.core.outcome import EAGER, OTHER_NUMBERS, Divergence, Kind, Probe, is_compiling
-from reprokit.core.progress import Progress
-from reprokit.core.report import Reduction, Report
-from reprokit.core.store import Store
 from reprokit.diagnose.driver import HUNTING_PATIENCE, diagnose
 from reprokit.minify import state
 from reprokit.minify.documents import write_documents
@@ -34,9 +27,16 @@ from reprokit.minify.output import (
     open_output_after_run,
 )
 from reprokit.minify.verify import ReproWriter, attempts_for, has_recorded_values, privacy_notes
+from reprokit.model.classification import Diagnosis
+from reprokit.model.errors import Cancelled, CannotTest
+from reprokit.model.options import Options
+from reprokit.model.outcome import EAGER, OTHER_NUMBERS, Divergence, Kind, Probe, is_compiling
 from reprokit.pool.client import Client
 from reprokit.pool.pool import Pool
+from reprokit.protocol.store import Store
 from reprokit.read.target import Target
+from reprokit.report.progress import Progress
+from reprokit.report.report import Reduction, Report
 
 _SHAPES_AND_DTYPES = "[(out.shape, out.dtype) for out in tree_leaves(outputs) if torch.is_tensor(out)]"
 

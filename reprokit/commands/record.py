@@ -8,18 +8,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from reprokit.core.errors import CannotTest
-from reprokit.core.inbox import read_statuses
-from reprokit.core.options import Options
-from reprokit.core.progress import Progress
-from reprokit.core.render.text import one_line
-from reprokit.core.report import SCHEMA
 from reprokit.diagnose.program.launch import Launch, plan_for
 from reprokit.diagnose.program.stored import store_news
+from reprokit.model.errors import CannotTest
+from reprokit.model.options import Options
 from reprokit.pool.client import Client
 from reprokit.pool.pool import Pool
+from reprokit.protocol.inbox import read_statuses
 from reprokit.read.recordings import PART
 from reprokit.read.target import Target
+from reprokit.render.text import one_line
+from reprokit.report.progress import Progress
+from reprokit.report.report import SCHEMA
 
 _SECONDS_BETWEEN_SAVES = 1
 

@@ -14,13 +14,13 @@ from typing import Any
 import click
 
 from reprokit.commands import api
-from reprokit.core import terminal
-from reprokit.core.errors import FULL_DISK, CannotTest, Unreadable, is_full_disk
-from reprokit.core.progress import Progress
-from reprokit.core.report import SCHEMA, Report
+from reprokit.model.errors import FULL_DISK, CannotTest, Unreadable, is_full_disk
 from reprokit.pool.pool import Pool
 from reprokit.read.overview import overview
 from reprokit.read.target import read_target
+from reprokit.report import terminal
+from reprokit.report.progress import Progress
+from reprokit.report.report import SCHEMA, Report
 
 _log = logging.getLogger(__name__)
 

@@ -6,15 +6,15 @@ import math
 import re
 from dataclasses import dataclass, replace
 
-from reprokit.core.case import Case
-from reprokit.core.cut import mutated_values
-from reprokit.core.environment import available_memory
-from reprokit.core.errors import CannotTest
-from reprokit.core.graph import Node, plain_name, renamed_inputs
-from reprokit.core.jobs import CaptureSetup
-from reprokit.core.outcome import EAGER, Divergence, Kind, Outcome
 from reprokit.diagnose.overrides import apply_overrides
+from reprokit.model.case import Case
+from reprokit.model.cut import mutated_values
+from reprokit.model.errors import CannotTest
+from reprokit.model.graph import Node, plain_name, renamed_inputs
+from reprokit.model.outcome import EAGER, Divergence, Kind, Outcome
 from reprokit.pool.client import Client
+from reprokit.protocol.environment import available_memory
+from reprokit.protocol.jobs import CaptureSetup
 from reprokit.read import symbols
 from reprokit.read.bind import Bound, bind
 from reprokit.read.complete import refuse_missing_shapes

@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from reprokit.core.blame import Blame
-from reprokit.core.case import Case
-from reprokit.core.classification import Classification
-from reprokit.core.cut import closure, keep
-from reprokit.core.errors import Unsupported
-from reprokit.core.graph import Graph, Ref
-from reprokit.core.outcome import EAGER, NUMERIC_KINDS, is_compiling
 from reprokit.diagnose.findings import Findings
+from reprokit.model.blame import Blame
+from reprokit.model.case import Case
+from reprokit.model.classification import Classification
+from reprokit.model.cut import closure, keep
+from reprokit.model.errors import Unsupported
+from reprokit.model.graph import Graph, Ref
+from reprokit.model.outcome import EAGER, NUMERIC_KINDS, is_compiling
 from reprokit.pool.client import Client
 from reprokit.pool.recorder import ValueRecorder
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 import tempfile
 from pathlib import Path
 
-from reprokit.core.classification import Diagnosis
-from reprokit.core.environment import case_env
-from reprokit.core.errors import CannotTest, Unreadable
-from reprokit.core.outcome import INDUCTOR
-from reprokit.core.progress import Progress
 from reprokit.diagnose.overrides import check_device
 from reprokit.diagnose.printed import examine_graphs
 from reprokit.diagnose.program.examination import examine_program
 from reprokit.diagnose.tester import Tester
+from reprokit.model.classification import Diagnosis
+from reprokit.model.errors import CannotTest, Unreadable
+from reprokit.model.outcome import INDUCTOR
 from reprokit.pool.client import Client
+from reprokit.protocol.environment import case_env
 from reprokit.read.target import Target
+from reprokit.report.progress import Progress
 
 # Seconds spent on running a healthy case again. Whoever minifies it, or bisects its passes, has seen it fail.
 CHECKING_PATIENCE, HUNTING_PATIENCE = 2, 8

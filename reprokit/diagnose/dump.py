@@ -7,12 +7,12 @@ import re
 import shutil
 from pathlib import Path
 
-from reprokit.core.case import Case
-from reprokit.core.errors import CannotTest, Unsupported
-from reprokit.core.jobs import LogGraphs
-from reprokit.core.outcome import EAGER, is_compiling
-from reprokit.core.render import repro as render
+from reprokit.model.case import Case
+from reprokit.model.errors import CannotTest, Unsupported
+from reprokit.model.outcome import EAGER, is_compiling
 from reprokit.pool.client import Client, Query
+from reprokit.protocol.jobs import LogGraphs
+from reprokit.render import repro as render
 
 _MARK = ".reprokit-dump"
 

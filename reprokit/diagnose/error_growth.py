@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from reprokit.core.case import Case
-from reprokit.core.classification import Classification
-from reprokit.core.cut import Infos, keep, mutates
-from reprokit.core.error_table import ErrorTable, Row
-from reprokit.core.graph import Graph, Namer, Node, Ref
-from reprokit.core.jobs import MeasureErrors
-from reprokit.core.outcome import EAGER, MEAN_MAGNITUDE, Divergence, Kind, is_compiling
-from reprokit.core.tensors import Filled, Tensor, contiguous_strides
+from reprokit.model.case import Case
+from reprokit.model.classification import Classification
+from reprokit.model.cut import Infos, keep, mutates
+from reprokit.model.error_table import ErrorTable, Row
+from reprokit.model.graph import Graph, Namer, Node, Ref
+from reprokit.model.outcome import EAGER, MEAN_MAGNITUDE, Divergence, Kind, is_compiling
+from reprokit.model.tensors import Filled, Tensor, contiguous_strides
 from reprokit.pool.client import Client
+from reprokit.protocol.jobs import MeasureErrors
 
 Measured = dict[str, tuple[float, float, bool]]  # by path: eager's error, the stage's, and whether it exceeds rounding
 

@@ -6,11 +6,11 @@ import threading
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from reprokit.core.blame import Inspection
-from reprokit.core.case import Case
-from reprokit.core.classification import Classification, Diagnosis, merged, precedence
-from reprokit.core.events import CallRef
-from reprokit.core.outcome import Kind
+from reprokit.model.blame import Inspection
+from reprokit.model.case import Case
+from reprokit.model.classification import Classification, Diagnosis, merged, precedence
+from reprokit.model.outcome import Kind
+from reprokit.protocol.events import CallRef
 
 _MOST_CASES = 256  # of healthy tables, kept for --dump-graphs and render
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from reprokit.core.classification import Classification, GraphAtFault
-from reprokit.core.errors import Unsupported
-from reprokit.core.jobs import AotChange, ChangeAotAutograd
-from reprokit.core.outcome import BUILTIN_STAGES, DYNAMO, EAGER, INDUCTOR, Across, Kind, same_failure, uses_dynamo
+from reprokit.model.classification import Classification, GraphAtFault
+from reprokit.model.errors import Unsupported
+from reprokit.model.outcome import BUILTIN_STAGES, DYNAMO, EAGER, INDUCTOR, Across, Kind, same_failure, uses_dynamo
 from reprokit.pool.client import Client, Query
+from reprokit.protocol.jobs import AotChange, ChangeAotAutograd
 
 
 def find_graph_at_fault(client: Client, table: Classification) -> GraphAtFault | None:

@@ -8,13 +8,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from reprokit.core.case import Case
-from reprokit.core.classification import Classification
-from reprokit.core.errors import Cancelled, CannotTest
-from reprokit.core.jobs import PropagateFakes
-from reprokit.core.outcome import EAGER, EXPORTING, Kind, Outcome, uses_dynamo
-from reprokit.core.tensors import Filled
+from reprokit.model.case import Case
+from reprokit.model.classification import Classification
+from reprokit.model.errors import Cancelled, CannotTest
+from reprokit.model.outcome import EAGER, EXPORTING, Kind, Outcome, uses_dynamo
+from reprokit.model.tensors import Filled
 from reprokit.pool.client import Client, Query, unrolling, usual_timeout
+from reprokit.protocol.jobs import PropagateFakes
 
 _MAX_RETRIES = 20
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from reprokit.core.case import Case
-from reprokit.core.errors import CannotTest
-from reprokit.core.options import Options
+from reprokit.model.case import Case
+from reprokit.model.errors import CannotTest
+from reprokit.model.options import Options
 from reprokit.pool.client import Client
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from reprokit.core.case import Case
-from reprokit.core.classification import Classification, Coverage, Diagnosis
-from reprokit.core.errors import CannotTest, Unsupported
-from reprokit.core.outcome import DYNAMO, EAGER, FAKE, Kind, uses_dynamo
 from reprokit.diagnose.assemble import Assembled, assemble
 from reprokit.diagnose.ladder import propagated
 from reprokit.diagnose.tester import Tester
+from reprokit.model.case import Case
+from reprokit.model.classification import Classification, Coverage, Diagnosis
+from reprokit.model.errors import CannotTest, Unsupported
+from reprokit.model.outcome import DYNAMO, EAGER, FAKE, Kind, uses_dynamo
 from reprokit.pool.client import Client
 from reprokit.read.complete import completed
 from reprokit.read.documents import Found

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from reprokit.core.case import Case
-from reprokit.core.classification import Classification
-from reprokit.core.errors import Unsupported
-from reprokit.core.graph import Graph
-from reprokit.core.jobs import ScaleData
-from reprokit.core.outcome import EAGER, Outcome, uses_dynamo
-from reprokit.core.resize import Slot, resized
-from reprokit.core.tensors import Data, Filled, Literal, Random, Recorded, Tensor
 from reprokit.diagnose.ladder import classify
+from reprokit.model.case import Case
+from reprokit.model.classification import Classification
+from reprokit.model.errors import Unsupported
+from reprokit.model.graph import Graph
+from reprokit.model.outcome import EAGER, Outcome, uses_dynamo
+from reprokit.model.resize import Slot, resized
+from reprokit.model.tensors import Data, Filled, Literal, Random, Recorded, Tensor
 from reprokit.pool.client import Client
+from reprokit.protocol.jobs import ScaleData
 
 # A positive factor below 1 keeps signs, ranges, zeros, infinities and definiteness, so the inputs stay valid.
 FACTOR = 0.75

@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from reprokit.core.case import Case
-from reprokit.core.classification import Classification
-from reprokit.core.errors import Unsupported
-from reprokit.core.outcome import EAGER, Divergence, Outcome
-from reprokit.core.progress import Progress
 from reprokit.diagnose.confirm import confirm_suspects
 from reprokit.diagnose.findings import Findings
 from reprokit.diagnose.ladder import classify, retry_if_healthy
 from reprokit.diagnose.repeats import REPEAT_NOTE, classify_with_repeats
+from reprokit.model.case import Case
+from reprokit.model.classification import Classification
+from reprokit.model.errors import Unsupported
+from reprokit.model.outcome import EAGER, Divergence, Outcome
 from reprokit.pool.client import Client
+from reprokit.report.progress import Progress
 
 
 @dataclass

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 
-from reprokit.core.graph import Graph
-from reprokit.core.render import repro as render
-from reprokit.core.render.text import public
-from reprokit.core.report import Report
 from reprokit.minify.output import Output
+from reprokit.model.graph import Graph
+from reprokit.render import repro as render
+from reprokit.render.text import public
+from reprokit.report.report import Report
 
 GITHUB_LIMIT = 65_536  # characters in an issue
 _ROOM_TO_ADD = 1_500  # for a few words of the reporter's own

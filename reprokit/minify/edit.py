@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Protocol
 
-from reprokit.core.case import Case
-from reprokit.core.cut import Recorder
-from reprokit.core.outcome import Divergence
-from reprokit.core.store import Store
 from reprokit.minify.chunks import Chunk
+from reprokit.model.case import Case
+from reprokit.model.cut import Recorder
+from reprokit.model.outcome import Divergence
+from reprokit.protocol.store import Store
 
 
 class Answer(Enum):

@@ -6,15 +6,15 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from reprokit.core.case import Case
-from reprokit.core.elements import rearranged
-from reprokit.core.graph import Graph
-from reprokit.core.outcome import is_compiling
-from reprokit.core.render.forward import spell_forward
-from reprokit.core.store import Store
-from reprokit.core.tensors import Recorded, Tensor, contiguous_strides
 from reprokit.minify.edit import Answer
 from reprokit.minify.reducer import Reducer
+from reprokit.model.case import Case
+from reprokit.model.elements import rearranged
+from reprokit.model.graph import Graph
+from reprokit.model.outcome import is_compiling
+from reprokit.model.tensors import Recorded, Tensor, contiguous_strides
+from reprokit.protocol.store import Store
+from reprokit.render.forward import spell_forward
 
 # A topic is not called irrelevant while one of these is said to be needed.
 _CONTRADICTED_BY = {

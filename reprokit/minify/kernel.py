@@ -7,15 +7,15 @@ import os
 import tempfile
 from pathlib import Path
 
-from reprokit.core.errors import CannotTest
-from reprokit.core.jobs import ExtractKernel
-from reprokit.core.outcome import EAGER, NUMERIC_KINDS
-from reprokit.core.render import repro as render
-from reprokit.core.report import Report
-from reprokit.core.store import write_atomically
 from reprokit.minify.output import Output
+from reprokit.model.errors import CannotTest
+from reprokit.model.outcome import EAGER, NUMERIC_KINDS
 from reprokit.pool.client import FIRST_TIMEOUT, Client
 from reprokit.pool.plain_python import run_alone
+from reprokit.protocol.jobs import ExtractKernel
+from reprokit.protocol.store import write_atomically
+from reprokit.render import repro as render
+from reprokit.report.report import Report
 
 _NAME = "kernel.py"
 

@@ -10,10 +10,21 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from reprokit.core.classification import Classification
-from reprokit.core.costs import MEASURED
-from reprokit.core.errors import Cancelled, CannotTest, Unsupported
-from reprokit.core.outcome import (
+from reprokit.diagnose.forward_or_backward import find_graph_at_fault
+from reprokit.diagnose.ladder import classify
+from reprokit.minify import state
+from reprokit.minify.edit import Context
+from reprokit.minify.explain import Explanation, explain
+from reprokit.minify.kernel import write_kernel
+from reprokit.minify.oracle import Oracle
+from reprokit.minify.output import Output
+from reprokit.minify.passes import PHASES, PHASES_OF_THE_SAME_SIZE
+from reprokit.minify.reducer import Reducer, Step
+from reprokit.minify.verify import Rate, ReproWriter, attempts_for, has_recorded_values, privacy_notes
+from reprokit.model.classification import Classification
+from reprokit.model.costs import MEASURED
+from reprokit.model.errors import Cancelled, CannotTest, Unsupported
+from reprokit.model.outcome import (
     COST,
     EAGER,
     FAKE,
@@ -26,21 +37,10 @@ from reprokit.core.outcome import (
     is_compiling,
     same_failure,
 )
-from reprokit.core.progress import Progress
-from reprokit.core.report import Reduction, Report
-from reprokit.diagnose.forward_or_backward import find_graph_at_fault
-from reprokit.diagnose.ladder import classify
-from reprokit.minify import state
-from reprokit.minify.edit import Context
-from reprokit.minify.explain import Explanation, explain
-from reprokit.minify.kernel import write_kernel
-from reprokit.minify.oracle import Oracle
-from reprokit.minify.output import Output
-from reprokit.minify.passes import PHASES, PHASES_OF_THE_SAME_SIZE
-from reprokit.minify.reducer import Reducer, Step
-from reprokit.minify.verify import Rate, ReproWriter, attempts_for, has_recorded_values, privacy_notes
 from reprokit.pool.client import Client
 from reprokit.pool.pool import in_background
+from reprokit.report.progress import Progress
+from reprokit.report.report import Reduction, Report
 
 _RATE_RUNS = 20
 _SECONDS_FOR_COLLECT_ENV = 60  # it runs nvidia-smi, which can hang

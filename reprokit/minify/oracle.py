@@ -9,15 +9,15 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from reprokit.core.case import Case, Source
-from reprokit.core.classification import Classification
-from reprokit.core.errors import OutOfMemory, Unsupported
-from reprokit.core.jobs import LaunchesAreValid
-from reprokit.core.outcome import EAGER, FAKE, Divergence, Kind, Outcome, is_as_grave, ladder, same_failure
 from reprokit.minify.edit import Answer, Trial
 from reprokit.minify.state import Journal
+from reprokit.model.case import Case, Source
+from reprokit.model.classification import Classification
+from reprokit.model.errors import OutOfMemory, Unsupported
+from reprokit.model.outcome import EAGER, FAKE, Divergence, Kind, Outcome, is_as_grave, ladder, same_failure
 from reprokit.pool.client import Client, Query
 from reprokit.pool.recorder import ValueRecorder
+from reprokit.protocol.jobs import LaunchesAreValid
 
 # A search for any difference would slide towards the edge of rounding, and the repro with it.
 _CLEAR_SEVERITY = 8

@@ -11,12 +11,12 @@ import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from reprokit.core.case import Case
-from reprokit.core.errors import CannotTest
-from reprokit.core.paths import OUTPUT_FILES
-from reprokit.core.render import repro as render
-from reprokit.core.store import key_of, write_atomically
+from reprokit.model.case import Case
+from reprokit.model.errors import CannotTest
+from reprokit.model.paths import OUTPUT_FILES
 from reprokit.pool.client import Client
+from reprokit.protocol.store import key_of, write_atomically
+from reprokit.render import repro as render
 
 DEFAULT_NAME = "reprokit_out"
 STATE = ".reprokit"

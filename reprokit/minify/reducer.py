@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
-from reprokit.core.case import Case
-from reprokit.core.graph import Graph
-from reprokit.core.outcome import Divergence
 from reprokit.minify.edit import Answer, Context, Edit, Pass, Trial
+from reprokit.model.case import Case
+from reprokit.model.graph import Graph
+from reprokit.model.outcome import Divergence
 
 Test = Callable[[Case, Callable[[], bool]], Trial]  # the callable tells whether the answer is still wanted
 

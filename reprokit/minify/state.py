@@ -8,12 +8,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from reprokit.core.classification import Classification, Diagnosis
-from reprokit.core.codec import decode, encode
-from reprokit.core.errors import CannotTest
-from reprokit.core.options import Options
-from reprokit.core.store import write_atomically
 from reprokit.minify.edit import Answer, Trial
+from reprokit.model.classification import Classification, Diagnosis
+from reprokit.model.errors import CannotTest
+from reprokit.model.options import Options
+from reprokit.protocol.codec import decode, encode
+from reprokit.protocol.store import write_atomically
 
 STATE_FORMAT = 1
 _FREE_TO_CHANGE = ("jobs", "memory_limit", "rerun", "ignore")

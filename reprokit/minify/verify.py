@@ -11,18 +11,18 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from reprokit.core.case import Case
-from reprokit.core.graph import Graph
-from reprokit.core.outcome import EAGER, NUMERIC_KINDS, Divergence, is_compiling
-from reprokit.core.render import repro as render
-from reprokit.core.render.text import public
-from reprokit.core.report import Reduction
-from reprokit.core.tensors import Literal, Recorded
 from reprokit.minify.explain import Explanation
 from reprokit.minify.output import Output
+from reprokit.model.case import Case
+from reprokit.model.graph import Graph
+from reprokit.model.outcome import EAGER, NUMERIC_KINDS, Divergence, is_compiling
+from reprokit.model.tensors import Literal, Recorded
 from reprokit.pool.client import Client
 from reprokit.pool.plain_python import PlainRun, run_alone, run_in_worker
 from reprokit.pool.pool import in_background
+from reprokit.render import repro as render
+from reprokit.render.text import public
+from reprokit.report.report import Reduction
 
 _MISS_CHANCE = 0.01
 _MAX_ATTEMPTS = 40

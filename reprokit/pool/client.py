@@ -13,14 +13,33 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from reprokit.core.blame import Inspection
-from reprokit.core.case import Case, Source, Statement, recurrent_nodes
-from reprokit.core.collectives import Exchange
-from reprokit.core.costs import MEASURED, Goal, Measurement
-from reprokit.core.environment import LARGE_MODEL, available_cores, available_memory, case_env
-from reprokit.core.errors import CannotTest, OutOfMemory, Unsupported
-from reprokit.core.graph import Graph, Location
-from reprokit.core.jobs import (
+from reprokit.model.blame import Inspection
+from reprokit.model.case import Case, Source, Statement, recurrent_nodes
+from reprokit.model.collectives import Exchange
+from reprokit.model.costs import MEASURED, Goal, Measurement
+from reprokit.model.errors import CannotTest, OutOfMemory, Unsupported
+from reprokit.model.graph import Graph, Location
+from reprokit.model.machine import Machine
+from reprokit.model.observation import ValueInfo
+from reprokit.model.options import Options
+from reprokit.model.outcome import (
+    COST,
+    DYNAMO,
+    EAGER,
+    FAKE,
+    INDUCTOR,
+    NAN,
+    PREDICATE,
+    Divergence,
+    Kind,
+    Outcome,
+    Signature,
+)
+from reprokit.pool.pool import Lease, Pool, in_background
+from reprokit.pool.process import Died, TimedOut
+from reprokit.pool.turns import Turns
+from reprokit.protocol.environment import LARGE_MODEL, available_cores, available_memory, case_env
+from reprokit.protocol.jobs import (
     AskPredicate,
     CaseJob,
     CollectEnv,
@@ -45,28 +64,9 @@ from reprokit.core.jobs import (
     ValueDescribed,
     WarmUp,
 )
-from reprokit.core.machine import Machine
-from reprokit.core.observation import ValueInfo
-from reprokit.core.options import Options
-from reprokit.core.outcome import (
-    COST,
-    DYNAMO,
-    EAGER,
-    FAKE,
-    INDUCTOR,
-    NAN,
-    PREDICATE,
-    Divergence,
-    Kind,
-    Outcome,
-    Signature,
-)
-from reprokit.core.render import repro as render
-from reprokit.core.render.forward import spell_forward
-from reprokit.core.store import Store
-from reprokit.pool.pool import Lease, Pool, in_background
-from reprokit.pool.process import Died, TimedOut
-from reprokit.pool.turns import Turns
+from reprokit.protocol.store import Store
+from reprokit.render import repro as render
+from reprokit.render.forward import spell_forward
 
 FIRST_TIMEOUT = 600  # seconds, for a call of which nothing is known yet
 _WORKER_BYTES = 2**30

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from reprokit.core.environment import case_env, plain_environment
-from reprokit.core.jobs import Job, RunAsMain, RunProcess
-from reprokit.core.outcome import Divergence, Kind, same_failure
+from reprokit.model.outcome import Divergence, Kind, same_failure
 from reprokit.pool.client import Client
 from reprokit.pool.process import Died, TimedOut
+from reprokit.protocol.environment import case_env, plain_environment
+from reprokit.protocol.jobs import Job, RunAsMain, RunProcess
 
 
 @dataclass(frozen=True)

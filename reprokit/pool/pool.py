@@ -16,10 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from reprokit.core.environment import MEMORY_LIMIT, RUNS_CASES, Env, worker_environment
-from reprokit.core.errors import Cancelled, CannotTest
-from reprokit.core.jobs import BecomeProgram, Preload, WarmUp
+from reprokit.model.errors import Cancelled, CannotTest
 from reprokit.pool.process import Died, Worker
+from reprokit.protocol.environment import MEMORY_LIMIT, RUNS_CASES, Env, worker_environment
+from reprokit.protocol.jobs import BecomeProgram, Preload, WarmUp
 
 _JOBS_PER_WORKER = 100  # torch keeps a little of every compilation
 _MAX_IDLE = 10

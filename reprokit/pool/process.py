@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any
 
 import reprokit
-from reprokit.core.environment import OVER_THE_LIMIT
-from reprokit.core.errors import Cancelled, OutOfMemory
-from reprokit.core.jobs import Fork, Job, Result, Running
+from reprokit.model.errors import Cancelled, OutOfMemory
+from reprokit.protocol.environment import OVER_THE_LIMIT
+from reprokit.protocol.jobs import Fork, Job, Result, Running
 
 # The worker finds reprokit where the supervisor did, and then forgets that folder and the current one.
 _BOOTSTRAP = (

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from reprokit.core.case import Case
-from reprokit.core.graph import Code, Graph, Node
-from reprokit.core.jobs import CastData
-from reprokit.core.observation import ValueInfo
-from reprokit.core.tensors import HALF_TYPES, Recorded, Tensor
+from reprokit.model.case import Case
+from reprokit.model.graph import Code, Graph, Node
+from reprokit.model.observation import ValueInfo
+from reprokit.model.tensors import HALF_TYPES, Recorded, Tensor
 from reprokit.pool.client import Client
+from reprokit.protocol.jobs import CastData
 
 _HALF_CODES = [Code(f"torch.{name}") for name in (*HALF_TYPES, "half")]
 

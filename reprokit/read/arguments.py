@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from reprokit.core.graph import Build, Code, Device
+from reprokit.model.graph import Build, Code, Device
 from reprokit.read import syntax
 from reprokit.read.listing import BadLine, Line, Saved, Spec, Symbolic
 from reprokit.read.sizes import size_of, sizes_of

@@ -8,8 +8,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from reprokit.core.graph import Code, Device, leaves
-from reprokit.core.tensors import Filled, Literal
+from reprokit.model.graph import Code, Device, leaves
+from reprokit.model.tensors import Filled, Literal
 from reprokit.read import syntax
 from reprokit.read.limits import MAX_NODES
 from reprokit.read.listing import BadLine, Layer, Missing, Spec

@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from reprokit.core.case import Case
-from reprokit.core.cut import mutated_values
-from reprokit.core.graph import Build, Device, Graph, Ref, leaves, substitute
-from reprokit.core.render.expressions import IN_PLACE
-from reprokit.core.tensors import Literal, Random, Recorded, Tensor, contiguous_strides
+from reprokit.model.case import Case
+from reprokit.model.cut import mutated_values
+from reprokit.model.graph import IN_PLACE, Build, Device, Graph, Ref, leaves, substitute
+from reprokit.model.tensors import Literal, Random, Recorded, Tensor, contiguous_strides
 from reprokit.read.listing import BadLine, Listing, Size, Spec, Symbolic
 from reprokit.read.sizes import evaluate, symbols_in
 from reprokit.read.symbols import Values, stated_values

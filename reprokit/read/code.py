@@ -7,8 +7,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from reprokit.core.graph import Build, Code, Graph, Location, Namer, Node, Ref, inlined
-from reprokit.core.tensors import Literal
+from reprokit.model.graph import Build, Code, Graph, Location, Namer, Node, Ref, inlined
+from reprokit.model.tensors import Literal
 from reprokit.read import node_text, syntax
 from reprokit.read.attributes import attributes_of
 from reprokit.read.limits import MAX_NESTING, MAX_NODES

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from reprokit.core.errors import CannotTest, Unreadable
+from reprokit.model.errors import CannotTest, Unreadable
 from reprokit.read import syntax
 from reprokit.read.attributes import value_of
 from reprokit.read.documents import Found, read_file

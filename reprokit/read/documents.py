@@ -13,9 +13,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from reprokit.core.errors import CannotTest, Unreadable
-from reprokit.core.outcome import AOTI
-from reprokit.core.store import key_of
+from reprokit.model.errors import CannotTest, Unreadable
+from reprokit.model.outcome import AOTI
+from reprokit.protocol.store import key_of
 from reprokit.read import pt2, text
 from reprokit.read.code import read_code
 from reprokit.read.launcher import apply_launcher, exported_program_of, take_settings

@@ -10,10 +10,10 @@ import struct
 from collections.abc import Iterator
 from dataclasses import replace
 
-from reprokit.core.case import Case
-from reprokit.core.elements import FORMATS, MAX_READ, indices, offsets
-from reprokit.core.store import Store
-from reprokit.core.tensors import MAX_LITERAL, Data, Filled, Literal, Random, Recorded, Tensor, itemsize
+from reprokit.model.case import Case
+from reprokit.model.elements import FORMATS, MAX_READ, indices, offsets
+from reprokit.model.tensors import MAX_LITERAL, Data, Filled, Literal, Random, Recorded, Tensor, itemsize
+from reprokit.protocol.store import Store
 from reprokit.read.needs import Need
 
 # In order of preference. The later ones vary less, and overflow or leave a range less easily.

@@ -10,13 +10,13 @@ import textwrap
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
-from reprokit.core.environment import belongs_to_case
-from reprokit.core.render.text import one_line
+from reprokit.protocol.environment import belongs_to_case
 from reprokit.read import syntax
 from reprokit.read.arguments import UNKNOWN, Arguments, is_file
 from reprokit.read.listing import BadLine, Kernels, Line, Listing, Spec, Stated
 from reprokit.read.pickled_config import settings_in
 from reprokit.read.scan import Section, without_comments
+from reprokit.render.text import one_line
 
 _CONFIG = re.compile(
     r"(torch\._?(?:dynamo|inductor|functorch|compiler)\.|torch\.fx\.experimental\._|torch(?:dynamo|inductor)\.|functorch\.)"

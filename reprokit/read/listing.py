@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from reprokit.core.case import Case
-from reprokit.core.graph import Graph
-from reprokit.core.jobs import CaptureSetup, Job
-from reprokit.core.tensors import Data
+from reprokit.model.case import Case
+from reprokit.model.graph import Graph
+from reprokit.model.tensors import Data
+from reprokit.protocol.jobs import CaptureSetup, Job
 
 Line = tuple[int, str]  # its number in the file, and its text
 Size = int | str  # a number, or an expression over symbols

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from reprokit.core.graph import Graph, Node, Ref, leaves, names_in
-from reprokit.core.tensors import Shape
+from reprokit.model.graph import Graph, Node, Ref, leaves, names_in
+from reprokit.model.tensors import Shape
 from reprokit.read.text import word_set
 
 

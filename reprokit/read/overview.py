@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from reprokit.core.errors import CannotTest
+from reprokit.model.errors import CannotTest
 from reprokit.read.symbols import symbols_of
 from reprokit.read.target import Target
 

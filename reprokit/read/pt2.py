@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from reprokit.core.graph import Code, Graph, Location, Namer, Node, Ref
+from reprokit.model.graph import Code, Graph, Location, Namer, Node, Ref
 from reprokit.read import syntax
 from reprokit.read.limits import MAX_FILE_BYTES, MAX_NESTING, MAX_NODES, MAX_RANK
 from reprokit.read.listing import BadLine, Listing, Missing, Saved, Size, Spec, Symbolic

@@ -1,7 +1,7 @@
 """The folder that `reprokit record` writes. Each command that writes to it has a part of its own.
 
 part-XXXX/recording.json   the format, the versions, and how each process stood at the last look
-part-XXXX/events.jsonl     one event a line, as core.codec writes it
+part-XXXX/events.jsonl     one event a line, as protocol.codec writes it
 part-XXXX/data/KEY         the bytes of a tensor or a snapshot
 """
 
@@ -11,7 +11,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from reprokit.core.errors import CannotTest
+from reprokit.model.errors import CannotTest
 
 FORMAT = 1
 PART, MANIFEST, EVENTS, DATA = "part-", "recording.json", "events.jsonl", "data"

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from reprokit.core.store import key_of
+from reprokit.protocol.store import key_of
 from reprokit.read.listing import Line
 from reprokit.read.text import BOUNDARY, Stream
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from reprokit.core.graph import Ref
+from reprokit.model.graph import Ref
 from reprokit.read import syntax
 from reprokit.read.listing import BadLine, Listing, Missing, Size, Spec, Symbolic
 from reprokit.read.needs import Need, needs_of

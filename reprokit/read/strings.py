@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from reprokit.core.errors import Unreadable
-from reprokit.core.graph import Build, Code, Graph, Node, map_leaves
+from reprokit.model.errors import Unreadable
+from reprokit.model.graph import Build, Code, Graph, Node, map_leaves
 from reprokit.read.listing import Listing
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_ .,<>=+*-]")

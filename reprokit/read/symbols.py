@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from reprokit.core.options import Options
+from reprokit.model.options import Options
 from reprokit.read.listing import Listing, Spec, Symbolic
 from reprokit.read.sizes import symbols_in
 

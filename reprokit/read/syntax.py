@@ -10,10 +10,10 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from reprokit.core.graph import Build, Code, Device
-from reprokit.core.render.text import one_line
+from reprokit.model.graph import Build, Code, Device
 from reprokit.read.limits import MAX_NESTING, MAX_STATEMENT_CHARS
 from reprokit.read.listing import BadLine
+from reprokit.render.text import one_line
 
 DTYPES = {
     **{f"{short}{bits}": f"{name}{bits}" for short, name in (("i", "int"), ("u", "uint")) for bits in (8, 16, 32, 64)},

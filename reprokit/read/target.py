@@ -13,8 +13,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from reprokit.core.errors import CannotTest, Unreadable
-from reprokit.core.header import ReproHeader, header_of
+from reprokit.model.errors import CannotTest, Unreadable
+from reprokit.model.header import ReproHeader, header_of
 from reprokit.read import documents, recordings
 from reprokit.read.documents import Document, Found
 from reprokit.read.limits import MAX_FILE_BYTES

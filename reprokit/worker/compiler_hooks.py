@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
-from reprokit.core.jobs import AotChange, ChangeAotAutograd, CompilerStep, SkipSteps
-from reprokit.worker import channel, compat
+from reprokit import compat
+from reprokit.protocol.jobs import AotChange, ChangeAotAutograd, CompilerStep, SkipSteps
+from reprokit.worker import channel
 
 
 @ChangeAotAutograd.handler

@@ -9,11 +9,11 @@ import torch
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.nn.attention import SDPBackend
 
-from reprokit.core.errors import Unsupported
-from reprokit.core.graph import Build, Code, Device
-from reprokit.worker import compat
-from reprokit.worker.snapshot import device_name
-from reprokit.worker.subclasses import as_subclass, is_traceable, placement_as_data
+from reprokit import compat
+from reprokit.model.errors import Unsupported
+from reprokit.model.graph import Build, Code, Device
+from reprokit.recorder.values.snapshot import device_name
+from reprokit.recorder.values.subclasses import as_subclass, is_traceable, placement_as_data
 
 
 def refuse(value: Any) -> Any:

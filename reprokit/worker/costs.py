@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
-from reprokit.core.costs import Measurement
-from reprokit.core.errors import Unsupported
-from reprokit.core.jobs import MeasureCost, Running, StageRun
-from reprokit.core.outcome import Kind
-from reprokit.worker import channel, compat, exceptions
+from reprokit import compat
+from reprokit.model.costs import Measurement
+from reprokit.model.errors import Unsupported
+from reprokit.model.outcome import Kind
+from reprokit.protocol.jobs import MeasureCost, Running, StageRun
+from reprokit.recorder.values import exceptions
+from reprokit.worker import channel
 from reprokit.worker.program import Program
 
 _LONGEST_SCREENED = 1.0  # seconds of an eager call

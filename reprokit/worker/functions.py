@@ -10,10 +10,10 @@ import types
 from collections.abc import Iterator
 from functools import reduce
 
-from reprokit.core.graph import Location
-from reprokit.core.jobs import Function
-from reprokit.worker import compat
-from reprokit.worker.bytecode import is_installed
+from reprokit import compat
+from reprokit.model.graph import Location
+from reprokit.protocol.jobs import Function
+from reprokit.recorder.values.bytecode import is_installed
 
 _MOST_DECORATOR_LINES = 50
 

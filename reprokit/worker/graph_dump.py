@@ -10,8 +10,9 @@ from pathlib import Path
 
 import torch
 
-from reprokit.core.jobs import LogGraphs
-from reprokit.worker import channel, compat, user_files
+from reprokit import compat
+from reprokit.protocol.jobs import LogGraphs
+from reprokit.worker import channel, user_files
 
 _FILES = {
     "graph_code": "dynamo_graph",

@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from reprokit.core.errors import Unsupported
-from reprokit.core.jobs import AskPredicate, FindNonFinite, Running
-from reprokit.core.outcome import NAN, PREDICATE, Divergence, Kind, Outcome, Probe
-from reprokit.worker import channel, compat
-from reprokit.worker.observe import tensors_in
+from reprokit import compat
+from reprokit.model.errors import Unsupported
+from reprokit.model.outcome import NAN, PREDICATE, Divergence, Kind, Outcome, Probe
+from reprokit.protocol.jobs import AskPredicate, FindNonFinite, Running
+from reprokit.recorder.values.observe import tensors_in
+from reprokit.recorder.values.snapshot import unsupported_kind
+from reprokit.recorder.values.subclasses import PlainTensorMode
+from reprokit.worker import channel
 from reprokit.worker.program import Program, RunFailed
-from reprokit.worker.snapshot import unsupported_kind
-from reprokit.worker.subclasses import PlainTensorMode
 
 
 @AskPredicate.handler

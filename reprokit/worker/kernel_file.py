@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch.fx.node import map_arg
 
-from reprokit.core.blame import Blame
-from reprokit.core.jobs import ExtractKernel, Running
-from reprokit.core.render.repro import fill
-from reprokit.worker import channel, compat
+from reprokit import compat
+from reprokit.model.blame import Blame
+from reprokit.protocol.jobs import ExtractKernel, Running
+from reprokit.render.repro import fill
+from reprokit.worker import channel
 from reprokit.worker.numerics.exact.frozen import FrozenGraph
 from reprokit.worker.numerics.exact.interpreter import as_it_is, interpret
 from reprokit.worker.numerics.exact.kernels import KernelComparison

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from reprokit.core.jobs import LaunchesAreValid, Running
-from reprokit.worker import channel, compat
+from reprokit import compat
+from reprokit.protocol.jobs import LaunchesAreValid, Running
+from reprokit.worker import channel
 from reprokit.worker.numerics.noise import UNINITIALISED
 from reprokit.worker.program import Program, RunFailed
 from reprokit.worker.stages import retire_if_tainted

@@ -7,12 +7,12 @@ import platform
 import torch
 from torch.utils import collect_env
 
-from reprokit.core.jobs import CastData, CollectEnv, DescribeConfig, DescribeMachine, SaveData, ScaleData
-from reprokit.core.machine import Machine
-from reprokit.core.store import replacing
-from reprokit.core.tensors import Recorded
-from reprokit.worker import compat
-from reprokit.worker.snapshot import load, record
+from reprokit import compat
+from reprokit.model.machine import Machine
+from reprokit.model.tensors import Recorded
+from reprokit.protocol.jobs import CastData, CollectEnv, DescribeConfig, DescribeMachine, SaveData, ScaleData
+from reprokit.protocol.store import replacing
+from reprokit.recorder.values.snapshot import load, record
 
 
 @DescribeMachine.handler

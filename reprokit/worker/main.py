@@ -20,11 +20,12 @@ import warnings
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from reprokit.core.environment import MEMORY_LIMIT, OVER_THE_LIMIT, RUNS_CASES, own_memory
-from reprokit.core.errors import FULL_DISK, CannotTest, is_full_disk
-from reprokit.core.jobs import Fork, Job
-from reprokit.worker import channel, orphans, redirect
-from reprokit.worker.bytecode import cache_bytecode_of_packages_only
+from reprokit.model.errors import FULL_DISK, CannotTest, is_full_disk
+from reprokit.protocol.environment import MEMORY_LIMIT, OVER_THE_LIMIT, RUNS_CASES, own_memory
+from reprokit.protocol.jobs import Fork, Job
+from reprokit.recorder import redirect
+from reprokit.recorder.values.bytecode import cache_bytecode_of_packages_only
+from reprokit.worker import channel, orphans
 
 
 def main() -> NoReturn:

@@ -15,12 +15,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from reprokit.core.collectives import Collective, Exchange, Turn
-from reprokit.core.errors import Unsupported
-from reprokit.core.store import Store
-from reprokit.worker import compat
-from reprokit.worker.compat.distributed import CollectiveCall
-from reprokit.worker.snapshot import thaw
+from reprokit import compat
+from reprokit.compat.distributed import CollectiveCall
+from reprokit.model.collectives import Collective, Exchange, Turn
+from reprokit.model.errors import Unsupported
+from reprokit.protocol.store import Store
+from reprokit.recorder.values.snapshot import thaw
 
 _NEAR = 0.25  # of its norm, by which a sent tensor may be off and still be the one that was recorded
 _REDUCTIONS = {

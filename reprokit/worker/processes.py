@@ -8,8 +8,8 @@ import signal
 import subprocess
 import sys
 
-from reprokit.core.errors import CannotTest
-from reprokit.core.jobs import BecomeProgram, DescribeImportPath, RunAsMain, Running, RunProcess
+from reprokit.model.errors import CannotTest
+from reprokit.protocol.jobs import BecomeProgram, DescribeImportPath, RunAsMain, Running, RunProcess
 from reprokit.worker import channel
 
 

@@ -17,15 +17,17 @@ from typing import Any
 
 import torch
 
-from reprokit.core.errors import Unsupported
-from reprokit.core.jobs import FindFunction, Function, StageRun
-from reprokit.core.observation import Observation
-from reprokit.core.outcome import Divergence
-from reprokit.worker import exceptions, functions, peers, user_files
-from reprokit.worker.observe import observe, observe_gradients, restore_rng, rng_state, tensors_in
-from reprokit.worker.python_state import Facts, StateWatch, facts_of, has_changed, in_brief
-from reprokit.worker.saved_calls import LeftOut, LoadedCall, exported_again, load_call
-from reprokit.worker.snapshot import StoredData
+from reprokit.model.errors import Unsupported
+from reprokit.model.observation import Observation
+from reprokit.model.outcome import Divergence
+from reprokit.protocol.jobs import FindFunction, Function, StageRun
+from reprokit.recorder.values import exceptions
+from reprokit.recorder.values.observe import observe, observe_gradients, restore_rng, rng_state, tensors_in
+from reprokit.recorder.values.python_state import Facts, StateWatch, facts_of, has_changed, in_brief
+from reprokit.recorder.values.rebuild import LeftOut
+from reprokit.recorder.values.snapshot import StoredData
+from reprokit.worker import functions, peers, user_files
+from reprokit.worker.saved_calls import LoadedCall, exported_again, load_call
 
 _serials = itertools.count()
 

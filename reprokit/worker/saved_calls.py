@@ -11,54 +11,28 @@ import pickle
 import random
 import sys
 import tempfile
-import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from reprokit.core.observation import Snapshot
-from reprokit.core.outcome import EXPORT
-from reprokit.core.store import Store
-from reprokit.core.tensors import Recorded, Tensor
-from reprokit.worker import compat
-from reprokit.worker.snapshot import LARGE_TENSOR, load
+from reprokit import compat
+from reprokit.model.observation import Snapshot
+from reprokit.model.outcome import EXPORT
+from reprokit.model.tensors import Recorded, Tensor
+from reprokit.protocol.store import Store
+from reprokit.recorder.values import rebuild, transforms
+from reprokit.recorder.values.rebuild import Export, LeftOut, local_module
+from reprokit.recorder.values.snapshot import LARGE_TENSOR, load
 
-
-class LeftOut:
-    """Stands for an object that a snapshot cannot hold. A replay that uses it fails, and then proves nothing."""
-
-
-@dataclass(frozen=True)
-class Export:
-    """How a model was exported. A snapshot of a call holds this, so that a replay can export it again."""
-
-    model: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    options: dict[str, Any]
-    inductor_configs: dict[str, Any] | None = None  # not None for AOTInductor
-
-
-@functools.cache
-def local_module(name: str, file: str | None, package: str | None) -> types.ModuleType:
-    """Make an empty module in the place of one of the user's. Loading a snapshot fills it."""
-    module = sys.modules[name] = types.ModuleType(name)
-    vars(module).update({"__file__": file} if file else {}, __package__=package)
-    return module
-
-
-def made_again(make: Callable[..., Any], arguments: Any, requires_grad: bool, is_parameter: bool) -> torch.Tensor:
-    """Make a sparse tensor, or one of a subclass, from plain ones."""
-    tensor = make(*arguments).detach()
-    return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
-
-
-def sparse_tensor(parts: Any, shape: Any, layout: torch.layout, is_coalesced: bool) -> torch.Tensor:
-    if layout == torch.sparse_coo:
-        return torch.sparse_coo_tensor(*parts, shape, is_coalesced=is_coalesced)
-    return torch.sparse_compressed_tensor(*parts, shape, layout=layout)
+# Where the modules that a snapshot of recording format 1 names are now.
+_MOVED = {
+    "reprokit.worker.saved_calls": rebuild.__name__,
+    "reprokit.capture.pickling": rebuild.__name__,
+    "reprokit.worker.compat.pickling": compat.pickling.__name__,
+    "reprokit.worker.transforms": transforms.__name__,
+}
 
 
 @functools.cache
@@ -93,6 +67,9 @@ def load_call(snapshot: Snapshot, store: Store, compiler: Callable[[Any], Any]) 
         tensors[at] = torch.autograd.forward_ad.make_dual(tensors[at], tangent)
 
     class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            return super().find_class(_MOVED.get(module, module), name)
+
         def persistent_load(self, key: Any) -> Any:
             match key:
                 case ("tensor", position):

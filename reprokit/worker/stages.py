@@ -14,13 +14,12 @@ from typing import Any
 
 import torch
 
-from reprokit.core.blame import Inspection
-from reprokit.core.collectives import Collective
-from reprokit.core.environment import available_cores
-from reprokit.core.errors import Unsupported
-from reprokit.core.jobs import RunCompiled, RunEager, Running, StageRun, WarmUp
-from reprokit.core.observation import Observation, same_state
-from reprokit.core.outcome import (
+from reprokit import compat
+from reprokit.model.blame import Inspection
+from reprokit.model.collectives import Collective
+from reprokit.model.errors import Unsupported
+from reprokit.model.observation import Observation, same_state
+from reprokit.model.outcome import (
     DYNAMO,
     EAGER,
     EXPORT,
@@ -35,7 +34,9 @@ from reprokit.core.outcome import (
     Probe,
     uses_dynamo,
 )
-from reprokit.worker import channel, compat
+from reprokit.protocol.environment import available_cores
+from reprokit.protocol.jobs import RunCompiled, RunEager, Running, StageRun, WarmUp
+from reprokit.worker import channel
 from reprokit.worker.costs import suspected_costs
 from reprokit.worker.numerics.compare import Comparison
 from reprokit.worker.numerics.exact.inspection import inspect

@@ -9,17 +9,18 @@ from typing import Any
 
 import torch
 
-from reprokit.core.errors import Unsupported
-from reprokit.core.graph import Code
-from reprokit.core.jobs import DescribeValues, RecordValues, Running, StageRun, ValueDescribed
-from reprokit.core.observation import ValueInfo
-from reprokit.core.render.forward import END_OF_BLOCK
-from reprokit.worker import channel, compat
+from reprokit import compat
+from reprokit.model.errors import Unsupported
+from reprokit.model.graph import Code
+from reprokit.model.observation import ValueInfo
+from reprokit.protocol.jobs import DescribeValues, RecordValues, Running, StageRun, ValueDescribed
+from reprokit.recorder.values.snapshot import Snapshots, device_name, dtype_name, unsupported_kind
+from reprokit.recorder.values.subclasses import is_traceable
+from reprokit.render.forward import END_OF_BLOCK
+from reprokit.worker import channel
 from reprokit.worker.constants import refuse, to_data
 from reprokit.worker.program import Program
-from reprokit.worker.snapshot import Snapshots, device_name, dtype_name, unsupported_kind
 from reprokit.worker.stages import retire_if_tainted
-from reprokit.worker.subclasses import is_traceable
 
 BeforeLine = Callable[[int, dict[str, Any], Program], None]
 

@@ -18,8 +18,8 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from reprokit.core.paths import CHANGING_EVENTS, WRITING, belongs_to_a_tool, is_inside
-from reprokit.worker import compat
+from reprokit import compat
+from reprokit.model.paths import CHANGING_EVENTS, WRITING, belongs_to_a_tool, is_inside
 
 REFUSED = "reprokit does not let a replay"
 _STARTS_A_PROCESS = ("subprocess.Popen", "os.system", "os.posix_spawn")

@@ -11,8 +11,8 @@ import warnings
 import torch
 
 from reprokit.capture.global_state import GlobalState, describe_defaults
-from reprokit.core.jobs import DescribeDefaults
-from reprokit.core.render.expressions import Expressions
+from reprokit.protocol.jobs import DescribeDefaults
+from reprokit.render.expressions import Expressions
 from reprokit.worker.constants import to_data
 
 SETTINGS = ["", "cudnn.", "cuda.matmul.", "cudnn.conv.", "cudnn.rnn.", "mkldnn."]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from conftest import ROOT
 
-from reprokit.core.environment import plain_environment
+from reprokit.protocol.environment import plain_environment
 
 pytestmark = pytest.mark.slow
 
@@ -74,7 +74,7 @@ CHANGED = {
 }
 UNCHANGED = {
     "reading": (
-        "from reprokit.worker.compat.config import CONFIG_MODULES\n"
+        "from reprokit.compat.config import CONFIG_MODULES\n"
         "for name in CONFIG_MODULES:\n"
         "    for key in sys.modules[name]._config: getattr(sys.modules[name], key)",
         "0",
@@ -219,7 +219,7 @@ def test_looking_leaves_no_trace(trips):
 
 
 def test_every_setter_of_torch_is_carried_or_listed(trips):
-    from reprokit.worker.compat import flags, precision
+    from reprokit.compat import flags, precision
 
     templates = [*flags.READERS, *precision._SETTINGS.values(), precision._CUDNN_TF32]
     known = {template.replace("(", " ").split()[0] for template in templates}
@@ -229,7 +229,7 @@ def test_every_setter_of_torch_is_carried_or_listed(trips):
 
 
 def test_every_config_module_is_carried_or_listed(trips):
-    from reprokit.worker.compat.config import CONFIG_MODULES
+    from reprokit.compat.config import CONFIG_MODULES
 
     collectives_and_files = ("torch.distributed.config", f"{INDUCTOR}_comms", "torch.utils.serialization.config")
     known = tuple(f"{name}." for name in (*CONFIG_MODULES, *collectives_and_files))

@@ -9,8 +9,8 @@ import threading
 import pytest
 from conftest import ROOT
 
-from reprokit.core.errors import CannotTest
-from reprokit.core.sampling import Sampler, cost_of_graph
+from reprokit.model.errors import CannotTest
+from reprokit.protocol.sampling import Sampler, cost_of_graph
 
 WRONG = """
 def wrong(gm, example_inputs):
@@ -338,7 +338,7 @@ def test_an_export_keeps_its_dims_and_its_module(user, new_python):
 
 def test_a_fault_of_the_recorder_leaves_the_program_alone(user):
     source = """
-        from reprokit.capture.script.outbox import Outbox
+        from reprokit.recorder.outbox import Outbox
         Outbox._check_room = lambda self, wanted: 1 / (not wanted)
         torch.save(torch.compile(lambda x: x.sin(), backend="eager")(torch.ones(2)), "result.pt")
     """

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 from conftest import ROOT, ops_of, statuses
 
-from reprokit.core.errors import CannotTest
+from reprokit.model.errors import CannotTest
 
 ONE_PERCENT = "faults.on_op('erf', lambda y, *_: y * 1.01)"
 

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from reprokit.core.errors import CannotTest
+from reprokit.model.errors import CannotTest
 
 NO_GUARDS = """
 import collections, contextlib, dataclasses, enum, functools, random, types

@@ -3,7 +3,7 @@
 import pytest
 from conftest import statuses
 
-from reprokit.core.errors import CannotTest
+from reprokit.model.errors import CannotTest
 
 BACKEND = "backend = faults.on_op('erf', faults.off_by_one)\n"
 

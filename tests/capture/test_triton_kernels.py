@@ -3,7 +3,7 @@
 import pytest
 from conftest import ops_of, statuses
 
-from reprokit.core.graph import leaves
+from reprokit.model.graph import leaves
 
 pytestmark = pytest.mark.usefixtures("needs_cuda")
 

@@ -11,7 +11,7 @@ from conftest import ops_of, statuses
 
 import reprokit
 from reprokit.commands import api
-from reprokit.worker.compat.precision import current_precision
+from reprokit.compat.precision import current_precision
 
 
 @pytest.fixture(autouse=True)

@@ -15,9 +15,9 @@ import pytest
 from conftest import ROOT, assert_gone
 from markdown_it import MarkdownIt
 
-from reprokit.core.errors import CannotTest
 from reprokit.diagnose.program import endings
 from reprokit.minify.output import open_output
+from reprokit.model.errors import CannotTest
 
 CALL = "torch.compile(torch.erf, backend=faults.on_op('erf', faults.raises))(torch.ones(3))\n"
 

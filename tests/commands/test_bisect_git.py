@@ -16,10 +16,10 @@ from reprokit.commands import cost_baseline
 from reprokit.commands.bisect.checkout import checkout_of
 from reprokit.commands.bisect.commits import GitRequest, bisect_commits
 from reprokit.commands.bisect.repository import Repository
-from reprokit.core.errors import CannotTest
-from reprokit.core.options import Options
-from reprokit.core.progress import Progress
+from reprokit.model.errors import CannotTest
+from reprokit.model.options import Options
 from reprokit.read.target import read_target
+from reprokit.report.progress import Progress
 
 BACKENDS = {
     "good": "return gm",

@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 
 from reprokit.commands.bisect.passes import bisect_passes_in
-from reprokit.core.options import Options
-from reprokit.core.progress import Progress
+from reprokit.model.options import Options
 from reprokit.read.target import read_target
+from reprokit.report.progress import Progress
 
 CALL = "torch.compile(lambda x: torch.nn.functional.silu(x.sin().relu().cos()))(torch.randn(8))"
 PATTERN = """

@@ -17,9 +17,9 @@ from conftest import ROOT
 from reprokit.commands.bisect import environments
 from reprokit.commands.bisect.environments import version_key
 from reprokit.commands.bisect.versions import VersionsRequest, bisect_versions
-from reprokit.core.options import Options
-from reprokit.core.progress import Progress
+from reprokit.model.options import Options
 from reprokit.read.target import read_target
+from reprokit.report.progress import Progress
 
 REPRO = """# reprokit repro, format 1
 # inductor/error with torch 2.10.0 on CPU

@@ -90,5 +90,5 @@ def test_a_folder_is_named_after_its_test(nodeid, name):
 def test_nothing_is_imported_until_it_is_needed(user):
     user.write("import sys\ndef test_modules():\n    print('loaded:', *sys.modules)", "test_modules.py")
     plain, asked = (run_pytest(user, "-s", *options).stdout for options in ((), ("--reprokit",)))
-    assert "reprokit.commands.suite.plugin" in plain and not re.search(r" (torch|rich|reprokit\.core)\b", plain)
+    assert "reprokit.commands.suite.plugin" in plain and not re.search(r" (torch|rich|reprokit\.model)\b", plain)
     assert not re.search(r" torch\b", asked) and "no test made a compiled call" in asked

@@ -9,11 +9,11 @@ import pytest
 from conftest import ROOT, ops_of
 
 from reprokit.commands.sweep.run import SweepRequest, sweep
-from reprokit.core.options import Options
-from reprokit.core.progress import Progress
-from reprokit.core.store import key_of
 from reprokit.minify import state
+from reprokit.model.options import Options
 from reprokit.pool.client import Client
+from reprokit.protocol.store import key_of
+from reprokit.report.progress import Progress
 
 WRITTEN_WITH = "2.13.0+cpu"
 # Format 1 names a sweep's journal after the hash of this, and of the torch version.

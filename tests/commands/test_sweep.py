@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from reprokit.commands.sweep.run import SweepRequest, sweep
-from reprokit.core.errors import CannotTest
-from reprokit.core.options import Options
-from reprokit.core.progress import Progress
+from reprokit.model.errors import CannotTest
+from reprokit.model.options import Options
+from reprokit.report.progress import Progress
 
 OPS = """
 import os, time, torch, faults

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from conftest import ops_of, statuses
 
-from reprokit.core.errors import CannotTest
+from reprokit.model.errors import CannotTest
 
 AOT = """
 from functorch.compile import min_cut_rematerialization_partition as min_cut

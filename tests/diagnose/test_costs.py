@@ -6,12 +6,12 @@ from conftest import ops_of
 
 from reprokit.commands import cost_baseline
 from reprokit.commands.ci import check_targets
-from reprokit.core.costs import Cost
-from reprokit.core.errors import CannotTest
-from reprokit.core.graph import Location
-from reprokit.core.guards import FailedGuard
-from reprokit.core.outcome import Kind
-from reprokit.core.progress import Progress
+from reprokit.model.costs import Cost
+from reprokit.model.errors import CannotTest
+from reprokit.model.graph import Location
+from reprokit.model.guards import FailedGuard
+from reprokit.model.outcome import Kind
+from reprokit.report.progress import Progress
 
 BREAKS = """
 def scale(x):

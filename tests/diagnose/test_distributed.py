@@ -7,10 +7,10 @@ import pytest
 from conftest import ops_of
 
 from reprokit.commands.record import record
-from reprokit.core.errors import CannotTest
-from reprokit.core.progress import Progress
 from reprokit.diagnose.program import endings
+from reprokit.model.errors import CannotTest
 from reprokit.read.target import read_target
+from reprokit.report.progress import Progress
 
 JOB = """
 import datetime, multiprocessing, os, sys, tempfile, time

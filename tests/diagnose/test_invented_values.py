@@ -5,11 +5,11 @@ import torch
 from conftest import ROOT
 
 from reprokit.commands.check import client_for
-from reprokit.core.options import Options
-from reprokit.core.render.repro import runnable
 from reprokit.diagnose.assemble import assemble
+from reprokit.model.options import Options
 from reprokit.read.target import read_target
-from reprokit.worker.snapshot import StoredData
+from reprokit.recorder.values.snapshot import StoredData
+from reprokit.render.repro import runnable
 
 
 @pytest.fixture

@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from reprokit.core.case import Case
-from reprokit.core.classification import Classification
-from reprokit.core.errors import Cancelled
-from reprokit.core.graph import Graph
-from reprokit.core.options import Options
-from reprokit.core.outcome import Divergence, Kind, Outcome
 from reprokit.diagnose import ladder
+from reprokit.model.case import Case
+from reprokit.model.classification import Classification
+from reprokit.model.errors import Cancelled
+from reprokit.model.graph import Graph
+from reprokit.model.options import Options
+from reprokit.model.outcome import Divergence, Kind, Outcome
 
 
 def retried(monkeypatch, first_seconds, each_seconds, fails_at=None):

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from conftest import GRAPHS, ops_of, statuses, tensors_of
 
-from reprokit.core.errors import CannotTest
-from reprokit.core.render import repro as render
-from reprokit.core.tensors import Literal, Random, Recorded
+from reprokit.model.errors import CannotTest
+from reprokit.model.tensors import Literal, Random, Recorded
 from reprokit.read.overview import overview
 from reprokit.read.target import read_target
+from reprokit.render import repro as render
 
 X = {"inputs": ("x=f32[2,4]",)}
 CPU = {"device": "cpu"}

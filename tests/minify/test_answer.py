@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from reprokit.core.graph import plain_name
-from reprokit.core.render.text import public
 from reprokit.minify.documents import GITHUB_LIMIT, issue
+from reprokit.model.graph import plain_name
+from reprokit.render.text import public
 
 MODEL = """
 class Attention(nn.Module):

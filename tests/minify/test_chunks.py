@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import pytest
 
-from reprokit.core.case import Case, Statement
-from reprokit.core.graph import Graph, Node, Ref
-from reprokit.core.tensors import Random, Tensor
 from reprokit.minify.chunks import Chunk, chunks
 from reprokit.minify.edit import Answer, Context, Trial
 from reprokit.minify.passes import settings
 from reprokit.minify.reducer import Reducer
+from reprokit.model.case import Case, Statement
+from reprokit.model.graph import Graph, Node, Ref
+from reprokit.model.tensors import Random, Tensor
 
 TENSOR = Tensor((4,), (1,), "float32", "cpu", Random())
 CASE = Case(Graph(("x",), (Node("y", "torch.sin", (Ref("x"),)),), (Ref("y"),)), ((TENSOR,),))

@@ -2,8 +2,8 @@
 
 import pytest
 
-from reprokit.core.graph import Node, Ref
 from reprokit.minify.passes.launches import relaunched
+from reprokit.model.graph import Node, Ref
 
 
 @pytest.mark.parametrize(

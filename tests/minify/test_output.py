@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from reprokit.core.errors import CannotTest
 from reprokit.minify.output import open_output
+from reprokit.model.errors import CannotTest
 
 WRONG = "torch.compile(torch.erf, backend=faults.on_op('erf', faults.off_by_one))(x)"
 WRITES = """

@@ -5,10 +5,10 @@ import math
 import pytest
 from conftest import ops_of, statuses, tensors_of
 
-from reprokit.core.case import Source
-from reprokit.core.errors import Cancelled
-from reprokit.core.tensors import Random
 from reprokit.minify.reducer import Reducer
+from reprokit.model.case import Source
+from reprokit.model.errors import Cancelled
+from reprokit.model.tensors import Random
 
 
 @pytest.mark.long

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from reprokit.core.case import Case
-from reprokit.core.graph import Graph, Node, Ref, names_in
-from reprokit.core.observation import ValueInfo
-from reprokit.core.tensors import Random, Tensor
 from reprokit.minify.edit import Answer, Context, Edit, Trial, ready
 from reprokit.minify.passes import nodes
 from reprokit.minify.reducer import Reducer
+from reprokit.model.case import Case
+from reprokit.model.graph import Graph, Node, Ref, names_in
+from reprokit.model.observation import ValueInfo
+from reprokit.model.tensors import Random, Tensor
 
 TENSOR = Tensor((4,), (1,), "float32", "cpu", Random())
 PHASES = [(nodes.follow_clues, nodes.cut_ranges, nodes.cut_single_nodes, nodes.drop_outputs)]

@@ -4,11 +4,11 @@ import textwrap
 
 import pytest
 
-from reprokit.core.case import Case, Source, Statement
 from reprokit.minify.edit import Answer, Context, Edit, Trial, ready
 from reprokit.minify.passes import source
 from reprokit.minify.reducer import Reducer
 from reprokit.minify.syntax import Code
+from reprokit.model.case import Case, Source, Statement
 
 
 def scenario(body):

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import torch
 
-from reprokit.worker import channel, compat, stages
+from reprokit.worker import channel, stages
+from reprokit import compat
 
 channel.retire = lambda: print("retired")
 job, modes = SimpleNamespace(runnable=SimpleNamespace(cuda=True)), compat.modes.mode_state()

@@ -4,9 +4,9 @@ import pytest
 import torch
 from conftest import statuses
 
-from reprokit.core.errors import CannotTest
+from reprokit.model.errors import CannotTest
+from reprokit.recorder.values.snapshot import LARGE_TENSOR
 from reprokit.worker.numerics.rounding import Tolerance, judge
-from reprokit.worker.snapshot import LARGE_TENSOR
 
 # An op that fails as a full device does, in the runs for which `full` holds.
 CROWDED = """

@@ -6,15 +6,15 @@ import importlib.util
 import psutil
 import pytest
 
-from reprokit.core import jobs
-from reprokit.core.case import Case
-from reprokit.core.environment import case_env
-from reprokit.core.graph import Graph
-from reprokit.core.machine import Machine
-from reprokit.core.options import Options
-from reprokit.core.tensors import Random, Tensor
+from reprokit.model.case import Case
+from reprokit.model.graph import Graph
+from reprokit.model.machine import Machine
+from reprokit.model.options import Options
+from reprokit.model.tensors import Random, Tensor
 from reprokit.pool.client import Client
 from reprokit.pool.pool import Fit, Pool
+from reprokit.protocol import jobs
+from reprokit.protocol.environment import case_env
 
 
 def test_workers_take_the_gpus_in_turn_and_no_choice_sticks(monkeypatch):

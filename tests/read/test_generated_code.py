@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from conftest import GRAPHS, statuses
 
-from reprokit.core.errors import CannotTest, Unreadable
+from reprokit.model.errors import CannotTest, Unreadable
 
 # Each leaves one kind of literal or comment, runs a payload, and opens the same kind again.
 ESCAPES = [

@@ -6,7 +6,7 @@ import pytest
 import torch
 from conftest import GRAPHS
 
-from reprokit.core.errors import CannotTest
+from reprokit.model.errors import CannotTest
 from reprokit.read.documents import read_text
 from reprokit.read.listing import Spec, Symbolic
 from reprokit.read.target import read_target

@@ -14,17 +14,17 @@ from reprokit.capture.callables import normalised
 from reprokit.capture.fx import ConvertedGraph
 from reprokit.capture.printed.operators import vet
 from reprokit.capture.printed.retrace import traceable, with_current_names
-from reprokit.core.case import Case
-from reprokit.core.errors import CannotTest
-from reprokit.core.graph import Ref, map_leaves
-from reprokit.core.options import Options
-from reprokit.core.render.repro import runnable
+from reprokit.model.case import Case
+from reprokit.model.errors import CannotTest
+from reprokit.model.graph import Ref, map_leaves
+from reprokit.model.options import Options
 from reprokit.read import code, limits, symbols
 from reprokit.read.bind import bind
 from reprokit.read.documents import read_text
 from reprokit.read.listing import BadLine, Spec
 from reprokit.read.needs import needs_of
 from reprokit.read.target import read_target
+from reprokit.render.repro import runnable
 
 TEXTS = {
     path.name: path.read_text()

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 from conftest import GRAPHS, ops_of, statuses
 
-from reprokit.core.errors import CannotTest, Unreadable
-from reprokit.core.render import repro as render
+from reprokit.model.errors import CannotTest, Unreadable
 from reprokit.read.target import read_target
+from reprokit.render import repro as render
 
 RUNNABLE = (GRAPHS / "runnable_forward_env_preamble.py").read_text()
 TANH = "torch.ops.aten.tanh.default(addmm)"

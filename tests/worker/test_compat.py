@@ -3,8 +3,8 @@
 import pytest
 import torch._inductor.graph
 
-from reprokit.core.errors import CannotTest
-from reprokit.worker import compat
+from reprokit import compat
+from reprokit.model.errors import CannotTest
 
 
 def test_a_patch_for_speed_is_left_out(monkeypatch):
@@ -21,7 +21,7 @@ def test_a_patch_that_is_needed_is_named(monkeypatch):
 
 def test_the_sources_of_torch_are_hashed_once_for_all_forks(user):
     source = """
-from reprokit.worker import compat
+from reprokit import compat
 compat.inductor.hash_installed_sources()
 from torch._inductor import codecache
 codecache.build_code_hash = None

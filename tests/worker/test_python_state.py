@@ -6,10 +6,10 @@ import types
 import pytest
 import torch
 
+from reprokit.recorder.values.observe import observe
+from reprokit.recorder.values.python_state import StateWatch, in_brief
 from reprokit.worker.numerics.compare import Comparison
 from reprokit.worker.numerics.rounding import Tolerance
-from reprokit.worker.observe import observe
-from reprokit.worker.python_state import StateWatch, in_brief
 
 
 class Slotted:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from reprokit import compat
 from reprokit.capture.opinfo.operators import Sample
-from reprokit.worker import compat
-from reprokit.worker.snapshot import copy_with_layout, unsupported_kind
+from reprokit.recorder.values.snapshot import copy_with_layout, unsupported_kind
 
 
 def _in_order(tensor: torch.Tensor, outermost_first: list[int]) -> torch.Tensor:

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from reprokit import compat
 from reprokit.capture.site import chosen_function
-from reprokit.core.errors import CannotTest
-from reprokit.worker import compat
+from reprokit.model.errors import CannotTest
 
 Sample = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -11,20 +11,21 @@ from typing import Any
 
 import torch
 
+from reprokit import compat
 from reprokit.capture.global_state import GlobalState
 from reprokit.capture.opinfo.layouts import variants
 from reprokit.capture.opinfo.operators import Operator, Sample, operators
 from reprokit.capture.site import CompileSite, import_modules
 from reprokit.capture.source.project import Project
 from reprokit.capture.tape import Tape, Taping
-from reprokit.core.case import Case
-from reprokit.core.errors import CannotTest, Unsupported
-from reprokit.core.jobs import Running
-from reprokit.core.outcome import FAKE, Divergence, is_compiling
-from reprokit.core.sweep_jobs import ContextLost, ListUnits, Sampled, Started, SweepOperator, SweepSetup, Unit
 from reprokit.fake_check import Checker, Rules
-from reprokit.worker import channel, compat
-from reprokit.worker.snapshot import unsupported_kind
+from reprokit.model.case import Case
+from reprokit.model.errors import CannotTest, Unsupported
+from reprokit.model.outcome import FAKE, Divergence, is_compiling
+from reprokit.protocol.jobs import Running
+from reprokit.protocol.sweep_jobs import ContextLost, ListUnits, Sampled, Started, SweepOperator, SweepSetup, Unit
+from reprokit.recorder.values.snapshot import unsupported_kind
+from reprokit.worker import channel
 
 
 @cache

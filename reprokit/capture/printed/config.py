@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from reprokit import compat
 from reprokit.capture.tooling import TOOLING
-from reprokit.core.graph import Code, leaves
-from reprokit.core.render.expressions import Expressions
-from reprokit.worker import compat
+from reprokit.model.graph import Code, leaves
+from reprokit.render.expressions import Expressions
 
 # Any other string may name a program, a library or a file, or end up in generated code.
 _MAY_BE_WORDS = re.compile(

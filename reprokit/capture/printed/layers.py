@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from reprokit import compat
 from reprokit.capture.callables import target_of
-from reprokit.core.errors import CannotTest
-from reprokit.core.graph import Build, Code, Device, Graph, Namer, Node, Ref, map_leaves, substitute
+from reprokit.model.errors import CannotTest
+from reprokit.model.graph import Build, Code, Device, Graph, Namer, Node, Ref, map_leaves, substitute
 from reprokit.read.listing import CALL_LAYER, Layer, Listing, Missing, Spec
-from reprokit.worker import compat
+from reprokit.recorder.values.snapshot import dtype_name
 from reprokit.worker.constants import refuse, to_data
-from reprokit.worker.snapshot import dtype_name
 
 _NOT_LAYERS = re.compile(r"Module|Sequential|Container|Parameter|Buffer|Parallel|Lazy")
 

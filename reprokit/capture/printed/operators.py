@@ -12,13 +12,12 @@ from typing import Any
 
 import torch
 
-from reprokit.core.errors import CannotTest, Unreadable
-from reprokit.core.graph import Code, Node, Ref, leaves, names_in
-from reprokit.core.render.expressions import IN_PLACE
-from reprokit.core.render.repro import MODULES_WITH_OPS
+from reprokit import compat
+from reprokit.model.errors import CannotTest, Unreadable
+from reprokit.model.graph import IN_PLACE, Code, Node, Ref, leaves, names_in
 from reprokit.read.listing import CALL_LAYER, Listing
 from reprokit.read.text import word_set
-from reprokit.worker import compat
+from reprokit.render.repro import MODULES_WITH_OPS
 
 _HIGHER_ORDER = word_set(
     """cond while_loop while_loop_stack_output map_impl scan associative_scan invoke_subgraph flex_attention

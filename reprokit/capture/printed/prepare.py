@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from reprokit import compat
 from reprokit.capture.global_state import GlobalState
 from reprokit.capture.printed import config
 from reprokit.capture.printed.layers import Layers
@@ -12,11 +13,11 @@ from reprokit.capture.printed.retrace import traceable, with_current_names
 from reprokit.capture.printed.saved import SavedValues
 from reprokit.capture.site import CompileSite, import_modules
 from reprokit.capture.source.project import Project
-from reprokit.core.case import Case, Statement
-from reprokit.core.errors import CannotTest
+from reprokit.model.case import Case, Statement
+from reprokit.model.errors import CannotTest
 from reprokit.read import strings
 from reprokit.read.listing import Listing, PrepareListing
-from reprokit.worker import channel, compat
+from reprokit.worker import channel
 
 _INDUCTOR = "torch._inductor.config."
 _MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")

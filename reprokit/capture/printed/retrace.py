@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from reprokit import compat
 from reprokit.capture.callables import normalised
 from reprokit.capture.fx import flex_arguments
 from reprokit.capture.printed.operators import exists
-from reprokit.core.case import Statement
-from reprokit.core.errors import CannotTest
-from reprokit.core.graph import LAUNCH, Code, Graph, Node
+from reprokit.model.case import Statement
+from reprokit.model.errors import CannotTest
+from reprokit.model.graph import LAUNCH, Code, Graph, Node
 from reprokit.read.listing import Listing, Spec
-from reprokit.worker import compat
 
 _POOL = "torch.ops.prims._low_memory_max_pool"
 _HELPERS = {

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from reprokit.core.environment import available_memory
-from reprokit.core.errors import CannotTest
-from reprokit.core.store import Store
+from reprokit import compat
+from reprokit.model.errors import CannotTest
+from reprokit.protocol.environment import available_memory
+from reprokit.protocol.store import Store
 from reprokit.read.listing import Listing, Missing, Saved, Spec
-from reprokit.worker import compat
-from reprokit.worker.snapshot import dtype_name, record, unsupported_kind
+from reprokit.recorder.values.snapshot import dtype_name, record, unsupported_kind
 
 
 class SavedValues:

@@ -15,13 +15,13 @@ from reprokit.capture.scenario import objects
 from reprokit.capture.scenario.heap import Heap
 from reprokit.capture.scenario.reach import Reach
 from reprokit.capture.source.project import find_function
-from reprokit.core.case import COMPILER, Call, Source, Statement
-from reprokit.core.graph import Location
-from reprokit.core.render.expressions import is_name
-from reprokit.core.store import Store
-from reprokit.worker.bytecode import is_installed
+from reprokit.model.case import COMPILER, Call, Source, Statement
+from reprokit.model.graph import Location
+from reprokit.protocol.store import Store
+from reprokit.recorder.values.bytecode import is_installed
+from reprokit.recorder.values.transforms import Transformed
+from reprokit.render.expressions import is_name
 from reprokit.worker.saved_calls import LoadedCall
-from reprokit.worker.transforms import Transformed
 
 _WATCHED = "watched"
 

@@ -18,7 +18,7 @@ from reprokit.capture.scenario.reach import Reach
 from reprokit.capture.source.definitions import renamed
 from reprokit.capture.source.project import closure_of, find_function
 from reprokit.capture.source.statements import Function
-from reprokit.worker.bytecode import globals_used_by
+from reprokit.recorder.values.bytecode import globals_used_by
 
 _KEPT_DUNDERS = ("__slots__", "__hash__")
 

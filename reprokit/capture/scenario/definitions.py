@@ -15,7 +15,7 @@ from reprokit.capture.scenario.code import FunctionSource, declarations_of, func
 from reprokit.capture.scenario.heap import Heap, Slot, Slots
 from reprokit.capture.source.definitions import renamed
 from reprokit.capture.source.project import closure_of
-from reprokit.core.errors import Unsupported
+from reprokit.model.errors import Unsupported
 
 
 def write_function(heap: Heap, function: types.FunctionType, hint: str) -> None:

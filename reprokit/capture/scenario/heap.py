@@ -16,20 +16,20 @@ from typing import Any
 
 import torch
 
+from reprokit import compat
 from reprokit.capture.callables import torch_path
 from reprokit.capture.scenario.reach import Reach
 from reprokit.capture.source.definitions import LOADED_WITH_TORCH
-from reprokit.core.errors import Unsupported
-from reprokit.core.graph import Namer
-from reprokit.core.render.expressions import Expressions
-from reprokit.core.render.forward import RESERVED
-from reprokit.core.store import Store
-from reprokit.core.tensors import Tensor
-from reprokit.worker import compat
-from reprokit.worker.bytecode import is_installed
+from reprokit.model.errors import Unsupported
+from reprokit.model.graph import Namer
+from reprokit.model.tensors import Tensor
+from reprokit.protocol.store import Store
+from reprokit.recorder.values.bytecode import is_installed
+from reprokit.recorder.values.snapshot import Snapshots
+from reprokit.render.expressions import Expressions
+from reprokit.render.forward import RESERVED
 from reprokit.worker.constants import to_data
 from reprokit.worker.saved_calls import LoadedCall
-from reprokit.worker.snapshot import Snapshots
 
 _MOST_LINES = 3000
 

@@ -16,17 +16,17 @@ from typing import Any
 
 import torch
 
+from reprokit import compat
 from reprokit.capture.scenario import definitions
 from reprokit.capture.scenario.code import function_in
 from reprokit.capture.scenario.heap import Heap, Slot, Slots
 from reprokit.capture.source.objects import standard_layer
-from reprokit.core.case import COMPILER
-from reprokit.core.errors import Unsupported
-from reprokit.core.render.expressions import is_name, quote
-from reprokit.worker import compat
-from reprokit.worker.bytecode import is_installed
-from reprokit.worker.python_state import attributes_of
-from reprokit.worker.saved_calls import LeftOut
+from reprokit.model.case import COMPILER
+from reprokit.model.errors import Unsupported
+from reprokit.recorder.values.bytecode import is_installed
+from reprokit.recorder.values.python_state import attributes_of
+from reprokit.recorder.values.rebuild import LeftOut
+from reprokit.render.expressions import is_name, quote
 
 _EMPTY_WITHOUT_ARGUMENTS = (
     *(object, dict, list, collections.OrderedDict, types.SimpleNamespace),

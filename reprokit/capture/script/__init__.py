@@ -1,1 +1,1 @@
-"""Observe the user's program, from inside its processes."""
+"""The ways into the user's program: each starts a recorder there, and lets it describe what it sees as cases."""

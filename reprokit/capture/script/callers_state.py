@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import torch
 
+from reprokit import compat
 from reprokit.capture.global_state import GlobalState
-from reprokit.worker import compat
 
 
 @contextlib.contextmanager

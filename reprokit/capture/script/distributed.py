@@ -48,7 +48,7 @@ def _alone(note: Callable[[str], None], given: dict[str, Any]) -> dict[str, Any]
         "and the other ranks were not tested"
     )
     _keep_gradients_local()
-    from reprokit.worker import compat  # not before the script imports the compiler itself
+    from reprokit import compat  # not before the script imports the compiler itself
 
     return {**place, "backend": compat.distributed.fake_backend()}
 

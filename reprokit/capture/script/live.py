@@ -11,17 +11,18 @@ from typing import Any
 
 import torch
 
-from reprokit.capture.pickling import PickledCall
+from reprokit import compat
 from reprokit.capture.script.callers_state import left_as_it_was
+from reprokit.capture.script.describer import ProgramDescriber
 from reprokit.capture.script.model_files import with_gradients
-from reprokit.capture.script.recorder import Recorder
-from reprokit.capture.source.project import Project
-from reprokit.core import events
-from reprokit.core.errors import CannotTest
-from reprokit.core.inbox import Plan
-from reprokit.core.outcome import EAGER
-from reprokit.worker import compat, exceptions
-from reprokit.worker.observe import tensors_in
+from reprokit.model.errors import CannotTest
+from reprokit.model.outcome import EAGER
+from reprokit.protocol import events
+from reprokit.protocol.inbox import Plan
+from reprokit.recorder.pickling import PickledCall
+from reprokit.recorder.recorder import Recorder
+from reprokit.recorder.values import exceptions
+from reprokit.recorder.values.observe import tensors_in
 
 
 @dataclass
@@ -43,7 +44,7 @@ class LiveCall:
     def run(self, plan: Plan, inbox: Path, installed_path: list[str]) -> int:
         """Make the call on copies, report it to the inbox, and return the exit status that a script would have."""
         compat.config.import_compiler()
-        recorder = Recorder(plan, inbox, Project(installed_path), self.predicate)
+        recorder = Recorder(plan, inbox, ProgramDescriber(plan, installed_path, self.predicate))
         model, args, kwargs = self._copies()
         with left_as_it_was(plan.setup.options.seed, self._shared_tensors(recorder)), recorder.install():
             try:
@@ -59,7 +60,7 @@ class LiveCall:
         model = compat.dynamo.uncompiled(self.model)
         copied = set(map(id, tensors_in("", [model, self.args, self.kwargs]).values()))
         with contextlib.suppress(Exception):  # the report says that the call has no snapshot
-            reached = PickledCall(recorder.project, model, self.args, self.kwargs, None).tensors
+            reached = PickledCall(recorder.describer, model, self.args, self.kwargs, None).tensors
             return [tensor for tensor in reached if id(tensor) not in copied]
         return []
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from reprokit.capture.script import startup
-from reprokit.core.errors import CannotTest
-from reprokit.core.inbox import Script
-from reprokit.worker import compat
-from reprokit.worker.observe import tensors_in
+from reprokit import compat
+from reprokit.model.errors import CannotTest
+from reprokit.protocol.inbox import Script
+from reprokit.recorder import startup
+from reprokit.recorder.values.observe import tensors_in
 
 Compiler = Callable[[Any], Any]
 _MODEL_FILES = (

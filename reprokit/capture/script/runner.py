@@ -15,14 +15,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from reprokit.capture.script import startup
-from reprokit.capture.script.outbox import Outbox
-from reprokit.core import events
-from reprokit.core.errors import CannotTest
-from reprokit.core.inbox import PLAN, Plan, Script
-from reprokit.core.outcome import EAGER, Divergence, Kind, is_compiling
-from reprokit.core.paths import INBOX
-from reprokit.worker.bytecode import cache_bytecode_of_packages_only
+from reprokit.model.errors import CannotTest
+from reprokit.model.outcome import EAGER, Divergence, Kind, is_compiling
+from reprokit.model.paths import INBOX
+from reprokit.protocol import events
+from reprokit.protocol.inbox import PLAN, Plan, Script
+from reprokit.recorder import startup
+from reprokit.recorder.outbox import Outbox
+from reprokit.recorder.values.bytecode import cache_bytecode_of_packages_only
 
 
 def main() -> None:
@@ -118,7 +118,7 @@ def _has_children() -> bool:
 
 def _described(error: BaseException) -> Divergence:
     if "torch._dynamo" in sys.modules:
-        from reprokit.worker import exceptions
+        from reprokit.recorder.values import exceptions
 
         with contextlib.suppress(CannotTest):
             return exceptions.describe(error, EAGER)

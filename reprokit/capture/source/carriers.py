@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from reprokit.capture.source.changes import Change, changes_by
 from reprokit.capture.source.project import Project, Scope, find_function
 from reprokit.capture.source.statements import names_assigned_in, names_bound_by, statements_of
-from reprokit.core.errors import Unsupported
+from reprokit.model.errors import Unsupported
 
 _RUNS_A_MODEL = re.compile(r"\b(compile|optimize)\(")
 

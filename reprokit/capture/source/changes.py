@@ -8,12 +8,12 @@ import types
 from dataclasses import dataclass
 from numbers import Number
 
+from reprokit import compat
 from reprokit.capture.source.conditions import evaluate
 from reprokit.capture.source.origins import name_in_torch
 from reprokit.capture.source.project import Scope
 from reprokit.capture.source.statements import Function
 from reprokit.capture.source.writes import Write, writes_by
-from reprokit.worker import compat
 
 _REGISTERS = re.compile(
     r"\b(custom_op|triton_op|impl|impl_abstract|define|(allow|disallow|substitute)_in_graph|load_library|load_inline"

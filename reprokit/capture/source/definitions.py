@@ -18,18 +18,18 @@ from typing import Any
 
 import torch
 
+from reprokit import compat
 from reprokit.capture.callables import torch_path
 from reprokit.capture.source.objects import Objects, is_record
 from reprokit.capture.source.origins import name_in_torch
 from reprokit.capture.source.project import Project, Scope, closure_of, find_class, find_function
 from reprokit.capture.source.statements import Function, names_bound_by
 from reprokit.capture.source.surroundings import WithCommandLine, public_command_line, variables_read_by
-from reprokit.core.case import Statement
-from reprokit.core.errors import Unsupported
-from reprokit.core.graph import Namer
-from reprokit.core.header import PREDICATE_NAME
-from reprokit.core.render.expressions import Expressions
-from reprokit.worker import compat
+from reprokit.model.case import Statement
+from reprokit.model.errors import Unsupported
+from reprokit.model.graph import Namer
+from reprokit.model.header import PREDICATE_NAME
+from reprokit.render.expressions import Expressions
 
 # What a repro defines itself. The user's names step aside for these.
 _TAKEN = frozenset(

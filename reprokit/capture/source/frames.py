@@ -18,18 +18,18 @@ from typing import Any
 
 import torch
 
+from reprokit import compat
 from reprokit.capture.source.definitions import Definitions, free_names, renamed
 from reprokit.capture.source.objects import Objects
 from reprokit.capture.source.project import Scope, find_function
-from reprokit.core.case import Call, Source
-from reprokit.core.environment import PACKAGE_FOLDER
-from reprokit.core.errors import Unsupported
-from reprokit.core.graph import Location, Namer
-from reprokit.core.store import Store
-from reprokit.worker import compat
-from reprokit.worker.bytecode import is_installed
-from reprokit.worker.observe import tensors_in
-from reprokit.worker.snapshot import Snapshots
+from reprokit.model.case import Call, Source
+from reprokit.model.errors import Unsupported
+from reprokit.model.graph import Location, Namer
+from reprokit.protocol.environment import PACKAGE_FOLDER
+from reprokit.protocol.store import Store
+from reprokit.recorder.values.bytecode import is_installed
+from reprokit.recorder.values.observe import tensors_in
+from reprokit.recorder.values.snapshot import Snapshots
 
 _NOT_THE_USERS = (compat.TORCH_FOLDER, PACKAGE_FOLDER, "<")
 _TOOLS = ("<frozen importlib", *(compat.TORCH_FOLDER + part for part in ("_dynamo/convert", "_higher_order_ops/")))

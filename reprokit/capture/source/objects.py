@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from reprokit import compat
 from reprokit.capture.callables import torch_path
-from reprokit.core.errors import Unsupported
-from reprokit.core.graph import Build, Code, Device
-from reprokit.worker import compat
+from reprokit.model.errors import Unsupported
+from reprokit.model.graph import Build, Code, Device
+from reprokit.recorder.values.snapshot import device_name
 from reprokit.worker.constants import refuse, to_data
-from reprokit.worker.snapshot import device_name
 
 if TYPE_CHECKING:
     from reprokit.capture.source.definitions import Definitions

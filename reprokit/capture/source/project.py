@@ -29,7 +29,7 @@ from reprokit.capture.source.statements import (
     spans,
     statements_of,
 )
-from reprokit.core.errors import Unsupported
+from reprokit.model.errors import Unsupported
 
 _CODE_AND_CONSTANTS = (types.FunctionType, types.ModuleType, type, functools.partial, str, int, float, type(None))
 _IS_A_LAUNCHER = re.compile(r"-packages/|/bin/[^/.]+$")  # as `python -m pytest` and `pytest` are

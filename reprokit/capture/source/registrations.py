@@ -10,14 +10,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from reprokit import compat
 from reprokit.capture.source.carriers import Carrier, CarrierFinder
 from reprokit.capture.source.changes import Change, repeatable
 from reprokit.capture.source.definitions import Definitions
 from reprokit.capture.source.origins import name_in_torch
 from reprokit.capture.source.project import Scope, is_cell
 from reprokit.capture.source.statements import statements_of
-from reprokit.core.graph import Graph
-from reprokit.worker import compat
+from reprokit.model.graph import Graph
 
 
 def carry_registrations(definitions: Definitions, on_note: Callable[[str], None]) -> None:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from reprokit.core.environment import is_named_as_secret, looks_private
-from reprokit.core.variables import CHANGES_RESULTS, ONLY_TOOLING
+from reprokit.model.variables import CHANGES_RESULTS, ONLY_TOOLING
+from reprokit.protocol.environment import is_named_as_secret, looks_private
 
 _DESCRIBES_THE_JOB = re.compile(r"RANK|WORLD_SIZE|MASTER_\w+|USER|LOGNAME|HOSTNAME|PYTEST_\w+")
 _WITHHELD = "..."

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from reprokit.commands.bisect.repository import Repository, check_out, git, head_of
 from reprokit.commands.bisect.submodules import Submodules
-from reprokit.core.errors import CannotTest
+from reprokit.model.errors import CannotTest
 
 
 class Checkout:

@@ -17,16 +17,16 @@ from reprokit.commands.bisect.repository import Repository, git_environment
 from reprokit.commands.bisect.result import BisectReport
 from reprokit.commands.bisect.search import Mark
 from reprokit.commands.check import client_for
-from reprokit.core.costs import Cost
-from reprokit.core.environment import REDIRECT
-from reprokit.core.errors import CannotTest
-from reprokit.core.options import Options
-from reprokit.core.outcome import COST, EAGER, FAKE, JUDGING, Divergence, ladder
-from reprokit.core.paths import is_inside
-from reprokit.core.progress import Progress
 from reprokit.diagnose.driver import CHECKING_PATIENCE, diagnose
+from reprokit.model.costs import Cost
+from reprokit.model.errors import CannotTest
+from reprokit.model.options import Options
+from reprokit.model.outcome import COST, EAGER, FAKE, JUDGING, Divergence, ladder
+from reprokit.model.paths import is_inside
 from reprokit.pool.pool import Pool
+from reprokit.protocol.environment import REDIRECT
 from reprokit.read.target import Target, read_target
+from reprokit.report.progress import Progress
 
 _SAME_ENDS = "A repro that holds a copy of your code fails at every commit: pass the script that imports it"
 

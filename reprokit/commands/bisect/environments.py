@@ -15,9 +15,9 @@ from pathlib import Path
 
 from reprokit.commands.bisect.external import run_command
 from reprokit.commands.bisect.sources import Sources, without_installer_settings
-from reprokit.core.errors import CannotTest
-from reprokit.core.render.text import one_line
-from reprokit.core.store import key_of
+from reprokit.model.errors import CannotTest
+from reprokit.protocol.store import key_of
+from reprokit.render.text import one_line
 
 _COMPLETE = ".complete"
 

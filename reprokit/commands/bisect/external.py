@@ -6,9 +6,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from reprokit.core.jobs import RunProcess
 from reprokit.pool.plain_python import PlainRun
 from reprokit.pool.process import Died, TimedOut, Worker
+from reprokit.protocol.jobs import RunProcess
 
 _KEPT_BYTES = 2**18
 

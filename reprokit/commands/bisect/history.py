@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from reprokit.commands.bisect.result import BisectReport, Tested
 from reprokit.commands.bisect.search import Mark, search
-from reprokit.core.errors import CannotTest
-from reprokit.core.outcome import Across, Divergence, same_failure
-from reprokit.core.progress import Progress
+from reprokit.model.errors import CannotTest
+from reprokit.model.outcome import Across, Divergence, same_failure
+from reprokit.report.progress import Progress
 
 # Gives a point's failures, the one that counts first. It gets the pinned one once there is one, and raises CannotTest.
 Observe = Callable[[str, Divergence | None], list[Divergence]]

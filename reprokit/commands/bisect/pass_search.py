@@ -12,11 +12,10 @@ from reprokit.commands.bisect.result import BisectReport, Tested
 from reprokit.commands.bisect.search import Mark, in_a_row, search
 from reprokit.commands.bisect.switches import Switch, switched
 from reprokit.commands.workaround.settings import Setting, as_setting
-from reprokit.core.case import Case
-from reprokit.core.classification import Classification
-from reprokit.core.errors import CannotTest, Unsupported
-from reprokit.core.jobs import CompilerStep, DescribeConfig, SkipSteps
-from reprokit.core.outcome import (
+from reprokit.model.case import Case
+from reprokit.model.classification import Classification
+from reprokit.model.errors import CannotTest, Unsupported
+from reprokit.model.outcome import (
     BUILTIN_STAGES,
     DYNAMO,
     EAGER,
@@ -27,8 +26,9 @@ from reprokit.core.outcome import (
     is_compiling,
     same_failure,
 )
-from reprokit.core.progress import Progress
 from reprokit.pool.client import Client, Query
+from reprokit.protocol.jobs import CompilerStep, DescribeConfig, SkipSteps
+from reprokit.report.progress import Progress
 
 Item = TypeVar("Item", CompilerStep, Switch)
 _ONE_BY_ONE, _REPEATS, _TRIALS = 40, 2, 12

@@ -11,12 +11,12 @@ from reprokit.commands.bisect.pass_search import PassSearch
 from reprokit.commands.bisect.result import BisectReport
 from reprokit.commands.check import client_for, report_of
 from reprokit.commands.workaround.original import Original
-from reprokit.core.errors import CannotTest
-from reprokit.core.options import Options
-from reprokit.core.progress import Progress
 from reprokit.diagnose.driver import HUNTING_PATIENCE, diagnose
+from reprokit.model.errors import CannotTest
+from reprokit.model.options import Options
 from reprokit.pool.pool import Pool
 from reprokit.read.target import Target
+from reprokit.report.progress import Progress
 
 
 def bisect_passes(target: Target, options: Options, progress: Progress) -> BisectReport:

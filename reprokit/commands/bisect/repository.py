@@ -7,7 +7,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from reprokit.core.errors import CannotTest
+from reprokit.model.errors import CannotTest
 
 _UNSHALLOW = "Run `git fetch --unshallow`; in GitHub Actions, give actions/checkout `fetch-depth: 0`."
 # Set while a hook or `git bisect run` runs, these would point every command at the user's own tree and index.

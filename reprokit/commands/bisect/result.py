@@ -9,9 +9,9 @@ import click
 
 import reprokit
 from reprokit.commands.bisect.search import Mark
-from reprokit.core.outcome import Divergence
-from reprokit.core.render import repro as render
-from reprokit.core.report import SCHEMA, finding_as_json
+from reprokit.model.outcome import Divergence
+from reprokit.render import repro as render
+from reprokit.report.report import SCHEMA, finding_as_json
 
 CULPRIT_FOUND, ENDS_DO_NOT_DIFFER, ONLY_A_RANGE = 0, 1, 3
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from reprokit.commands.bisect.environments import foreign_environment
 from reprokit.commands.bisect.external import private_caches, run_command
-from reprokit.core.environment import plain_environment
-from reprokit.core.errors import CannotTest
-from reprokit.core.header import ReproHeader, header_of
-from reprokit.core.outcome import EAGER, INDUCTOR, Divergence, Kind
-from reprokit.core.status import CANNOT_TEST
+from reprokit.model.errors import CannotTest
+from reprokit.model.header import ReproHeader, header_of
+from reprokit.model.outcome import EAGER, INDUCTOR, Divergence, Kind
 from reprokit.pool.plain_python import PlainRun
 from reprokit.pool.process import Died
+from reprokit.protocol.environment import plain_environment
+from reprokit.report.status import CANNOT_TEST
 
 _RAISED = re.compile(r"(?m)^(?:\w+\.)*([A-Z_]\w*)(?::|$).*")
 _UNDER_TEST = re.compile(r"in <module>\n.*\b(compiled|under_test|as_graph)\b")

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from reprokit.commands.bisect.repository import check_out, git, git_or_nothing, head_of
-from reprokit.core.errors import CannotTest
+from reprokit.model.errors import CannotTest
 
 _GITLINK = "160000"
 

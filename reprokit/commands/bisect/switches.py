@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from reprokit.core.case import Case, Statement
+from reprokit.model.case import Case, Statement
 
 _INDUCTOR, _FUNCTORCH = "torch._inductor.config.", "torch._functorch.config."
 

@@ -16,13 +16,13 @@ from reprokit.commands.bisect.result import BisectReport
 from reprokit.commands.bisect.search import in_a_row
 from reprokit.commands.bisect.standalone import Standalone
 from reprokit.commands.minify import minify
-from reprokit.core.errors import CannotTest
-from reprokit.core.options import Options
-from reprokit.core.progress import Progress
 from reprokit.minify.minification import Request
+from reprokit.model.errors import CannotTest
+from reprokit.model.options import Options
 from reprokit.pool.client import FIRST_TIMEOUT
 from reprokit.pool.pool import Pool
 from reprokit.read.target import Target
+from reprokit.report.progress import Progress
 
 Pythons = dict[str, Callable[[], Path]]  # by torch version, oldest first
 

@@ -14,22 +14,23 @@ from typing import Any
 
 import pytest
 
-from reprokit.capture.script import startup
+from reprokit.capture.script.entry import recorder_for_plan
 from reprokit.commands.minify import minify
 from reprokit.commands.running import reported
 from reprokit.commands.suite.summary import DIVERGES, HEALTHY, NOT_CHECKED, WARNING, note_on
-from reprokit.core.environment import available_cores
-from reprokit.core.options import Options
-from reprokit.core.outcome import Divergence, Kind
-from reprokit.core.paths import INBOX
-from reprokit.core.progress import Progress
-from reprokit.core.report import Report
-from reprokit.core.store import key_of
 from reprokit.diagnose.program.launch import plan_for
 from reprokit.minify.minification import Request
+from reprokit.model.options import Options
+from reprokit.model.outcome import Divergence, Kind
+from reprokit.model.paths import INBOX
 from reprokit.pool.client import MAX_JOBS, Client
 from reprokit.pool.pool import Pool
+from reprokit.protocol.environment import available_cores
+from reprokit.protocol.store import key_of
 from reprokit.read.target import Target
+from reprokit.recorder import startup
+from reprokit.report.progress import Progress
+from reprokit.report.report import Report
 
 
 def folder_name(nodeid: str) -> str:
@@ -63,9 +64,9 @@ class SuiteChecks:
     def _target(self, name: str, inbox: Path) -> Target:
         return Target(self._cwd / "<test>", name, None, (), self._cwd, name, inbox=inbox)
 
-    def _make_recorder(self, recorder_class: Any) -> Any:
+    def _make_recorder(self) -> Any:
         client, inbox = Client.set_up(self._pool, self._pool.scratch, Options()), self._new_inbox()
-        return recorder_class.of_plan(plan_for(client, self._target("pytest", inbox)), inbox, client.installed_path)
+        return recorder_for_plan(plan_for(client, self._target("pytest", inbox)), inbox, client.installed_path)
 
     def _take_calls(self) -> tuple[Path, bool] | None:
         """Return the inbox with the calls since the last time, and whether any of them raised."""

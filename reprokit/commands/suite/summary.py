@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from reprokit.core.render.text import one_line
+from reprokit.render.text import one_line
 
 HEALTHY, DIVERGES, WARNING, NOT_CHECKED = "healthy", "diverges", "warning", "not checked"
 

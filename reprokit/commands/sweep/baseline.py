@@ -6,9 +6,9 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from reprokit.core.errors import CannotTest
-from reprokit.core.outcome import Divergence
-from reprokit.core.store import write_atomically
+from reprokit.model.errors import CannotTest
+from reprokit.model.outcome import Divergence
+from reprokit.protocol.store import write_atomically
 
 BASELINE_FORMAT = 1
 

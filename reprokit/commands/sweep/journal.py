@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from reprokit.core.codec import decode, encode
-from reprokit.core.errors import CannotTest
-from reprokit.core.store import key_of
-from reprokit.core.sweep_jobs import Found, Swept, Unit
+from reprokit.model.errors import CannotTest
+from reprokit.protocol.codec import decode, encode
+from reprokit.protocol.store import key_of
+from reprokit.protocol.sweep_jobs import Found, Swept, Unit
 
 JOURNAL_FORMAT = 1
 

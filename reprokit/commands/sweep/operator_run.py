@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from reprokit.core.case import Case
-from reprokit.core.environment import case_env
-from reprokit.core.errors import OutOfMemory, Unsupported
-from reprokit.core.jobs import Job, Result
-from reprokit.core.outcome import EAGER, FAKE, is_compiling
-from reprokit.core.sweep_jobs import ContextLost, Found, Sampled, Started, SweepOperator, SweepSetup, Swept, Unit
 from reprokit.diagnose.ladder import classify
+from reprokit.model.case import Case
+from reprokit.model.errors import OutOfMemory, Unsupported
+from reprokit.model.outcome import EAGER, FAKE, is_compiling
 from reprokit.pool.client import Client, death_as_divergence
 from reprokit.pool.process import Died, TimedOut
+from reprokit.protocol.environment import case_env
+from reprokit.protocol.jobs import Job, Result
+from reprokit.protocol.sweep_jobs import ContextLost, Found, Sampled, Started, SweepOperator, SweepSetup, Swept, Unit
 
 _SAMPLE_SECONDS = 120
 _WORKERS = "sweep"  # these have imported the operators, and serve nothing else

@@ -12,12 +12,12 @@ from rich.console import Console
 
 import reprokit
 from reprokit.commands.sweep.baseline import Entry
-from reprokit.core import terminal
-from reprokit.core.machine import Machine
-from reprokit.core.outcome import EAGER, Outcome
-from reprokit.core.render.text import one_line
-from reprokit.core.report import SCHEMA, finding_as_json
-from reprokit.core.sweep_jobs import Found, Swept, Unit
+from reprokit.model.machine import Machine
+from reprokit.model.outcome import EAGER, Outcome
+from reprokit.protocol.sweep_jobs import Found, Swept, Unit
+from reprokit.render.text import one_line
+from reprokit.report import terminal
+from reprokit.report.report import SCHEMA, finding_as_json
 
 
 @dataclass

@@ -15,22 +15,22 @@ from reprokit.commands.sweep.baseline import Entry, read_baseline, what_of, writ
 from reprokit.commands.sweep.journal import Journal, open_journal
 from reprokit.commands.sweep.operator_run import OperatorRun, ask_worker
 from reprokit.commands.sweep.result import Group, SweepReport
-from reprokit.core.classification import Diagnosis
-from reprokit.core.environment import available_cores
-from reprokit.core.errors import CannotTest
-from reprokit.core.jobs import CaptureSetup
-from reprokit.core.options import Options
-from reprokit.core.outcome import FAKE, Divergence, Kind, same_failure
-from reprokit.core.progress import Progress
-from reprokit.core.store import Store, key_of
-from reprokit.core.sweep_jobs import ListUnits, SweepSetup, Swept, Unit
 from reprokit.diagnose.ladder import classify, untested
 from reprokit.diagnose.overrides import check_device
 from reprokit.minify.minification import Request
 from reprokit.minify.output import open_output
+from reprokit.model.classification import Diagnosis
+from reprokit.model.errors import CannotTest
+from reprokit.model.options import Options
+from reprokit.model.outcome import FAKE, Divergence, Kind, same_failure
 from reprokit.pool.client import MAX_JOBS, Client
 from reprokit.pool.pool import Pool
 from reprokit.pool.process import Died
+from reprokit.protocol.environment import available_cores
+from reprokit.protocol.jobs import CaptureSetup
+from reprokit.protocol.store import Store, key_of
+from reprokit.protocol.sweep_jobs import ListUnits, SweepSetup, Swept, Unit
+from reprokit.report.progress import Progress
 
 # The options whose hash names a journal's folder. Any change to this list orphans the journals of earlier releases.
 _JOURNAL_OPTIONS = (

@@ -9,15 +9,15 @@ from dataclasses import replace
 
 from reprokit.commands.workaround.original import Original
 from reprokit.commands.workaround.search import find_workaround
-from reprokit.core.classification import Classification, Diagnosis
-from reprokit.core.errors import CannotTest
-from reprokit.core.outcome import COST, is_compiling
-from reprokit.core.progress import Progress
-from reprokit.core.report import Report, Workaround
-from reprokit.core.store import Store
 from reprokit.minify.verify import Rate, attempts_for
+from reprokit.model.classification import Classification, Diagnosis
+from reprokit.model.errors import CannotTest
+from reprokit.model.outcome import COST, is_compiling
 from reprokit.pool.client import Client
 from reprokit.pool.pool import in_background
+from reprokit.protocol.store import Store
+from reprokit.report.progress import Progress
+from reprokit.report.report import Report, Workaround
 
 
 class BackgroundSearch:

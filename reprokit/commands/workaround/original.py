@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from reprokit.commands.workaround.settings import Setting
-from reprokit.core.case import Case, Statement
-from reprokit.core.classification import Diagnosis
-from reprokit.core.errors import Unsupported
-from reprokit.core.graph import Graph, Location
-from reprokit.core.jobs import FindFunction, Function
-from reprokit.core.outcome import EAGER, Divergence, Outcome, is_as_grave
-from reprokit.core.report import Workaround
+from reprokit.model.case import Case, Statement
+from reprokit.model.classification import Diagnosis
+from reprokit.model.errors import Unsupported
+from reprokit.model.graph import Graph, Location
+from reprokit.model.outcome import EAGER, Divergence, Outcome, is_as_grave
 from reprokit.pool.client import Client, Query
+from reprokit.protocol.jobs import FindFunction, Function
+from reprokit.report.report import Workaround
 
 
 def passes(client: Client, case: Case, failure: Divergence, stage: str | None = None, query: Query = Query()) -> bool:

@@ -11,14 +11,14 @@ from reprokit.commands.bisect.result import BisectReport
 from reprokit.commands.workaround import settings
 from reprokit.commands.workaround.original import Original, passes
 from reprokit.commands.workaround.settings import Setting
-from reprokit.core.classification import Classification
-from reprokit.core.errors import CannotTest
-from reprokit.core.graph import Graph
-from reprokit.core.jobs import Function
-from reprokit.core.outcome import EXPORTING, Kind
-from reprokit.core.progress import Progress
-from reprokit.core.report import Workaround
+from reprokit.model.classification import Classification
+from reprokit.model.errors import CannotTest
+from reprokit.model.graph import Graph
+from reprokit.model.outcome import EXPORTING, Kind
 from reprokit.pool.client import Client
+from reprokit.protocol.jobs import Function
+from reprokit.report.progress import Progress
+from reprokit.report.report import Workaround
 
 _MOST_FUNCTIONS = 3
 

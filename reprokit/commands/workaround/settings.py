@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from reprokit.commands.bisect.switches import Switch, switched
-from reprokit.core.case import Case
-from reprokit.core.classification import Classification
-from reprokit.core.jobs import CompilerStep, DescribeConfig
-from reprokit.core.outcome import BUILTIN_STAGES, DYNAMO, EAGER
+from reprokit.model.case import Case
+from reprokit.model.classification import Classification
+from reprokit.model.outcome import BUILTIN_STAGES, DYNAMO, EAGER
 from reprokit.pool.client import Client
+from reprokit.protocol.jobs import CompilerStep, DescribeConfig
 
 BEFORE_COMPILING = "Put it before the first compiled call, after any settings of your own."
 IN_THE_CALL = "Change that argument of your torch.compile call."

@@ -9,11 +9,11 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from reprokit.core import events
-from reprokit.core.costs import NOT_TRIED, Cost, Goal
-from reprokit.core.events import CallRef
-from reprokit.core.guards import FailedGuard
-from reprokit.core.outcome import Kind, gist
+from reprokit.model.costs import NOT_TRIED, Cost, Goal
+from reprokit.model.guards import FailedGuard
+from reprokit.model.outcome import Kind, gist
+from reprokit.protocol import events
+from reprokit.protocol.events import CallRef
 
 _RECOMPILES_IN_A_REPRO = 2  # one may be only Dynamo learning that a size varies
 

@@ -7,13 +7,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from reprokit.core import events
-from reprokit.core.case import Case
-from reprokit.core.classification import Classification
-from reprokit.core.costs import COUNTED, MEASURED, CompileTime, Cost, Goal, Measurement
-from reprokit.core.errors import CannotTest, Unsupported
-from reprokit.core.graph import Location
-from reprokit.core.outcome import COST, DYNAMO, EAGER, Kind, Outcome, ladder
 from reprokit.diagnose.costs.counted import Counted, counted_costs
 from reprokit.diagnose.costs.remedies import CallRemedies, advice, hint_for_graph, remedies_for
 from reprokit.diagnose.ladder import classify, untested
@@ -21,6 +14,13 @@ from reprokit.diagnose.overrides import apply_overrides
 from reprokit.diagnose.program import explain
 from reprokit.diagnose.program.recording import RecordedGraph, Recording, WholeCall
 from reprokit.diagnose.tester import Tester
+from reprokit.model.case import Case
+from reprokit.model.classification import Classification
+from reprokit.model.costs import COUNTED, MEASURED, CompileTime, Cost, Goal, Measurement
+from reprokit.model.errors import CannotTest, Unsupported
+from reprokit.model.graph import Location
+from reprokit.model.outcome import COST, DYNAMO, EAGER, Kind, Outcome, ladder
+from reprokit.protocol import events
 
 _MOST_REMEDIED = 4
 _USUAL_SECONDS, _SECONDS_FOR_AN_OP = 6, 0.5  # of compiling, kernels apart. Beyond that it is measured.

@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from reprokit.core.case import Case, Statement
-from reprokit.core.costs import NOT_TRIED, Goal, Measurement
-from reprokit.core.errors import Unsupported
-from reprokit.core.outcome import DYNAMO, Kind
 from reprokit.diagnose.costs.counted import Counted
+from reprokit.model.case import Case, Statement
+from reprokit.model.costs import NOT_TRIED, Goal, Measurement
+from reprokit.model.errors import Unsupported
+from reprokit.model.outcome import DYNAMO, Kind
 from reprokit.pool.client import Client
 
 _CONFIG = "torch._dynamo.config"

@@ -7,13 +7,18 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from reprokit.core.case import Case
-from reprokit.core.classification import Classification
-from reprokit.core.collectives import World
-from reprokit.core.errors import Unsupported
-from reprokit.core.events import CallRef
-from reprokit.core.observation import Observation
-from reprokit.core.outcome import (
+from reprokit.diagnose.ladder import classify, untested
+from reprokit.diagnose.overrides import apply_overrides
+from reprokit.diagnose.program import explain
+from reprokit.diagnose.program.coverage import Ledger
+from reprokit.diagnose.program.recording import RecordedGraph, Recording, WholeCall
+from reprokit.diagnose.tester import Tester
+from reprokit.model.case import Case
+from reprokit.model.classification import Classification
+from reprokit.model.collectives import World
+from reprokit.model.errors import Unsupported
+from reprokit.model.observation import Observation
+from reprokit.model.outcome import (
     EAGER,
     EXPORTING,
     FAKE,
@@ -27,14 +32,9 @@ from reprokit.core.outcome import (
     same_failure,
     uses_dynamo,
 )
-from reprokit.core.render import repro as render
-from reprokit.core.replay_jobs import Compared, CompareWithEager, RealResult
-from reprokit.diagnose.ladder import classify, untested
-from reprokit.diagnose.overrides import apply_overrides
-from reprokit.diagnose.program import explain
-from reprokit.diagnose.program.coverage import Ledger
-from reprokit.diagnose.program.recording import RecordedGraph, Recording, WholeCall
-from reprokit.diagnose.tester import Tester
+from reprokit.protocol.events import CallRef
+from reprokit.protocol.replay_jobs import Compared, CompareWithEager, RealResult
+from reprokit.render import repro as render
 
 _SHORT_FUNCTION = 10  # ops
 _TAPED_PLACES = 3

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from reprokit.core.case import Case
-from reprokit.core.collectives import Collective, Turn
-from reprokit.core.errors import Unsupported
-from reprokit.core.events import Issued
-from reprokit.core.outcome import EAGER, Divergence, Kind
 from reprokit.diagnose.program.explain import bare_finding
 from reprokit.diagnose.program.recording import GraphCall, RecordedGraph, Recording
 from reprokit.diagnose.tester import Tester
+from reprokit.model.case import Case
+from reprokit.model.collectives import Collective, Turn
+from reprokit.model.errors import Unsupported
+from reprokit.model.outcome import EAGER, Divergence, Kind
+from reprokit.protocol.events import Issued
 
 _GIST = "collectives"
 

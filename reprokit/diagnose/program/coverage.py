@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 
-from reprokit.core.classification import Coverage
-from reprokit.core.events import CallRef
+from reprokit.model.classification import Coverage
+from reprokit.protocol.events import CallRef
 
 _NOT_SAMPLED = "not in the sample; --every-call compares all"
 

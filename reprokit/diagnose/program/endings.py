@@ -6,17 +6,17 @@ import re
 import time
 from dataclasses import replace
 
-from reprokit.core import events
-from reprokit.core.case import Case
-from reprokit.core.errors import Cancelled, CannotTest
-from reprokit.core.inbox import Phase, Status
-from reprokit.core.outcome import COST, EAGER, Divergence, Kind
 from reprokit.diagnose.program.explain import bare_finding
 from reprokit.diagnose.program.launch import Launch
 from reprokit.diagnose.program.ranks import Rank, first_to_end, first_to_stall
 from reprokit.diagnose.program.recording import GraphCall, Item, Recording
 from reprokit.diagnose.tester import Tester
+from reprokit.model.case import Case
+from reprokit.model.errors import Cancelled, CannotTest
+from reprokit.model.outcome import COST, EAGER, Divergence, Kind
 from reprokit.pool.client import FIRST_TIMEOUT, death_as_divergence
+from reprokit.protocol import events
+from reprokit.protocol.inbox import Phase, Status
 
 START_UP = 120  # seconds that a script may take to its next compiled call, beyond the timeout
 _PATIENCE_BY_DEFAULT = 6  # timeouts, where the user has set none

@@ -9,14 +9,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from reprokit.core import events
-from reprokit.core.case import Case
-from reprokit.core.classification import Diagnosis
-from reprokit.core.environment import available_cores, available_memory
-from reprokit.core.errors import FULL_DISK, Cancelled, CannotTest, Unsupported
-from reprokit.core.inbox import MOST_UNTESTED_BYTES, Plan
-from reprokit.core.jobs import DescribeMachine
-from reprokit.core.outcome import EXPORTING, Kind, is_compiling
 from reprokit.diagnose.costs.listing import CostChecks
 from reprokit.diagnose.findings import Findings
 from reprokit.diagnose.program.call_checks import CallChecks
@@ -28,7 +20,15 @@ from reprokit.diagnose.program.launch import InProcessLaunch, Launch, plan_for
 from reprokit.diagnose.program.recording import RecordedGraph, Recording, WholeCall
 from reprokit.diagnose.program.stored import StoredLaunch
 from reprokit.diagnose.tester import Tester
+from reprokit.model.case import Case
+from reprokit.model.classification import Diagnosis
+from reprokit.model.errors import FULL_DISK, Cancelled, CannotTest, Unsupported
+from reprokit.model.outcome import EXPORTING, Kind, is_compiling
 from reprokit.pool.client import MAX_JOBS
+from reprokit.protocol import events
+from reprokit.protocol.environment import available_cores, available_memory
+from reprokit.protocol.inbox import MOST_UNTESTED_BYTES, Plan
+from reprokit.protocol.jobs import DescribeMachine
 from reprokit.read.target import Target
 
 SECONDS_TO_FINISH = 45  # that a script which has changed no file gets, once its verdict is known

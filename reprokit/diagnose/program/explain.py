@@ -7,12 +7,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from reprokit.core.case import KEEPS_THE_GRAPH, Case, Settings
-from reprokit.core.classification import Classification
-from reprokit.core.cut import keep
-from reprokit.core.graph import Graph
-from reprokit.core.observation import Snapshot
-from reprokit.core.outcome import (
+from reprokit.diagnose.ladder import untested
+from reprokit.diagnose.overrides import apply_overrides
+from reprokit.diagnose.program.recording import GraphCall, RecordedGraph, WholeCall
+from reprokit.diagnose.tester import Tester
+from reprokit.model.case import KEEPS_THE_GRAPH, Case, Settings
+from reprokit.model.classification import Classification
+from reprokit.model.cut import keep
+from reprokit.model.graph import Graph
+from reprokit.model.observation import Snapshot
+from reprokit.model.outcome import (
     EAGER,
     EXPORTING,
     ON_PURPOSE,
@@ -23,14 +27,10 @@ from reprokit.core.outcome import (
     Outcome,
     same_failure,
 )
-from reprokit.core.render import repro as render
-from reprokit.core.replay_jobs import SourceOfCall, TapeCall, WriteScenario
-from reprokit.core.tensors import Recorded
-from reprokit.diagnose.ladder import untested
-from reprokit.diagnose.overrides import apply_overrides
-from reprokit.diagnose.program.recording import GraphCall, RecordedGraph, WholeCall
-from reprokit.diagnose.tester import Tester
+from reprokit.model.tensors import Recorded
 from reprokit.pool.recorder import ValueRecorder
+from reprokit.protocol.replay_jobs import SourceOfCall, TapeCall, WriteScenario
+from reprokit.render import repro as render
 
 _MOST_REPEATS = 2048
 _SMALLEST_BUCKET = 2**20  # that DistributedDataParallel's splitter takes

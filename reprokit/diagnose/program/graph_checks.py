@@ -8,21 +8,21 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from reprokit.core.case import Case
-from reprokit.core.classification import Classification
-from reprokit.core.errors import CannotTest, Unsupported
-from reprokit.core.events import CallRef
-from reprokit.core.outcome import DYNAMO, EAGER, INDUCTOR, Divergence, Kind, Outcome, ladder, uses_dynamo
-from reprokit.core.replay_jobs import Compared, CompareWithEager
-from reprokit.core.sampling import FIRST_CALLS
-from reprokit.core.tensors import Filled
 from reprokit.diagnose.ladder import propagated, untested
 from reprokit.diagnose.overrides import apply_overrides
 from reprokit.diagnose.program.coverage import Ledger
 from reprokit.diagnose.program.explain import bare_finding, between_collectives, first_that_shows, variants_of_graph
 from reprokit.diagnose.program.recording import GraphCall, RecordedGraph
 from reprokit.diagnose.tester import Tester
+from reprokit.model.case import Case
+from reprokit.model.classification import Classification
+from reprokit.model.errors import CannotTest, Unsupported
+from reprokit.model.outcome import DYNAMO, EAGER, INDUCTOR, Divergence, Kind, Outcome, ladder, uses_dynamo
+from reprokit.model.tensors import Filled
 from reprokit.pool.client import Query
+from reprokit.protocol.events import CallRef
+from reprokit.protocol.replay_jobs import Compared, CompareWithEager
+from reprokit.protocol.sampling import FIRST_CALLS
 
 if TYPE_CHECKING:
     from reprokit.diagnose.program.call_checks import CallChecks

@@ -17,13 +17,13 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from reprokit.core.environment import PACKAGE_FOLDER, case_env, plain_environment
-from reprokit.core.inbox import PLAN, Plan, Script
-from reprokit.core.jobs import BecomeProgram, CaptureSetup
-from reprokit.core.paths import INBOX, belongs_to_a_tool
 from reprokit.diagnose.program.ranks import Rank, RankWatch
+from reprokit.model.paths import INBOX, belongs_to_a_tool
 from reprokit.pool.client import Client
 from reprokit.pool.process import Died, Worker
+from reprokit.protocol.environment import PACKAGE_FOLDER, case_env, plain_environment
+from reprokit.protocol.inbox import PLAN, Plan, Script
+from reprokit.protocol.jobs import BecomeProgram, CaptureSetup
 from reprokit.read.target import OWN_PYTHON, Target
 
 _BOOT = os.path.join(PACKAGE_FOLDER, "capture", "script", "boot")

@@ -9,8 +9,8 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from reprokit.core.collectives import is_about_a_peer
-from reprokit.core.inbox import Phase, Status
+from reprokit.model.collectives import is_about_a_peer
+from reprokit.protocol.inbox import Phase, Status
 
 _SECONDS_BETWEEN_LOOKS = 0.2
 

@@ -11,17 +11,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from reprokit.core import events
-from reprokit.core.case import Call, Case
-from reprokit.core.collectives import Exchange, Turn, World
-from reprokit.core.events import CallRef
-from reprokit.core.graph import Ref, leaves
-from reprokit.core.inbox import EVENT, Status, read_statuses
-from reprokit.core.observation import Observation, Snapshot
-from reprokit.core.outcome import Divergence, Kind
-from reprokit.core.replay_jobs import RealResult
-from reprokit.core.tensors import Recorded, Tensor
+from reprokit.model.case import Call, Case
+from reprokit.model.collectives import Exchange, Turn, World
+from reprokit.model.graph import Ref, leaves
+from reprokit.model.observation import Observation, Snapshot
+from reprokit.model.outcome import Divergence, Kind
+from reprokit.model.tensors import Recorded, Tensor
 from reprokit.pool.client import Client
+from reprokit.protocol import events
+from reprokit.protocol.events import CallRef
+from reprokit.protocol.inbox import EVENT, Status, read_statuses
+from reprokit.protocol.replay_jobs import RealResult
 
 _FIRST_KEPT, _LAST_KEPT = 3, 2  # calls that stay at hand once they are tested, for failures that need a history
 _SECONDS_TO_BACKWARD = 15

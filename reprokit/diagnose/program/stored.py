@@ -11,14 +11,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from reprokit.core import events
-from reprokit.core.codec import decode, encode
-from reprokit.core.errors import CannotTest
-from reprokit.core.inbox import EVENT, STATUS, Status, read_statuses
-from reprokit.core.store import write_atomically
 from reprokit.diagnose.program.launch import Launch
 from reprokit.diagnose.program.ranks import Rank
+from reprokit.model.errors import CannotTest
 from reprokit.pool.process import Died
+from reprokit.protocol import events
+from reprokit.protocol.codec import decode, encode
+from reprokit.protocol.inbox import EVENT, STATUS, Status, read_statuses
+from reprokit.protocol.store import write_atomically
 from reprokit.read.recordings import DATA, EVENTS, FORMAT, MANIFEST, manifest_of
 
 _PROCESS_BITS, _GRAPH_BITS = 22, 46  # what one machine's numbers take

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial, wraps
 
-from reprokit.core.case import Case
 from reprokit.minify.edit import Context, Edit, Pass
 from reprokit.minify.passes import (
     arguments,
@@ -21,6 +20,7 @@ from reprokit.minify.passes import (
     world,
 )
 from reprokit.minify.passes import source as statements
+from reprokit.model.case import Case
 
 
 def _changing_layouts(*passes: Pass) -> tuple[Pass, ...]:

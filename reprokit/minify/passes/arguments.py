@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from reprokit.core.case import Case
-from reprokit.core.cut import prune
-from reprokit.core.graph import Graph, Node, Ref, names_in
-from reprokit.core.render.expressions import Expressions
 from reprokit.minify.edit import Context, Edit, ready
+from reprokit.model.case import Case
+from reprokit.model.cut import prune
+from reprokit.model.graph import Graph, Node, Ref, names_in
+from reprokit.render.expressions import Expressions
 
 MAX_OPS = 30  # in a larger graph, these many small queries would not pay
 _RESHAPES = ("view", "reshape")

@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from reprokit.core.case import Case
-from reprokit.core.graph import LAUNCH, Node, map_leaves
-from reprokit.core.resize import Slot, resized
-from reprokit.core.tensors import itemsize
 from reprokit.minify.edit import Context, Edit
 from reprokit.minify.passes.ties import slots_of
+from reprokit.model.case import Case
+from reprokit.model.graph import LAUNCH, Node, map_leaves
+from reprokit.model.resize import Slot, resized
+from reprokit.model.tensors import itemsize
 
 _BLOCKS = tuple(2**power for power in range(13))
 

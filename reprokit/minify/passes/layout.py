@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from reprokit.core.case import Case
-from reprokit.core.elements import rearranged
-from reprokit.core.store import Store
-from reprokit.core.tensors import HALF_TYPES, Filled, Literal, Random, Recorded, Tensor, contiguous_strides
 from reprokit.minify.edit import Context, Edit
+from reprokit.model.case import Case
+from reprokit.model.elements import rearranged
+from reprokit.model.tensors import HALF_TYPES, Filled, Literal, Random, Recorded, Tensor, contiguous_strides
+from reprokit.protocol.store import Store
 
 
 @dataclass(frozen=True)

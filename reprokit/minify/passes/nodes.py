@@ -9,11 +9,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from reprokit.core.case import Case
-from reprokit.core.cut import bridges_over, closure, keep, mode_pairs, prune
-from reprokit.core.graph import Build, Graph, Node, Ref, substitute
 from reprokit.minify.chunks import chunks
 from reprokit.minify.edit import Context, Edit, ready
+from reprokit.model.case import Case
+from reprokit.model.cut import bridges_over, closure, keep, mode_pairs, prune
+from reprokit.model.graph import Build, Graph, Node, Ref, substitute
 
 _NEARBY = 6  # ops around a suspect that are tried with it
 _FEW = 6  # up to this many ops, removing them one by one takes the fewest queries

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from reprokit.core.case import GATES, Case, recurrent_nodes
-from reprokit.core.cut import keep
-from reprokit.core.graph import Node, Ref, names_in
-from reprokit.core.tensors import Random, Shape, Tensor, contiguous_strides
 from reprokit.minify.edit import Context, Edit
+from reprokit.model.case import GATES, Case, recurrent_nodes
+from reprokit.model.cut import keep
+from reprokit.model.graph import Node, Ref, names_in
+from reprokit.model.tensors import Random, Shape, Tensor, contiguous_strides
 
 _MAX_NETWORKS = 4
 

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from reprokit.core.case import Case, Statement, reachable
-from reprokit.core.render import repro as render
 from reprokit.minify.chunks import chunks
 from reprokit.minify.edit import Context, Edit, ready
+from reprokit.model.case import Case, Statement, reachable
+from reprokit.render import repro as render
 
 
 def drop_calls(case: Case, context: Context) -> Iterator[Edit]:

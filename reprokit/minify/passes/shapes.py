@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from reprokit.core.case import Case
-from reprokit.core.graph import Graph, Node
-from reprokit.core.resize import Slot, resized
-from reprokit.core.tensors import Filled, Literal, Random, Recorded, Tensor
 from reprokit.minify.edit import Context, Edit
 from reprokit.minify.passes.arguments import MAX_OPS
 from reprokit.minify.passes.ties import Ties, slots_of
+from reprokit.model.case import Case
+from reprokit.model.graph import Graph, Node
+from reprokit.model.resize import Slot, resized
+from reprokit.model.tensors import Filled, Literal, Random, Recorded, Tensor
 
 _TOPIC = "sizes"
 _TAKE_DIMS = """sum mean prod var std amax amin max min argmax argmin cumsum cumprod softmax log_softmax logsumexp

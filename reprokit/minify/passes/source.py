@@ -9,11 +9,11 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from reprokit.core.case import Case, Source, Statement
-from reprokit.core.graph import Build
 from reprokit.minify.chunks import chunks
 from reprokit.minify.edit import Context, Edit, ready
 from reprokit.minify.passes.settings import used_by_compiler, used_by_program
+from reprokit.model.case import Case, Source, Statement
+from reprokit.model.graph import Build
 
 if TYPE_CHECKING:
     from reprokit.minify.syntax import Code

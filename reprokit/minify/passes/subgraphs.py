@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from reprokit.core.case import Case
-from reprokit.core.cut import prune
-from reprokit.core.graph import Graph, Namer, Node, Ref, inlined, substitute
 from reprokit.minify.edit import Context, Edit, ready
+from reprokit.model.case import Case
+from reprokit.model.cut import prune
+from reprokit.model.graph import Graph, Namer, Node, Ref, inlined, substitute
 
 
 def _bodies(node: Node) -> list[tuple[Graph, Any, Any]]:

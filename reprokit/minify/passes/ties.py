@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from reprokit.core.case import Case, recurrent_nodes
-from reprokit.core.elements import similar_strides
-from reprokit.core.graph import Graph, Node, leaves
-from reprokit.core.resize import Slot, resized
-from reprokit.core.tensors import Filled, Tensor, contiguous_strides
 from reprokit.minify.edit import Probes
+from reprokit.model.case import Case, recurrent_nodes
+from reprokit.model.elements import similar_strides
+from reprokit.model.graph import Graph, Node, leaves
+from reprokit.model.resize import Slot, resized
+from reprokit.model.tensors import Filled, Tensor, contiguous_strides
 
 # Ops with sizes among their arguments, and the positional arguments of theirs that are something else.
 _SIZED: dict[str, tuple[int, ...]] = {

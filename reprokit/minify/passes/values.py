@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from reprokit.core.case import SHORT_LITERAL, Case
-from reprokit.core.elements import elements, indices, offsets, shortest, stored_values
-from reprokit.core.store import Store
-from reprokit.core.tensors import MAX_LITERAL, Data, Filled, Literal, Random, Recorded, Scalar, Tensor, itemsize
 from reprokit.minify.chunks import chunks
 from reprokit.minify.edit import Context, Edit
+from reprokit.model.case import SHORT_LITERAL, Case
+from reprokit.model.elements import elements, indices, offsets, shortest, stored_values
+from reprokit.model.tensors import MAX_LITERAL, Data, Filled, Literal, Random, Recorded, Scalar, Tensor, itemsize
+from reprokit.protocol.store import Store
 
 _MAX_PLANTED = 8
 _TOPIC = "the recorded values"

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from reprokit.core.case import Case, reachable
-from reprokit.core.collectives import WORLD_GROUP, World
-from reprokit.core.graph import Code, Graph, Node
-from reprokit.core.render import repro as render
 from reprokit.minify.edit import Context, Edit, ready
+from reprokit.model.case import Case, reachable
+from reprokit.model.collectives import WORLD_GROUP, World
+from reprokit.model.graph import Code, Graph, Node
+from reprokit.render import repro as render
 
 _MAKES_GROUPS = ("torch.distributed.new_subgroups", "torch.distributed.device_mesh")
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from reprokit.core.observation import ABSENT, Change, Observation, SameAs, is_of_outputs
-from reprokit.core.outcome import NUMERIC_KINDS, PYTHON_STATE, Divergence, Kind, Probe
+from reprokit.model.observation import ABSENT, Change, Observation, SameAs, is_of_outputs
+from reprokit.model.outcome import NUMERIC_KINDS, PYTHON_STATE, Divergence, Kind, Probe
 from reprokit.worker.numerics.estimate import NoiseEstimate
 from reprokit.worker.numerics.rounding import UNBOUNDED, Mismatch, Tolerance, judge
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 
-from reprokit.core.jobs import MeasureErrors, Running
-from reprokit.worker import channel, compat
+from reprokit import compat
+from reprokit.protocol.jobs import MeasureErrors, Running
+from reprokit.worker import channel
 from reprokit.worker.numerics.estimate import NoiseEstimate
 from reprokit.worker.numerics.reruns import measure_noise
 from reprokit.worker.numerics.rounding import Tolerance, judge

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from reprokit.worker import compat
-from reprokit.worker.observe import tensors_in
+from reprokit import compat
+from reprokit.recorder.values.observe import tensors_in
 
 WIDER = {
     torch.float16: torch.float64,

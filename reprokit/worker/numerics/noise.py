@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from reprokit.worker import compat
+from reprokit import compat
+from reprokit.recorder.values.subclasses import PlainTensorMode
 from reprokit.worker.numerics.float64 import WIDER
-from reprokit.worker.subclasses import PlainTensorMode
 
 NOISY_RUNS = 6
 # Honest float32 kernels differ by a few ulps. Half types compute in float32 and round once.

@@ -10,21 +10,23 @@ from typing import Any
 
 import torch
 
-from reprokit.core.errors import Unsupported
-from reprokit.core.jobs import Running
-from reprokit.core.observation import Observation, same_state
-from reprokit.core.replay_jobs import OTHER_RANDOM_NUMBERS, Compared, CompareWithEager, RealResult
-from reprokit.core.store import Store
-from reprokit.worker import channel, compat, exceptions, peers
+from reprokit import compat
+from reprokit.model.errors import Unsupported
+from reprokit.model.observation import Observation, same_state
+from reprokit.protocol.jobs import Running
+from reprokit.protocol.replay_jobs import OTHER_RANDOM_NUMBERS, Compared, CompareWithEager, RealResult
+from reprokit.protocol.store import Store
+from reprokit.recorder.values import exceptions
+from reprokit.recorder.values.observe import restore_rng
+from reprokit.recorder.values.snapshot import thaw
+from reprokit.recorder.values.subclasses import with_values
+from reprokit.worker import channel, peers
 from reprokit.worker.numerics.compare import Comparison
 from reprokit.worker.numerics.repeatability import keep_what_repeats
 from reprokit.worker.numerics.reruns import measure_noise
 from reprokit.worker.numerics.rounding import Tolerance, count_non_finite
-from reprokit.worker.observe import restore_rng
 from reprokit.worker.program import Program, RunFailed
-from reprokit.worker.snapshot import thaw
 from reprokit.worker.stages import differs_on_purpose, is_bookkeeping, retire_if_tainted
-from reprokit.worker.subclasses import with_values
 
 
 class _AsItWasCalled(Program):

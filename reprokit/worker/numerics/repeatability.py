@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from reprokit.core.observation import ABSENT, Change, Observation
-from reprokit.core.outcome import FROZEN, FROZEN_SEEDS, Divergence, Kind, Probe
+from reprokit.model.observation import ABSENT, Change, Observation
+from reprokit.model.outcome import FROZEN, FROZEN_SEEDS, Divergence, Kind, Probe
 from reprokit.worker.numerics.rounding import Tolerance, judge
 from reprokit.worker.program import Program, RunFailed
 

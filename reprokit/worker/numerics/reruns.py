@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from reprokit.core.errors import OutOfMemory, Unsupported
-from reprokit.core.outcome import Kind
-from reprokit.worker import compat
+from reprokit import compat
+from reprokit.model.errors import OutOfMemory, Unsupported
+from reprokit.model.outcome import Kind
+from reprokit.recorder.values.snapshot import LARGE_TENSOR, unsupported_kind
 from reprokit.worker.numerics.compare import NoiseEstimates, add_run
 from reprokit.worker.numerics.float64 import float64_ops, widen_in_place
 from reprokit.worker.numerics.loops import plain_loops
 from reprokit.worker.numerics.noise import NOISY_RUNS, RoundingNoiseMode
 from reprokit.worker.program import Program, RunFailed
-from reprokit.worker.snapshot import LARGE_TENSOR, unsupported_kind
 
 _SLIGHT_LOSS = 0.1  # of the largest element
 

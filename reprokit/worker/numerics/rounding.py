@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from reprokit.core.outcome import MEAN_MAGNITUDE
+from reprokit.model.outcome import MEAN_MAGNITUDE
 from reprokit.worker.numerics.chunks import chunks, flat, magnitude, mean_magnitude, same, typical_magnitude, wide
 from reprokit.worker.numerics.estimate import FLOORS, NOISE_FACTOR, NoiseEstimate, Spread, floor_of
 

@@ -13,10 +13,10 @@ def _start() -> None:
     if sys.version_info >= (3, 10):  # noqa: UP036
         sys.path.insert(0, os.path.abspath(os.path.join(here, *[os.pardir] * 4)))
         try:
-            from reprokit.capture.script import startup
+            from reprokit.capture.script import entry as observing
         finally:
             del sys.path[0]
-        startup.start()
+        observing.start()
 
 
 def _run_the_one_that_this_hides() -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from reprokit.worker import compat
-from reprokit.worker.observe import restore_rng, rng_state
+from reprokit import compat
+from reprokit.recorder.values.observe import restore_rng, rng_state
 
 _FUSED = re.compile(r"aten\._scaled_dot_product_(flash|efficient|cudnn|fused)_attention(_overrideable)?(_backward)?\.")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from reprokit.worker.snapshot import unsupported_kind
+from reprokit.recorder.values.snapshot import unsupported_kind
 
 _WIDTH, _PROJECTIONS = 1021, 6
 _HUGE = 1e8  # as in masks, where it would hide every other element

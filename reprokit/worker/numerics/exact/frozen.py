@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.node import map_arg
 
-from reprokit.worker import compat
+from reprokit import compat
 
 Node = Any  # torch.fx.Node. It stands for its value and holds its metadata, also once a pass has erased it.
 _VIEWS = ("reshape", "getitem", "_unsafe_view")  # besides those whose schema says so

@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 
-from reprokit.core.blame import AOT_AUTOGRAD, DECOMPOSITION, PASS
-from reprokit.worker import compat
-from reprokit.worker.compat.compilation import JOINT, PRE_GRAD
+from reprokit import compat
+from reprokit.compat.compilation import JOINT, PRE_GRAD
+from reprokit.model.blame import AOT_AUTOGRAD, DECOMPOSITION, PASS
+from reprokit.recorder.values.observe import restore_rng
 from reprokit.worker.numerics.exact.fingerprints import Fingerprint, Fingerprints, fingerprint, largest_distance
 from reprokit.worker.numerics.exact.frozen import FrozenGraph, Node, Op
 from reprokit.worker.numerics.exact.interpreter import in_float64, interpret
 from reprokit.worker.numerics.exact.recording import GraphRun, Phase, Recording, copies
 from reprokit.worker.numerics.exact.suspects import Suspect
 from reprokit.worker.numerics.float64 import default_dtype
-from reprokit.worker.observe import restore_rng
 
 NOTICED = 1e-6  # constants that were rounded to float32 stay below it
 _MOST_PASSES = 3

@@ -12,18 +12,20 @@ from functools import partial
 
 import torch
 
-from reprokit.core.blame import Blame, Inspection
-from reprokit.core.environment import available_memory
-from reprokit.core.graph import Location
-from reprokit.core.jobs import Inspecting, Running
-from reprokit.worker import channel, compat, exceptions, user_files
+from reprokit import compat
+from reprokit.model.blame import Blame, Inspection
+from reprokit.model.graph import Location
+from reprokit.protocol.environment import available_memory
+from reprokit.protocol.jobs import Inspecting, Running
+from reprokit.recorder.values import exceptions
+from reprokit.recorder.values.observe import restore_rng, rng_state
+from reprokit.worker import channel, user_files
 from reprokit.worker.numerics.estimate import floor_of
 from reprokit.worker.numerics.exact.frozen import FrozenGraph, Op
 from reprokit.worker.numerics.exact.graphs import GraphComparison
 from reprokit.worker.numerics.exact.kernels import KernelComparison
 from reprokit.worker.numerics.exact.recording import NO_MEMORY, GraphRun, KernelRun, Recording
 from reprokit.worker.numerics.exact.suspects import Suspect
-from reprokit.worker.observe import restore_rng, rng_state
 from reprokit.worker.program import Program
 
 LinesOf = Callable[[list[Op]], tuple[int, ...]]

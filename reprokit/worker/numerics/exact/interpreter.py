@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_arg
 
-from reprokit.worker import compat
+from reprokit import compat
 from reprokit.worker.numerics.exact import attention
 from reprokit.worker.numerics.exact.frozen import FrozenGraph, Node, Op
 from reprokit.worker.numerics.float64 import WIDER, default_dtype

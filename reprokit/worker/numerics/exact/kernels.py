@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from reprokit.core.blame import KERNEL, LOWERING
-from reprokit.worker import compat
+from reprokit import compat
+from reprokit.model.blame import KERNEL, LOWERING
 from reprokit.worker.numerics.chunks import chunks, flat, magnitude
 from reprokit.worker.numerics.estimate import NoiseEstimate
 from reprokit.worker.numerics.exact.frozen import FrozenGraph, Node

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from reprokit.core.environment import available_memory
-from reprokit.core.observation import RngState
-from reprokit.worker import compat
-from reprokit.worker.compat.compilation import POST_GRAD, Run
+from reprokit import compat
+from reprokit.compat.compilation import POST_GRAD, Run
+from reprokit.model.observation import RngState
+from reprokit.protocol.environment import available_memory
+from reprokit.recorder.values.observe import rng_state
+from reprokit.recorder.values.snapshot import LARGE_TENSOR, unsupported_kind
+from reprokit.recorder.values.subclasses import is_traceable
 from reprokit.worker.numerics.exact.frozen import FrozenGraph, Node
 from reprokit.worker.numerics.float64 import WIDER
-from reprokit.worker.observe import rng_state
-from reprokit.worker.snapshot import LARGE_TENSOR, unsupported_kind
-from reprokit.worker.subclasses import is_traceable
 
 NO_NODE = "it holds no op's result, or cpp_wrapper hides it"
 OVERWRITTEN = "it is overwritten within one kernel call, or inside a CUDA graph"

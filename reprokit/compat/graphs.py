@@ -1,0 +1,109 @@
+"""What Dynamo's FX graphs hold."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from reprokit.compat.operators import is_higher_order
+from reprokit.compat.patching import replacement
+
+BACKEND_CALL = "torch._dynamo.output_graph.OutputGraph.call_user_compiler"
+
+
+def checkpoint_as_eager_does(module: Any) -> None:
+    """Run uncompiled, Dynamo's op for a checkpoint draws new random numbers when it recomputes."""
+    for part in module.modules():
+        nodes = _checkpoints_in(part)
+        for node in nodes:
+            node.target = torch.utils.checkpoint.checkpoint
+            node.kwargs = {**node.kwargs, "use_reentrant": False}
+        if nodes:
+            part.recompile()
+
+
+def checkpoints_noted(on_checkpoint: Callable[[], None]) -> contextlib.AbstractContextManager[Any]:
+    """Call back when Dynamo hands a backend a graph that holds a checkpoint, at any depth."""
+
+    def noting(hand_over: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(self: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+            if any(map(_checkpoints_in, module.modules())):
+                on_checkpoint()
+            return hand_over(self, module, *args, **kwargs)
+
+        return noted
+
+    return replacement(BACKEND_CALL, noting, needed_to="see the graphs that Dynamo makes")
+
+
+def _checkpoints_in(module: Any) -> list[Any]:
+    nodes = module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ()
+    return [
+        node for node in nodes if is_higher_order(node.target) and node.target.name() == "tag_activation_checkpoint"
+    ]
+
+
+def numpy_function_in(target: Any) -> str | None:
+    """Dynamo puts NumPy calls in a graph inside wrappers that it cannot trace again."""
+    is_wrapper = type(target).__module__ == "torch._dynamo.utils" and type(target).__name__.startswith("numpy_")
+    return target.__name__.removeprefix("wrapped_") if is_wrapper else None
+
+
+def triton_launch(arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The kernel and the constant arguments, which a node of Dynamo's names by their place in a table."""
+    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+
+    constants = kernel_side_table.get_constant_args(arguments["constant_args_idx"])
+    return kernel_side_table.get_kernel(arguments["kernel_idx"]), constants
+
+
+def example_value(node: Any) -> Any:
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def is_boxed_float(placeholder: Any) -> bool:
+    """Dynamo passes a Python float that may vary as a 0-d tensor, and reads it back with item()."""
+    boxed = getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False)
+    return boxed and all(user.op == "call_method" and user.target == "item" for user in placeholder.users)
+
+
+def checkpoint_context_fn(node: Any) -> Any:
+    """The policy of a selective checkpoint, which Dynamo notes on its subgraph, or None."""
+    return getattr(node.graph.owning_module, node.args[0].target).meta.get("_checkpoint_context_fn")
+
+
+def module_path(node: Any) -> str | None:
+    """Return the deepest path among the modules that the op ran in, as in `layers.6.self_attn`.
+
+    The innermost module can be a global that all layers share, whose name says less.
+    """
+    paths = [_as_attributes(path) for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    return max(filter(None, reversed(paths)), key=lambda path: path.count("."), default=None)
+
+
+def _as_attributes(source: str) -> str:
+    dotted = re.sub(r"""\._modules\[['"]([^]]*)['"]\]|\[['"]?([^]'"]*)['"]?\]""", lambda m: f".{m[1] or m[2]}", source)
+    return re.sub(r"^[LG]\.(self|fn|args\.0|__import_\w+)\b\.?|^[LG]\.", "", dotted)
+
+
+def is_of_compiled_autograd() -> bool:
+    """Tell whether the graph that Dynamo is handing over is part of a backward pass."""
+    return bool(torch._dynamo.compiled_autograd.in_compiled_autograd_region)
+
+
+def traced_to_aten(module: Any, args: list[Any]) -> Any:
+    """Trace a graph on fake copies of its arguments. The result takes only their tensors, as a flat list."""
+    leaves, structure = torch.utils._pytree.tree_flatten(args)
+    tensors = [leaf.detach().requires_grad_(leaf.requires_grad) for leaf in leaves if torch.is_tensor(leaf)]
+
+    def flat(*fakes: Any) -> Any:
+        given = iter(fakes)
+        return module(*structure.unflatten([next(given) if torch.is_tensor(leaf) else leaf for leaf in leaves]))
+
+    with torch._guards.tracing(None), torch._dynamo.compiled_autograd._disable():
+        return make_fx(flat, tracing_mode="fake")(*tensors)

@@ -1,0 +1,121 @@
+"""Inductor's builds and passes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from reprokit.compat.patching import find, replace_for_good, replacement
+from reprokit.compat.paths import TORCH_FOLDER
+from reprokit.protocol.store import key_of, write_atomically
+
+# Exceptions, by name, that speak of the machine and not of the program.
+SETUP_ERRORS = ("InvalidCxxCompiler", "TritonMissing", "GPUTooOldForTriton", "InvalidBackend", "OutOfMemoryError")
+# Their functions change how operators are lowered and decomposed.
+MODULES_WITH_TABLES = ("torch._inductor.lowering", "torch._inductor.decomposition", "torch._decomp")
+
+
+def forget_decompositions() -> None:
+    """Drop the table that Inductor keeps from its first compilation on, which would miss any registered later."""
+    if table := find("torch._inductor.decomposition.fast_random_decomps"):
+        table.cache_clear()
+
+
+def hash_installed_sources() -> None:
+    """Compute the keys of torch and Triton, which Inductor keeps for the life of a process. CUDA is not started."""
+    for path in ("torch._inductor.codecache.torch_key", "torch._inductor.runtime.triton_compat.triton_key"):
+        with contextlib.suppress(Exception):  # then the first compilation says why
+            find(path)()
+
+
+def build_kernels_atomically() -> None:
+    """Rename each library into the cache, so that a killed worker leaves no half-built one for later runs."""
+
+    def build_then_rename(build: Callable[..., Any], command: str, *args: Any, **kwargs: Any) -> Any:
+        words = shlex.split(command)
+        if "-o" not in words or not words[words.index("-o") + 1].endswith((".so", ".gch", ".pch")):
+            return build(command, *args, **kwargs)
+        position = words.index("-o") + 1
+        target = words[position]
+        words[position] = f"{target}.{os.getpid()}.partial"
+        build(shlex.join(words), *args, **kwargs)
+        os.replace(words[position], target)
+
+    replace_for_good("torch._inductor.cpp_builder.run_compile_cmd", lambda build: partial(build_then_rename, build))
+
+
+def share_instruction_set_checks(folder: str) -> None:
+    """Let one worker's answers serve all, since Inductor starts a Python for each instruction set that it probes."""
+    owner = find("torch._inductor.cpu_vec_isa.VecISA")
+    check, load_with_torch = getattr(owner, "check_build", None), getattr(owner, "_avx_py_load", None)
+    if not (check and load_with_torch):
+        return
+    # Before 2.13 each probe imports torch. Loading its libraries is enough, and a failure gets the full probe.
+    libraries = [os.path.join(TORCH_FOLDER, "lib", name) for name in ("libc10.so", "libtorch_cpu.so")]
+    load_quickly = f"import ctypes\nfor path in {[*libraries, '__lib_path__']}: ctypes.CDLL(path)"
+    loaders = [load_quickly, load_with_torch] if "import torch" in load_with_torch else [load_with_torch]
+
+    def probe(isa: Any, code: str, loader: str) -> bool:
+        owner._avx_py_load = loader
+        return bool(check(isa, code))
+
+    def check_once(self: Any, code: str) -> bool:
+        answer = Path(folder, "isa-" + key_of(f"{self.build_arch_flags()} {code}".encode()))
+        if not answer.exists():
+            write_atomically(answer, b"1" if any(probe(self, code, loader) for loader in loaders) else b"")
+        return bool(answer.read_bytes())
+
+    owner.check_build = check_once
+
+
+def before_each_kernel_build(callback: Callable[[], None]) -> contextlib.AbstractContextManager[Any]:
+    """Call back when Inductor has written a graph's code and is about to build it."""
+
+    def announcing(build: Callable[..., Any]) -> Callable[..., Any]:
+        def announce_then_build(*args: Any, **kwargs: Any) -> Any:
+            callback()
+            return build(*args, **kwargs)
+
+        return announce_then_build
+
+    return replacement("torch._inductor.graph.GraphLowering._compile_to_module_lines", announcing)
+
+
+@contextlib.contextmanager
+def compiler_steps(skips_step: Callable[[str, str], bool], skips_pattern: Callable[[str], bool]) -> Iterator[None]:
+    """Answer in CompilerBisector's place, which would keep its state in files, and for each pattern that matches."""
+    from torch._inductor import pattern_matcher
+
+    def disable_subsystem(backend: str, subsystem: str, debug_info: Callable[[], str] | None = None) -> bool:
+        return skips_step(subsystem, debug_info() if debug_info else subsystem)
+
+    def unless_skipped(apply: Callable[..., None]) -> Callable[..., None]:
+        def apply_pattern(entry: Any, *args: Any) -> None:
+            function = getattr(entry, "handler", None) or entry.extra_check
+            if not skips_pattern(getattr(entry, "pattern_name", None) or getattr(function, "__name__", "pattern")):
+                apply(entry, *args)
+
+        return apply_pattern
+
+    with contextlib.ExitStack() as stack:
+        path = "torch._inductor.compiler_bisector.CompilerBisector.disable_subsystem"
+        stack.enter_context(replacement(path, lambda original: disable_subsystem, needed_to="leave passes out"))
+        for kind in pattern_matcher.PatternEntry.__subclasses__():
+            stack.enter_context(mock.patch.object(kind, "apply", unless_skipped(kind.apply)))
+        yield
+
+
+def packaged(program: Any, path: str, configs: dict[str, Any] | None) -> Any:
+    """Compile an exported program with AOTInductor, and load the result."""
+    inductor = torch._inductor
+    return inductor.aoti_load_package(
+        inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=configs)
+    )

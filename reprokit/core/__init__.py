@@ -1,1 +1,0 @@
-"""Plain data that every process shares. Nothing here imports torch."""

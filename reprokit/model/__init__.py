@@ -1,0 +1,1 @@
+"""Cases, graphs and divergences as plain data. Nothing here imports torch."""

@@ -1,0 +1,103 @@
+"""What workers run in: environment variables, cores and memory."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from reprokit.model.paths import INBOX
+from reprokit.model.variables import CHANGES_RESULTS
+from reprokit.protocol import cgroups
+
+PACKAGE_FOLDER = str(Path(__file__).parent.parent) + os.sep
+LARGE_MODEL = 2**29  # bytes. Host memory gives no warning before it runs out, so one process at a time holds one.
+
+# How the supervisor sets a worker up.
+RUNS_CASES = "REPROKIT_RUNS_CASES"
+MEMORY_LIMIT, OVER_THE_LIMIT = "REPROKIT_MEMORY_LIMIT", b"memory"
+REDIRECT = "REPROKIT_REDIRECT"
+
+Env = tuple[tuple[str, str], ...]
+
+_PRIVATE_VALUE = re.compile(
+    r"""
+    / | ^~ | ^[A-Za-z]:\\ | ^\\\\ | \w@\w  # a path, a URL or an account
+    | (?:^|\s)--?[A-Za-z]  # a flag for a compiler's command line
+    | (?i:password|passwd|secret|token|api_?key)\s*[=:] | (?i:bearer)\s
+    | (?<![A-Za-z0-9])(?:hf_|gh[opsur]_|github_pat_|glpat-|sk-|xox[abprs]-|AKIA|ASIA|AIza|eyJ)[\w-]{12}
+    | (?=[A-Za-z]*[0-9])[A-Za-z0-9]{24} | [A-Za-z]{32}  # longer than any word of a setting
+    """,
+    re.VERBOSE,
+)
+_SECRET_NAME = re.compile(r"(?i)token(?!i[sz])|secret|passw|credential|auth|key\b|(?:api|access|private)_?key")
+
+
+def is_named_as_secret(name: str, value: str) -> bool:
+    """Whether the name of a variable or an option marks its value as a secret. A number of tokens is none."""
+    return bool(_SECRET_NAME.search(re.sub("(?i)tokens", "", name) if value.isdecimal() else name))
+
+
+def looks_private(value: str) -> bool:
+    return bool(_PRIVATE_VALUE.search(value))
+
+
+def belongs_to_case(name: str, value: str) -> bool:
+    """Whether the variable changes what torch compiles or computes, and its value is fit to publish."""
+    return name in CHANGES_RESULTS and not looks_private(value)
+
+
+def case_env(environ: Mapping[str, str] = os.environ) -> Env:
+    """The variables that change what torch computes, and that a repro must therefore set."""
+    return tuple(sorted((name, value) for name, value in environ.items() if belongs_to_case(name, value)))
+
+
+def plain_environment(env: Env = ()) -> dict[str, str]:
+    """The user's environment, with `env` in place of the variables that belong to a case."""
+    environment = {name: value for name, value in os.environ.items() if not belongs_to_case(name, value)}
+    # PyTorch's own minifier and debug dumps would break healthy code and write files.
+    for name in ("TORCHDYNAMO_REPRO_AFTER", "TORCH_COMPILE_DEBUG", "TORCHDYNAMO_SUPPRESS_ERRORS", INBOX):
+        environment.pop(name, None)
+    if paths := environment.get("PYTHONPATH"):
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
+    return {**environment, **dict(env)}
+
+
+def worker_environment(env: Env) -> dict[str, str]:
+    return {
+        "OMP_WAIT_POLICY": "PASSIVE",  # else the idle threads of workers spin on each other's cores
+        **plain_environment(env),
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # else importing Inductor breaks CUDA in forked children
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
+        "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
+    }
+
+
+def available_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(cores, cgroups.cpu_limit()))
+
+
+def available_memory() -> int:
+    return int(min(_memory_of_the_machine(), cgroups.memory_left()))
+
+
+def _memory_of_the_machine() -> int:
+    meminfo = Path("/proc/meminfo")
+    for line in meminfo.read_text().splitlines() if meminfo.exists() else ():
+        if line.startswith("MemAvailable:"):
+            return int(line.split()[1]) * 1024
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+
+
+def own_memory(pid: int) -> int:
+    """Resident, without files."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/statm") as numbers:
+        _, resident, shared, *_ = map(int, numbers.read().split())
+        return (resident - shared) * mmap.PAGESIZE
+    return 0

@@ -1,0 +1,65 @@
+"""Questions about calls that the user's program really made."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from reprokit.model.case import Case
+from reprokit.model.collectives import Turn
+from reprokit.model.observation import Observation
+from reprokit.model.outcome import Divergence
+from reprokit.model.tensors import Tensor
+from reprokit.protocol.jobs import CaseJob
+
+OTHER_RANDOM_NUMBERS = "the compiler draws other random numbers than eager"
+
+
+@dataclass(frozen=True)
+class RealResult:
+    """What a call returned, with the gradients that it passed on from these cotangents."""
+
+    seen: Observation
+    cotangents: dict[int, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Compared:
+    divergences: tuple[Divergence, ...] = ()
+    doubt: str | None = None  # why the values could not be compared
+    excused: str | None = None  # an output that is far off, and that rounding alone moves as far
+    has_non_finite_inputs: bool = False
+    backward_hooks: tuple[tuple[str, int], ...] = ()  # of the modules that it reaches. No result shows them.
+    turns: tuple[Turn | None, ...] = ()  # that eager's collectives had in the real run, in eager's order
+    makes_nan: bool = False  # eager does, from inputs without one
+
+
+@dataclass(frozen=True)
+class CompareWithEager(CaseJob[list[Compared]]):
+    """Run each call of the case in eager, and compare that with what it really gave."""
+
+    results: tuple[RealResult, ...]
+
+
+@dataclass(frozen=True)
+class WriteOutCall(CaseJob[None]):
+    """Run a snapshot's call in eager, and emit cases that a repro can hold."""
+
+    template: Case
+
+
+@dataclass(frozen=True)
+class TapeCall(WriteOutCall):
+    """Emit the number of each op before it runs, and then all ops as a graph."""
+
+    stop_at: int = 0  # the op that is known not to return
+
+
+class SourceOfCall(WriteOutCall):
+    """For each call in turn, emit (index, is the whole call, case) for itself and each function that it enters."""
+
+
+@dataclass(frozen=True)
+class WriteScenario(WriteOutCall):
+    """Emit all calls as one scenario, first a lean one and then one that leaves nothing out; or tracebacks."""
+
+    contexts: tuple[tuple[str, ...], ...] = ()  # for each call, where its modes are not those of the last

@@ -1,0 +1,31 @@
+"""A case's text as a worker runs it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from reprokit.model.observation import Snapshot
+
+
+@dataclass(frozen=True)
+class Runnable:
+    """The repro's text as a worker runs it: all but the comparison at its end."""
+
+    setup: str
+    body: str
+    calls: int
+    varies: bool  # whether `run` takes the number of the call
+    cuda: bool
+    env: tuple[tuple[str, str], ...]
+    ops: int
+    dynamic: bool
+    outside_fake_mode: bool
+    is_source: bool
+    backward: bool
+    has_saved_tensor_hooks: bool
+    has_subgraphs: bool
+    graph_caches: bool
+    builds: bool  # the stage may start a compiler's process
+    snapshots: tuple[Snapshot, ...]  # for a whole call: they stand in for `make_args`
+    has_world: bool
+    has_subclasses: bool

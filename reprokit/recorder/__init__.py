@@ -1,0 +1,1 @@
+"""Observe the user's program, from inside its processes."""

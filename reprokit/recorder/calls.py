@@ -1,0 +1,213 @@
+"""Record whole calls of a compiled function: all that they can reach before, and what they return."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from reprokit import compat
+from reprokit.model.case import Case, Settings
+from reprokit.model.errors import Unsupported
+from reprokit.model.outcome import Divergence
+from reprokit.protocol import events
+from reprokit.protocol.sampling import Backoff, Sampler, cost_of_snapshot
+from reprokit.protocol.store import Store
+from reprokit.recorder.describing import Site
+from reprokit.recorder.pickling import PickledCall
+from reprokit.recorder.results import ResultWatch, is_capturing
+from reprokit.recorder.values import exceptions
+from reprokit.recorder.values.observe import rng_state, tensors_in, with_current_modes
+from reprokit.recorder.values.snapshot import unrecordable_kind
+from reprokit.recorder.values.transforms import from_outside
+
+if TYPE_CHECKING:
+    from reprokit.recorder.recorder import Recorder
+
+_EVERY_COMPILATION = 24  # beyond so many of one function, only some get a snapshot
+
+
+@dataclass
+class Function:
+    """What is kept of a compiled function. Modules of one class count as one, as they do for Dynamo."""
+
+    name: str
+    sampler: Sampler
+    compilations: int = 0
+    rare_events: Backoff = field(default_factory=Backoff)
+    too_large: str | None = None
+
+    def start_over(self) -> None:
+        self.sampler, self.compilations, self.rare_events, self.too_large = Sampler(), 0, Backoff(), None
+
+
+class Subject:
+    """Something whose calls are recorded. `site` tells how it is compiled."""
+
+    def __init__(self, recorder: Recorder, callee: Any, site: Callable[[], Site], variant: Any = None) -> None:
+        self.recorder, self.callee, self.site = recorder, callee, site
+        name = getattr(callee, "__qualname__", type(callee).__qualname__)
+        key = (getattr(callee, "__code__", type(callee)), name, variant)
+        self.function = recorder.functions.setdefault(
+            key, Function(f"{name} {len(recorder.functions)}", Sampler(recorder.plan.first_calls_only))
+        )
+        self.export: Any = None  # goes into each snapshot, for an export
+        self._template: Case | str | None = None
+
+    def template(self, anew: bool) -> Case | str:
+        """Return the settings and the carried code of a call. They are read again only for a compilation."""
+        if self._template is None or anew:
+            site = self.site()
+            self.recorder.describer.look_at_settings()
+            try:
+                self._template = site.call_template()
+            except Unsupported as error:
+                self._template = str(error)
+        template = self._template
+        return (
+            replace(template, settings=with_current_modes(template.settings))
+            if isinstance(template, Case)
+            else template
+        )
+
+
+class WatchedFunction(Subject):
+    def __init__(self, recorder: Recorder, context: Any, function: Any) -> None:
+        self.context, self.scopes = context, recorder.describer.running_scopes()
+        super().__init__(recorder, compat.watching.callee_of(function), self._site)
+
+    def _site(self, backend: Any = None) -> Site:
+        backend = backend or compat.watching.backend_of(self.context)
+        return self.recorder.site(backend, compat.watching.options_of(self.context), self.scopes)
+
+    site_with = _site
+
+    def call(self, compiled: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder, thread = self.recorder, self.recorder.thread
+        if thread.tracing or compat.watching.is_switched_off():
+            return recorder.calling(None, compiled, args, kwargs)
+        if recorder.plan.all_uncompiled:
+            return self.callee(*args, **kwargs)
+        if thread.call:
+            return recorder.calling(self, compiled, args, kwargs)
+        with recorder.new_call() as call:
+            return call.run(self, lambda: recorder.calling(self, compiled, args, kwargs), args, kwargs)
+
+
+class ActiveCall:
+    """The outermost compiled call of a thread, while it runs."""
+
+    def __init__(self, recorder: Recorder, number: int) -> None:
+        self.recorder, self.number, self._started = recorder, number, time.monotonic()
+        self.wanted = recorder.options.every_call or number in recorder.plan.focus
+        self.graphs = 0
+        self.graph_breaks: list[str] = []
+        self.modes = Settings()  # at the start of the frame that Dynamo is tracing
+        self.compiled = self._announced = False
+        self._watch: ResultWatch | None = None
+
+    @cached_property
+    def ref(self) -> events.CallRef:
+        recorder, world = self.recorder, compat.distributed.current_world()
+        rank = world.rank if world and world.size > 1 else None
+        return events.CallRef(
+            self._started, recorder.outbox.process, self.number, recorder.describer.running_line(), rank
+        )
+
+    def run(self, subject: Subject, action: Callable[[], Any], args: Any, kwargs: Any, observed: bool = True) -> Any:
+        self._subject, self._args, self._kwargs = subject, args, kwargs
+        recorder = self.recorder
+        if subject.function.sampler.wants_next() or self.wanted:
+            with recorder.guarded(self):
+                if not is_capturing() and recorder.has_room():
+                    self._announce(exact=True)
+        try:
+            result = action()
+        except Exception as error:
+            with recorder.guarded(self):
+                self._report_failure(error)
+            raise
+        if self._announced or self.compiled:
+            with recorder.guarded(self):
+                self._report_result(result, observed)
+        return result
+
+    def before_tracing(self) -> None:
+        """Note the state that Dynamo is about to change, and take a snapshot if this call has none."""
+        function, first = self._subject.function, not self.compiled
+        self.compiled, self.modes = True, with_current_modes(self.modes)
+        self.recorder.describer.look_at_settings()
+        function.compilations += first
+        if (
+            first
+            and not self._announced
+            and (function.compilations <= _EVERY_COMPILATION or function.rare_events.allows())
+        ):
+            self._announce(exact=False)
+
+    def _announce(self, exact: bool) -> None:
+        subject, function, outbox = self._subject, self._subject.function, self.recorder.outbox
+        if compat.graphs.is_of_compiled_autograd():  # its Python is torch's own
+            return None
+        self._announced, template = True, subject.template(anew=not exact)
+        try:
+            if function.too_large or isinstance(template, str):
+                raise Unsupported(function.too_large or str(template))
+            callee, args = from_outside(compat.distributed.without_ddp(subject.callee), self._args)
+            pickled = PickledCall(self.recorder.describer, callee, args, self._kwargs, subject.export)
+        except Exception as error:
+            function.too_large = reason = exceptions.as_reason(error)
+            function.sampler.recorded(float("inf"))
+            return outbox.post(events.CallStarted(self.ref, function.name, template, reason))
+        rng, world = rng_state(), compat.distributed.current_world()
+
+        def event(store: Store) -> events.CallStarted:
+            return events.CallStarted(self.ref, function.name, template, pickled.save(store, rng, exact), world)
+
+        # Where the result is not observed, a snapshot serves only to trace the call again.
+        function.sampler.recorded(cost_of_snapshot(pickled.nbytes) if callee is subject.callee else float("inf"))
+        outbox.post_with_data(event, pickled.nbytes)
+        if exact and callee is subject.callee:
+            self._watch = ResultWatch([subject.callee, self._args, self._kwargs, pickled.tensors], rng, with_state=True)
+        return None
+
+    def _report_failure(self, error: Exception) -> None:
+        failure = None
+        if not compat.watching.is_control_flow(error):
+            failure = self.recorder.describe(error, self._subject.site().stage)
+        if failure and not self._announced and self._subject.function.rare_events.allows():
+            self._announce(exact=False)
+        if self._announced:
+            self.recorder.outbox.post(self._ended(failure))
+
+    def _report_result(self, result: Any, observed: bool) -> None:
+        outbox, watch = self.recorder.outbox, self._watch
+        owner = getattr(self._subject.callee, "__self__", self._subject.callee)
+        # Only now, when lazy layers have their weights. Dynamo leaves some of these out of its graphs.
+        tensors = tensors_in("", [self._args, self._kwargs, owner if isinstance(owner, torch.nn.Module) else None])
+        if kind := next(filter(None, map(unrecordable_kind, tensors.values())), None):
+            outbox.post(events.CallRefused(self.ref, f"{kind} is not supported"))
+        try:
+            if watch and observed:
+                return outbox.post_with_data(
+                    lambda store: self._ended(watch.observe(result, store)), watch.nbytes(result)
+                )
+        except Exception:
+            outbox.post(self._ended(None))
+            raise
+        outbox.post(self._ended(None))
+
+    def _ended(self, result: Divergence | Any) -> events.CallEnded:
+        return events.CallEnded(
+            self.ref,
+            result,
+            self.compiled,
+            self.graphs,
+            next(iter(self.graph_breaks), None),
+            compat.config.suppresses_errors(),
+            compat.modules.torch_layer_compiled_in_place(self._subject.callee),
+        )

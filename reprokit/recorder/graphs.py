@@ -1,0 +1,229 @@
+"""Record the graphs that Dynamo hands to a backend, and a sample of their calls."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+
+from reprokit import compat
+from reprokit.model.case import Case
+from reprokit.model.errors import NeedsRanks
+from reprokit.protocol import events
+from reprokit.protocol.inbox import Phase
+from reprokit.protocol.sampling import Backoff, Sampler, cost_of_graph
+from reprokit.protocol.store import Store
+from reprokit.recorder.backward import BackwardWatch
+from reprokit.recorder.calls import ActiveCall, WatchedFunction
+from reprokit.recorder.collectives import CollectiveLog
+from reprokit.recorder.describing import DescribedGraph
+from reprokit.recorder.results import ResultWatch, ReuseWatch, all_finite, is_capturing, nbytes
+from reprokit.recorder.values import exceptions
+from reprokit.recorder.values.observe import rng_state
+
+if TYPE_CHECKING:
+    from reprokit.recorder.recorder import Recorder
+
+_serials = itertools.count(1)
+_CALLS_WATCHED_FOR_REUSE = 8
+
+
+class WatchedGraph:
+    def __init__(
+        self,
+        recorder: Recorder,
+        call: ActiveCall,
+        watched: WatchedFunction,
+        output_graph: Any,
+        module: fx.GraphModule,
+        inputs: Any,
+    ) -> None:
+        self.recorder, self.id = recorder, os.getpid() << 24 | next(_serials)
+        site = watched.site_with(compat.watching.backend_of_graph(output_graph))
+        self.stage, self.runs_backend = site.stage, recorder.runs_backend(site)
+        self.converted: DescribedGraph | None = None
+        self._sampler, self._rare_events = Sampler(recorder.plan.first_calls_only), Backoff()
+        self._reuse: ReuseWatch | None = None
+        self._was_finite, self._mutates = True, False
+        self._first_inputs: list[Any] | None = None
+        template: Case | str
+        try:
+            # Now, since a backend may change the graph, and Dynamo then clears its metadata.
+            self.converted, template = site.graph_template(module, inputs)
+            if self.converted.is_distributed:
+                recorder.collectives.install()
+            template = template.with_settings(grad_mode=call.modes.grad_mode, autocast=call.modes.autocast)
+            self._reuse = ReuseWatch(with_cuda_graphs := compat.watching.uses_cuda_graphs(site.mode, site.options))
+            if with_cuda_graphs:
+                recorder.costs.watch_cuda_graphs()
+        except Exception as error:
+            self.converted, template = None, exceptions.as_reason(error)
+            if isinstance(error, NeedsRanks):
+                recorder.outbox.post(events.CallRefused(call.ref, template))
+        bucket_bytes = compat.distributed.ddp_bucket_bytes(output_graph)
+        if not self.runs_backend:
+            compat.graphs.checkpoint_as_eager_does(module)
+            compat.watching.use_backend(output_graph, lambda module, inputs: module.forward)
+        elif site.overridden:
+            compat.watching.use_backend(output_graph, site.backend)
+        self._found = events.GraphFound(self.id, call.ref, template, self.runs_backend, bucket_bytes)
+        self._inbox = recorder.outbox.folder
+        recorder.outbox.post(self._found)
+        # Before the backend sees them, so that a crash or a hang leaves a case.
+        with recorder.guarded(call):
+            if self.converted and not is_capturing():
+                self._post_inputs(call, 0, call.graphs + 1, inputs, exact=True)
+                self._first_inputs = self.converted.identities(inputs)
+
+    def compile(self, hand_over: Callable[[], Any]) -> Callable[..., Any]:
+        recorder, call = self.recorder, self.recorder.thread.call
+        recorder.outbox.set_status(Phase.FORWARD, self.id)
+        try:
+            with recorder.costs.in_backend(self.id):
+                compiled = compat.watching.ready_to_call(recorder.calling(None, hand_over, (), {}))
+        except Exception as error:
+            with recorder.guarded(call):
+                self._report_failure(0, error, compat.watching.becomes_a_graph_break(error))
+            raise
+        finally:
+            recorder.outbox.set_status(Phase.FORWARD)
+
+        def run_graph(*args: Any) -> Any:
+            return self._run(compiled, args)
+
+        return run_graph
+
+    def _run(self, compiled: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        recorder, call = self.recorder, self.recorder.thread.call
+        if call is None or is_capturing():
+            return compiled(*args)
+        call.graphs += 1
+        if self._inbox != recorder.outbox.folder:
+            with recorder.guarded(call):
+                self._start_over(call)
+        index, watch, backward = self._sampler.seen, None, None
+        if (self._sampler.wants_next() or call.wanted) and self.converted:
+            with recorder.guarded(call):
+                watch, backward = self._before_recorded_call(call, index, args)
+        if index == 0 and watch is None:
+            with recorder.guarded(call):
+                recorder.outbox.post(events.GraphReturned(self.id, index, None))
+        recorder.outbox.set_status(Phase.FORWARD, self.id)
+        log = CollectiveLog(self.id, index, "forward") if watch else None
+        try:
+            with recorder.collectives.logging(log):
+                outputs = compiled(*args)
+        except Exception as error:
+            with recorder.guarded(call):
+                self._after_failure(call, index, args, error, recorded=watch is not None)
+            raise
+        if self.converted:
+            with recorder.guarded(call):
+                self._after_call(call, index, args, outputs, watch, backward, log)
+        recorder.outbox.set_status(Phase.FORWARD)
+        return outputs
+
+    def _start_over(self, call: ActiveCall) -> None:
+        """Tell a new inbox of this graph, which an earlier test has compiled."""
+        self._inbox, self._first_inputs, self._was_finite = self.recorder.outbox.folder, None, True
+        self._sampler, self._rare_events = Sampler(), Backoff()
+        self.recorder.outbox.post(replace(self._found, call=call.ref))
+
+    def _before_recorded_call(
+        self, call: ActiveCall, index: int, args: Any
+    ) -> tuple[ResultWatch | None, BackwardWatch | None]:
+        assert self.converted
+        inputs = self.converted.arguments(args)
+        if index > 0 and not self.recorder.has_room():
+            return None, None
+        self._sampler.recorded(cost_of_graph(self.converted.graph.ops, nbytes(inputs)))
+        if index > 0 or self._first_inputs != self.converted.identities(args):
+            self._post_inputs(call, index, call.graphs, args, exact=True)
+        if self._reuse:
+            self._reuse.before_call()
+        return ResultWatch(inputs, rng_state()), BackwardWatch(self.recorder, self.id, index, inputs)
+
+    def _post_inputs(self, call: ActiveCall, index: int, order: int, args: Any, exact: bool) -> None:
+        converted = self.converted
+        assert converted
+
+        def event(store: Store) -> events.GraphCalled:
+            return events.GraphCalled(self.id, index, call.ref, order, converted.call(args, store), exact)
+
+        self.recorder.outbox.post_with_data(event, nbytes(converted.arguments(args)))
+
+    def _after_failure(self, call: ActiveCall, index: int, args: Any, error: Exception, recorded: bool) -> None:
+        self.recorder.outbox.set_status(Phase.FORWARD)
+        if not recorded:
+            if compat.watching.is_control_flow(error) or not (self.converted and self._rare_events.allows()):
+                return
+            self._post_inputs(call, index, call.graphs, args, exact=not self._mutates)
+        self._report_failure(index, error, False)
+
+    def _report_failure(self, index: int, error: Exception, is_handled: bool) -> None:
+        is_handled |= compat.watching.is_control_flow(error)
+        failure = None if is_handled else self.recorder.describe(error, self.stage)
+        event = events.GraphReturned(self.id, index, failure) if failure else events.GraphAbandoned(self.id, index)
+        self.recorder.outbox.post(event)
+
+    def _after_call(
+        self,
+        call: ActiveCall,
+        index: int,
+        args: Any,
+        outputs: Any,
+        watch: ResultWatch | None,
+        backward: BackwardWatch | None,
+        log: CollectiveLog | None,
+    ) -> None:
+        assert self.converted
+        try:
+            was_finite, self._was_finite = self._was_finite, all_finite(outputs)
+        except RuntimeError as error:  # a device-side assert, which the program has yet to meet
+            return self._after_failure(call, index, args, error, recorded=watch is not None)
+        turned = was_finite and not self._was_finite
+        if watch is None and turned and self._rare_events.allows():
+            self._post_inputs(call, index, call.graphs, args, exact=not self._mutates)
+            watch = ResultWatch(self.converted.arguments(args), ())
+        if watch is None:
+            return
+        if self._reuse and self.runs_backend and index < _CALLS_WATCHED_FOR_REUSE and self._reuse.reuses(args, outputs):
+            self._reuse = None
+            self.recorder.outbox.post(events.OutputReused(self.id, call.ref))
+        self._post_results(index, tuple(outputs), watch, turned, log)
+        if backward:
+            # Hooks may change what is saved, and the compiler need not save what eager does.
+            is_exact = not (self._mutates_differentiable(watch) or compat.autograd.saved_tensor_hooks())
+            backward.attach(outputs, with_gradients=self.runs_backend and is_exact)
+
+    def _post_results(
+        self, index: int, outputs: tuple[Any, ...], watch: ResultWatch, turned: bool, log: CollectiveLog | None
+    ) -> None:
+        assert self.converted
+        inputs = zip(self.converted.graph.inputs, watch.args, strict=True)
+        mutated = frozenset(name for name, arg in inputs if isinstance(arg, torch.Tensor) and watch.has_changed(arg))
+        live = frozenset(i for i, out in enumerate(outputs) if isinstance(out, torch.Tensor) and out.grad_fn)
+        self._mutates |= bool(mutated)
+        returned = events.GraphReturned(self.id, index, None, watch.rng, mutated, live, turned)
+        try:
+            if self.runs_backend:
+                return self.recorder.outbox.post_with_data(
+                    lambda store: replace(
+                        returned, result=watch.observe(outputs, store), exchanges=log.close(store) if log else ()
+                    ),
+                    watch.nbytes(outputs),
+                )
+        except Exception:
+            self.recorder.outbox.post(returned)
+            raise
+        self.recorder.outbox.post(returned)
+
+    @staticmethod
+    def _mutates_differentiable(watch: ResultWatch) -> bool:
+        """Tell whether a changed input takes gradients into the graph by another way than its outputs."""
+        return any(isinstance(arg, torch.Tensor) and arg.requires_grad and watch.has_changed(arg) for arg in watch.args)

@@ -1,0 +1,221 @@
+"""A snapshot of all that a call can reach, taken in the user's program and opened in a worker.
+
+The user's own functions and classes go by value, since importing their modules would run them again. Tensors go to
+the store. What belongs to the running process, such as a socket or a queue, is left out.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import linecache
+import marshal
+import os
+import random
+import sys
+import threading
+import types
+from typing import Any
+
+import cloudpickle  # type: ignore[import-untyped]
+import torch
+
+from reprokit import compat
+from reprokit.model.errors import Unsupported
+from reprokit.model.observation import RngState, Snapshot
+from reprokit.protocol.store import Store
+from reprokit.recorder.describing import Describer
+from reprokit.recorder.values.rebuild import LeftOut, _compiled_by, local_module, made_again, sparse_tensor
+from reprokit.recorder.values.snapshot import Snapshots, unrecordable_kind, unsupported_kind
+
+_MOST_OBJECTS, _MOST_PICKLE_BYTES, _MOST_TENSOR_BYTES = 1_000_000, 2**28, 2**34
+_OF_THE_PROCESS = (
+    "multiprocessing",
+    "subprocess",
+    "socket",
+    "ssl",
+    "sqlite3",
+    "tempfile",
+    "mmap",
+    "concurrent",
+    "_pytest",
+)
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_by_value_lock = threading.Lock()
+
+
+class PickledCall:
+    """Pickles at once, and leaves the tensors to be saved once their size is known."""
+
+    def __init__(self, describer: Describer, callee: Any, args: Any, kwargs: dict[str, Any], export: Any) -> None:
+        self._data = _LimitedBuffer()
+        modules = describer.modules()
+        pickler = _Pickler(self._data, modules)
+        numpy = sys.modules.get("numpy.random")
+        with _by_value_lock:
+            # The registry is cloudpickle's own, and the program may be using it too.
+            added = [m for m in modules if m.__name__ not in cloudpickle.list_registry_pickle_by_value()]
+            added = [m for m in added if sys.modules.get(m.__name__) is m]
+            try:
+                for module in added:
+                    cloudpickle.register_pickle_by_value(module)
+                pickler.dump((callee, args, kwargs, export, random.getstate(), numpy and numpy.get_state()))
+                pickler.dump_surroundings(describer.cells())
+            finally:
+                for module in added:
+                    cloudpickle.unregister_pickle_by_value(module)
+        self.tensors, self._addresses = pickler.tensors, pickler.addresses()
+        self.nbytes = sum(tensor.nbytes for tensor in self.tensors) + self._data.tell()
+        if self.nbytes > _MOST_TENSOR_BYTES:
+            raise Unsupported(f"it reaches more than {_MOST_TENSOR_BYTES >> 30} GB of tensors")
+
+    def save(self, store: Store, rng: RngState, exact: bool) -> Snapshot:
+        snapshots = Snapshots(store)
+        snapshots.expect(self.tensors)
+        tensors = tuple(map(snapshots.take, self.tensors))
+        return Snapshot(store.put(self._data.getbuffer()), tensors, rng, exact, self._addresses)
+
+
+class _LimitedBuffer(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > _MOST_PICKLE_BYTES:
+            raise Unsupported(f"it reaches more than {_MOST_PICKLE_BYTES >> 20} MB of Python objects")
+        return super().write(data)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: Any, modules: list[types.ModuleType]) -> None:
+        super().__init__(file)
+        self.tensors: list[torch.Tensor] = []
+        self._positions: dict[int, int] = {}
+        self._modules = {id(module): module for module in modules}
+        self._objects = 0
+        self._cells: dict[int, types.CellType] = {}
+        # cloudpickle gives all functions of a module one dict for their globals. This makes it the module's own.
+        self._namespaces: dict[int, tuple[Any, ...]] = {}
+        for module in modules:
+            marker = self.globals_ref[id(vars(module))] = {"__name__": module.__name__}
+            self._namespaces[id(marker)] = ("globals", *_identity(module))
+
+    def dump_surroundings(self, cells: list[str]) -> None:
+        """Add the tensors' gradients and attributes, and what it takes to find the source of the user's code."""
+        done = 0
+        while done < len(self.tensors):  # a gradient is one more tensor
+            batch, done = self.tensors[done:], len(self.tensors)
+            self.dump([(t, t.grad if t.is_leaf else None, vars(t)) for t in batch if vars(t) or _has_gradient(t)])
+        self.dump(None)
+        pickled = self.memo.copy()
+        names = [
+            (
+                _identity(module),
+                {name: value for name, value in vars(module).items() if id(value) in pickled and callable(value)},
+                {name: value.__name__ for name, value in vars(module).items() if isinstance(value, types.ModuleType)},
+            )
+            for module in self._modules.values()
+        ]
+        self.dump((names, {file: linecache.cache[file] for file in cells}))
+
+    def persistent_id(self, value: Any) -> Any:
+        self._objects += 1
+        if self._objects > _MOST_OBJECTS:
+            raise Unsupported(f"it reaches more than {_MOST_OBJECTS:,} Python objects")
+        kind = type(value)
+        if value is _COMPILER:
+            return ("compiler",)
+        if kind is dict:
+            return self._namespaces.get(id(value))
+        if kind is types.CodeType:
+            return ("code", marshal.dumps(value))
+        if kind.__module__.startswith("torch.distributed") and compat.distributed.needs_other_ranks(value):
+            raise Unsupported(f"it reaches a {kind.__name__}, which needs the other ranks")
+        if issubclass(kind, torch.Tensor):
+            if unrecordable_kind(value):
+                return ("left out",)
+            return None if unsupported_kind(value) else ("tensor", self._position_of(value))
+        return None
+
+    def _position_of(self, tensor: torch.Tensor) -> int:
+        if id(tensor) not in self._positions:
+            self._positions[id(tensor)] = len(self.tensors)
+            self.tensors.append(tensor)
+        return self._positions[id(tensor)]
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if id(value) in self._modules:
+            state = {name: item for name, item in vars(value).items() if not name.startswith("__")}
+            return local_module, _identity(value), state
+        if issubclass(kind, torch.Tensor):
+            return _from_plain_tensors(value)
+        if kind in _LOCKS:
+            return (threading.Lock if kind is _LOCKS[0] else threading.RLock), ()
+        if isinstance(value, io.IOBase) and kind not in (io.BytesIO, io.StringIO):
+            is_text = isinstance(value, io.TextIOBase)
+            return (
+                (open, (os.devnull, "w" if is_text else "wb"))
+                if not value.closed and value.writable()
+                else (LeftOut, ())
+            )
+        if (inner := compat.pickling.compiled_inside(value)) is not None:
+            return _compiled_by, (_COMPILER, inner)
+        if reduced := compat.pickling.reduce_torch_object(value):
+            return reduced
+        if kind is _CACHED_FUNCTION:
+            return functools.cache, (value.__wrapped__,)
+        if kind is types.FunctionType:
+            return self._sharing_cells(value, super().reducer_override(value))
+        if issubclass(kind, type) or kind in self.dispatch_table:
+            return super().reducer_override(value)
+        if kind.__module__.partition(".")[0] in _OF_THE_PROCESS:
+            return LeftOut, ()
+        try:
+            return value.__reduce_ex__(self.proto)
+        except Exception:
+            return LeftOut, ()
+
+    def _sharing_cells(self, function: types.FunctionType, reduced: Any) -> Any:
+        """Let functions that share a variable share it in the replay too. cloudpickle gives each its own."""
+        if reduced is NotImplemented or not function.__closure__:
+            return reduced
+        make, (*arguments, _), *rest = reduced
+        cells = tuple(self._cells.setdefault(id(cell), types.CellType()) for cell in function.__closure__)
+        return make, (*arguments, cells), *rest
+
+    def addresses(self) -> dict[int, int]:
+        real = {id(stand_in): address for address, stand_in in self._cells.items()}
+        pickled = self.memo.copy().items()
+        found = {at: real.get(key, key) for key, (at, value) in pickled if type(value) not in (str, bytes, tuple)}
+        return found | {~at: id(tensor) for at, tensor in enumerate(self.tensors)}
+
+
+_COMPILER = object()  # stands for what the replay compiles with
+
+
+def _from_plain_tensors(tensor: torch.Tensor) -> Any:
+    arguments: tuple[Any, ...]
+    if parts := compat.tensors.sparse_parts(tensor):
+        make, arguments = (
+            sparse_tensor,
+            (parts, tensor.shape, tensor.layout, tensor.is_sparse and tensor.is_coalesced()),
+        )
+    elif tensor.is_nested:
+        make, arguments = (
+            functools.partial(torch.nested.nested_tensor_from_jagged, **compat.tensors.jagged_parts(tensor)),
+            (),
+        )
+    else:
+        names, context = tensor.__tensor_flatten__()
+        inner = {name: getattr(tensor, name) for name in names}
+        make, arguments = tensor.__tensor_unflatten__, (inner, context, tensor.shape, tensor.stride())
+    return made_again, (make, arguments, tensor.requires_grad, isinstance(tensor, torch.nn.Parameter))
+
+
+def _has_gradient(tensor: torch.Tensor) -> bool:
+    return tensor.is_leaf and tensor.grad is not None
+
+
+_CACHED_FUNCTION = type(functools.cache(len))
+
+
+def _identity(module: types.ModuleType) -> tuple[Any, ...]:
+    return module.__name__, vars(module).get("__file__"), vars(module).get("__package__")

@@ -1,0 +1,223 @@
+"""Observe the compiled calls of this process. The program runs as it would, whatever goes wrong here."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from reprokit import compat
+from reprokit.model.collectives import is_about_a_peer
+from reprokit.model.errors import CannotTest, Unsupported
+from reprokit.model.outcome import EAGER, Divergence
+from reprokit.protocol import events
+from reprokit.protocol.inbox import Phase, Plan
+from reprokit.recorder.calls import ActiveCall, WatchedFunction
+from reprokit.recorder.collectives import CollectiveWatch
+from reprokit.recorder.costs import CostWatch
+from reprokit.recorder.describing import Describer, Site
+from reprokit.recorder.exporting import Exports
+from reprokit.recorder.graphs import WatchedGraph
+from reprokit.recorder.outbox import Outbox
+from reprokit.recorder.values import exceptions
+
+
+class _Thread(threading.local):
+    call: ActiveCall | None = None  # the outermost compiled call
+    watched: WatchedFunction | None = None  # the innermost compiled function, unless torch made it for itself
+    tracing = False
+
+
+class Recorder:
+    def __init__(self, plan: Plan, inbox: Path, describer: Describer) -> None:
+        self.plan, self.describer = plan, describer
+        self.options = plan.setup.options
+        self.outbox = Outbox(inbox)
+        self.thread, self.exports = _Thread(), Exports(self)
+        self.collectives, self.costs = CollectiveWatch(self), CostWatch(self)
+        self.functions: dict[Any, Any] = {}  # what is kept for each compiled function or module class
+        self.compiled_anything = self.has_seen_an_error = self._saw_backward = False
+        self._lock = threading.Lock()
+        self._active_calls = self._backward_passes = 0
+        self._visible_gpus = plan.visible_gpus
+
+    def start_anew_in_fork(self) -> None:
+        self.outbox.close()
+        self.outbox, self._lock, self._active_calls = Outbox(self.outbox.folder), threading.Lock(), 0
+
+    def start_over(self, inbox: Path) -> None:
+        """Report to another inbox from now on, as if a new program had begun with all that is compiled so far."""
+        self.outbox.close()
+        self.outbox, self._saw_backward, self.has_seen_an_error = Outbox(inbox), False, False
+        for function in self.functions.values():
+            function.start_over()
+
+    def install(self) -> contextlib.ExitStack:
+        watching = compat.watching
+        # A compiled function may start a backward pass, and Dynamo then meets these frames.
+        compat.dynamo.keep_from_dynamo(Recorder._around_backward)
+        compat.dynamo.never_compile(Recorder._count_backward_pass, Recorder._report_backward_failure)
+        self.patches = stack = contextlib.ExitStack()
+        stack.enter_context(watching.compiled_functions(self._watch))
+        stack.enter_context(watching.traced_frames(self._around_tracing))
+        stack.enter_context(watching.backend_calls(self._around_backend))
+        stack.enter_context(watching.backward_passes(self._around_backward))
+        stack.enter_context(self.exports.installed())
+        stack.enter_context(self.costs.installed())
+        if self.options.dynamic is not None:
+            stack.enter_context(watching.dynamic_overridden(self.options.dynamic))
+        stack.callback(lambda: self.outbox.close())
+        return stack
+
+    # For the parts that record
+
+    @contextlib.contextmanager
+    def guarded(self, call: ActiveCall | None = None) -> Iterator[None]:
+        """Run reprokit's own code unseen by the program's modes, and keep its troubles from the program."""
+        try:
+            with compat.modes.unobserved():
+                yield
+        except Exception as error:
+            with contextlib.suppress(Exception):
+                if isinstance(error, CannotTest) and not isinstance(error, Unsupported):
+                    self.outbox.post(events.GaveUp(str(error)))
+                elif call:
+                    self.outbox.post(events.NotRecorded(call.ref, exceptions.as_reason(error)))
+
+    def site(self, backend: Any, options: dict[str, Any], scopes: Any = None) -> Site:
+        return self.describer.site(backend, options, scopes, lambda text: self.outbox.post(events.Note(text)))
+
+    def runs_backend(self, site: Site) -> bool:
+        """Tell whether the program gets its compiler. It does unless the options ask about something else."""
+        is_wanted = bool(self.options.reduce_for) or site.stage in self.options.selected(site.stage)
+        return self.plan.runs_backends and not self.options.device and is_wanted
+
+    def describe(self, error: BaseException, stage: str, phase: str = "forward") -> Divergence | None:
+        """Return the error as a divergence, or None if it speaks of the machine or of another rank."""
+        self.has_seen_an_error = True
+        if compat.distributed.current_world() and is_about_a_peer(f"{type(error).__name__}: {error}"):
+            return None
+        try:
+            if error is self.collectives.error:
+                raise CannotTest(
+                    f"a collective fails ({exceptions.as_reason(error)}), and cannot be tried in eager here."
+                )
+            return exceptions.describe(error, stage, phase=phase)
+        except CannotTest as problem:
+            self.outbox.post(events.MachineProblem(str(problem)))
+            return None
+
+    def has_room(self) -> bool:
+        """Tell whether more may be recorded now. Where every call is wanted, wait until it may."""
+        while self.options.every_call and self.outbox.is_crowded():
+            time.sleep(0.05)
+        return not self.outbox.is_crowded()
+
+    @contextlib.contextmanager
+    def new_call(self) -> Iterator[ActiveCall]:
+        with self._lock:
+            number, self._active_calls = self.outbox.calls, self._active_calls + 1
+            if self.plan.last_call is None or number <= self.plan.last_call:
+                self.outbox.calls += 1
+        if number == 0 or number == self.outbox.calls:
+            with self.guarded():
+                self._before_call(number)
+        elif number.bit_count() == 1:
+            with self.guarded():
+                self.costs.look_at_memory(number)
+        call = self.thread.call = ActiveCall(self, number)
+        self.outbox.set_status(Phase.FORWARD)
+        try:
+            yield call
+        finally:
+            self.thread.call = None
+            with self._lock:
+                self._active_calls -= 1
+            self._set_idle_status()
+
+    def _before_call(self, number: int) -> None:
+        self.outbox.open()
+        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) != self._visible_gpus and visible:
+            self.outbox.post(events.GpusChosen(visible))
+        if number == self.outbox.calls:  # it is one too many
+            self.outbox.post(events.Stopped())
+            threading.Event().wait()
+
+    def _set_idle_status(self) -> None:
+        inside = Phase.FORWARD if self._active_calls > 0 else Phase.BACKWARD if self._backward_passes else Phase.OUTSIDE
+        self.outbox.set_status(inside)
+
+    # What torch calls
+
+    def _watch(self, context: Any, function: Any) -> Callable[..., Any]:
+        with self.guarded():
+            if not (self.thread.tracing or compat.watching.made_by_torch()):
+                self.compiled_anything = True
+                return WatchedFunction(self, context, function).call
+        return partial(self.calling, None)
+
+    def calling(self, watched: WatchedFunction | None, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        outer, self.thread.watched = self.thread.watched, watched
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.thread.watched = outer
+
+    def _around_tracing(self, trace: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        thread = self.thread
+        if thread.tracing or not (thread.call and thread.watched):
+            return trace(*args, **kwargs)
+        call = thread.call
+        with self.guarded(call):
+            call.before_tracing()
+        breaks, thread.tracing = compat.dynamo.graph_breaks(), True
+        try:
+            with self.costs.tracing():
+                return trace(*args, **kwargs)
+        finally:
+            thread.tracing = False
+            call.graph_breaks += [why.strip().partition("\n")[0] for why in compat.dynamo.graph_breaks() - breaks]
+
+    def _around_backend(self, hand_over: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with self.costs.apart_from_dynamo():
+            return self._hand_over(hand_over, args, kwargs)
+
+    def _hand_over(self, hand_over: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        call, watched, graph = self.thread.call, self.thread.watched, None
+        if call and watched:
+            with self.guarded(call):
+                graph = WatchedGraph(self, call, watched, *args)
+            with self.guarded():
+                if graph is None:
+                    self.outbox.post(events.CallRefused(call.ref, "one of its graphs could not be recorded"))
+        return graph.compile(partial(hand_over, *args, **kwargs)) if graph else hand_over(*args, **kwargs)
+
+    def _around_backward(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self.thread.tracing or not self.compiled_anything:
+            return run(*args, **kwargs)
+        self._count_backward_pass(1)
+        try:
+            return run(*args, **kwargs)
+        except Exception as error:
+            self._report_backward_failure(error)
+            raise
+        finally:
+            self._count_backward_pass(-1)
+
+    def _count_backward_pass(self, change: int) -> None:
+        self._backward_passes += change
+        if not self._saw_backward:
+            self._saw_backward = True
+            with self.guarded():
+                self.outbox.post(events.BackwardSeen())
+        self._set_idle_status()
+
+    def _report_backward_failure(self, error: Exception) -> None:
+        with self.guarded():
+            if failure := self.describe(error, EAGER, "backward"):
+                self.outbox.post(events.BackwardFailed(failure, self.describer.running_line()))

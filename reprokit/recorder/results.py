@@ -1,0 +1,114 @@
+"""Look at what a real call has returned."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any
+
+import torch
+
+from reprokit import compat
+from reprokit.model.observation import Observation, RngState
+from reprokit.protocol.store import Store
+from reprokit.recorder.values.observe import observe, tensors_in
+from reprokit.recorder.values.python_state import StateWatch
+from reprokit.recorder.values.snapshot import LARGE_TENSOR, freeze, unsupported_kind
+from reprokit.recorder.values.subclasses import inner_tensors
+
+
+def is_capturing() -> bool:
+    """Tell whether the program is capturing a CUDA graph of its own, during which no tensor can be read."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def nbytes(values: Any) -> int:
+    tensors = (inner for tensor in tensors_in("", values).values() for inner in inner_tensors(tensor).values())
+    return sum(tensor.nbytes for tensor in tensors if not unsupported_kind(tensor))
+
+
+def all_finite(outputs: Any) -> bool:
+    """Tell by their sums, which takes one pass and no copy. A sum that overflows costs only a needless recording."""
+    total = None
+    for output in outputs:
+        if type(output) is torch.Tensor and output.dtype in _SUMMABLE and output.layout is torch.strided:
+            part = output.detach().sum(dtype=_SUMMABLE[output.dtype]) if output.dim() else output.detach()
+            if total is not None and total.device != part.device:
+                part = part.to(total.device)
+            total = part if total is None else total + part
+    return total is None or abs(total.item()) < float("inf")
+
+
+_SUMMABLE = {torch.float16: torch.float32, torch.bfloat16: None, torch.float32: None, torch.float64: None}
+
+
+class ResultWatch:
+    """Made before a call, so that it can tell afterwards which inputs the call has changed."""
+
+    def __init__(self, args: list[Any], rng: RngState, with_state: bool = False) -> None:
+        self.args, self.rng = args, rng
+        self._state = StateWatch(args) if with_state else None
+        tensors = [each for t in tensors_in("", args).values() for each in (t, *inner_tensors(t).values())]
+        self._versions = {id(tensor): compat.tensors.version_of(tensor) for tensor in tensors}
+
+    def has_changed(self, tensor: torch.Tensor) -> bool:
+        return compat.tensors.version_of(tensor) != self._versions.get(id(tensor))
+
+    def nbytes(self, outputs: Any) -> int:
+        return nbytes([outputs, [tensor for tensor in tensors_in("", self.args).values() if self.has_changed(tensor)]])
+
+    def observe(self, outputs: Any, store: Store) -> Observation:
+        """Record the outputs and the changed inputs. Small inputs count too, since batch norms change theirs unseen."""
+        frozen: dict[int, Any] = {}
+
+        def keep_input(tensor: torch.Tensor) -> Any:
+            is_small = tensor.nbytes < LARGE_TENSOR and not isinstance(tensor, torch.nn.Parameter)
+            if id(tensor) not in frozen and (is_small or self.has_changed(tensor)):
+                frozen[id(tensor)] = freeze(tensor, store)
+            return frozen.get(id(tensor))
+
+        seen = observe(self.args, outputs, self.rng, keep_input, lambda tensor: freeze(tensor, store))
+        if self._state:
+            self._state.observe(seen, outputs, lambda tensor: freeze(tensor, store))
+        return seen
+
+
+class ReuseWatch:
+    """Notices a graph that returns the same memory again while the program holds on to the earlier result.
+
+    CUDA graphs do that by design, and a loop's variable holds one result until the next is there. So under CUDA
+    graphs only a growing number of holders counts.
+    """
+
+    def __init__(self, by_design: bool) -> None:
+        self._by_design = by_design
+        self._earlier: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}  # by address, with the backend's holders
+        self._held: dict[int, int] = {}
+        self._held_before: dict[int, int] = {}
+
+    def before_call(self) -> None:
+        self._held_before, self._held = self._held, {}
+        for address, (reference, own) in self._earlier.items():
+            if (holders := _holders(reference) - own) > 0:
+                self._held[address] = holders
+
+    def reuses(self, args: Any, outputs: Any) -> bool:
+        given = {_address(arg) for arg in args}
+        references = [weakref.ref(out) for out in outputs if _address(out) not in (None, *given)]
+        # The container of the results holds each once, and is the backend's own only if it is held elsewhere too.
+        passing = int(sys.getrefcount(outputs) <= 4)
+        self._earlier = {_address(ref()) or 0: (ref, _holders(ref) - passing) for ref in references}
+        held = {address: count for address, count in self._held.items() if address in self._earlier}
+        if self._by_design:
+            return any(count > self._held_before.get(address, count) for address, count in held.items())
+        return bool(held)
+
+
+def _address(value: Any) -> int | None:
+    is_plain = isinstance(value, torch.Tensor) and not unsupported_kind(value) and value.numel()
+    return value.untyped_storage().data_ptr() if is_plain else None
+
+
+def _holders(reference: weakref.ref[torch.Tensor]) -> int:
+    tensor = reference()
+    return 0 if tensor is None else sys.getrefcount(tensor) + compat.tensors.storage_use_count(tensor)

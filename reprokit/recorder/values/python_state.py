@@ -1,0 +1,209 @@
+"""The Python objects that a call can reach, as facts that can be compared between two runs."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import inspect
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from reprokit import compat
+from reprokit.model.observation import A_TENSOR, ABSENT, Change, Observation, SameAs, is_of_outputs
+from reprokit.recorder.values.bytecode import globals_used_by, is_installed
+from reprokit.recorder.values.snapshot import unsupported_kind
+from reprokit.render.expressions import is_name, quote
+
+_MOST_FACTS = 50_000
+_ENDS = 32  # of a long container, so many items are followed at each end
+_PLAIN = (type(None), bool, int, str, bytes)
+_RECORDS = ("SimpleNamespace", "Namespace")
+_CLEAR = 0.02  # a relative change that no rounding makes
+
+Facts = dict[str, Any]  # by the expression that gives each; floats and tensors are there as they are
+
+
+@dataclass
+class StateWatch:
+    """Made before a call, so that it can tell afterwards what the call has changed."""
+
+    args: Any
+
+    def __post_init__(self) -> None:
+        self._before = facts_of(args=self.args)
+
+    def observe(self, seen: Observation, outputs: Any, keep: Callable[[torch.Tensor], Any]) -> Facts:
+        """Note each fact that is new or has changed, with `keep` applied to the numbers among them. Returns all."""
+        facts = facts_of(args=self.args, outputs=outputs)
+        for path, after in facts.items():
+            before = self._before.get(path, False if path.startswith("hasattr(") else ABSENT)
+            if after is before or _is_equal(before, after):
+                continue
+            if not _is_number(after) or path.startswith("len("):
+                seen.changes[path] = Change(_brief(before), after)
+                continue
+            name = path if torch.is_tensor(after) else f"torch.tensor({path})"
+            if name not in seen.outputs and name not in seen.inputs:
+                held = seen.outputs if is_of_outputs(path) else seen.inputs
+                held[name] = keep(after if torch.is_tensor(after) else torch.tensor(after, device="cpu"))
+            if before is not ABSENT:
+                seen.changes[path] = Change(_brief(before), _brief(after), True, _is_far(before, after))
+        if len(facts) < _MOST_FACTS:
+            lost = (path for path in self._before if path.startswith("hasattr(") and path not in facts)
+            seen.changes.update(dict.fromkeys(lost, Change(True, False)))
+        return facts
+
+
+def in_brief(facts: Facts) -> Facts:
+    return {path: _brief(value) for path, value in facts.items()}
+
+
+def has_changed(before: Facts, after: Facts) -> bool:
+    return any(not (value is before.get(path) or _is_equal(value, before.get(path))) for path, value in after.items())
+
+
+def _is_number(value: Any) -> bool:
+    """An int counts too, since rounding can decide one, as it does a count of right answers."""
+    return type(value) is float or isinstance(value, torch.Tensor) or (type(value) is int and abs(value) < 2**63)
+
+
+def _is_equal(first: Any, second: Any) -> bool:
+    return type(first) is type(second) and not isinstance(first, torch.Tensor) and bool(first == second)
+
+
+def _brief(value: Any) -> Any:
+    return A_TENSOR if isinstance(value, torch.Tensor) else value
+
+
+def _is_far(before: Any, after: Any) -> bool:
+    if not _is_number(before):
+        return True
+    old, new = (value.detach() if torch.is_tensor(value) else torch.tensor(value) for value in (before, after))
+    if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
+        return True
+    if not (old.is_floating_point() or old.is_complex()):
+        return not torch.equal(old, new)
+    old, new = (tensor if tensor.is_complex() else tensor.double() for tensor in (old, new))
+    return not torch.allclose(old, new, _CLEAR, 1e-6, equal_nan=True)
+
+
+def facts_of(**roots: Any) -> Facts:
+    """Walk each root in turn and breadth first, so that each object goes by its shortest expression."""
+    facts: Facts = {}
+    first_paths: dict[int, tuple[str, Any]] = {}
+    waiting, later = deque[tuple[str, Any]](), deque(roots.items())
+    while (waiting or later) and len(facts) < _MOST_FACTS:
+        path, value = (waiting or later).popleft()
+        if type(value) in _PLAIN or type(value) is float:
+            facts[path] = value
+        elif isinstance(value, torch.Tensor):
+            facts[f"torch.is_tensor({path})"] = True
+            facts.update({} if unsupported_kind(value) else {path: value})
+            waiting += compat.autograd.paths_of_hooks(path, value)
+        else:
+            value = compat.dynamo.uncompiled(value) if _is_compiled(value) else value
+            first, _ = first_paths.setdefault(id(value), (path, value))
+            if isinstance(value, list | dict | set | deque) or (_has_attributes(value) and not callable(value)):
+                facts[f"id({path})"] = SameAs(first)
+            if first == path:
+                with contextlib.suppress(Exception):  # a container's own methods may raise anything
+                    facts.update(_own_facts(path, value))
+                    waiting += _parts(path, value)
+    return facts
+
+
+def _is_compiled(value: Any) -> bool:
+    return isinstance(value, types.FunctionType | torch.nn.Module)
+
+
+def _own_facts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list | tuple | deque | dict | set | frozenset):
+        yield f"len({path})", len(value)
+    if isinstance(value, dict) and all(type(key) in _PLAIN for key in _ends(list(value))):
+        yield f"list({path})[-{_ENDS}:]" if len(value) > _ENDS else f"list({path})", list(value)[-_ENDS:]
+    elif isinstance(value, set | frozenset) and len(value) < _MOST_FACTS and all(type(i) in _PLAIN for i in value):
+        yield f"sorted(map(repr, {path}))", sorted(map(repr, value))
+    elif isinstance(value, enum.Enum):
+        yield f"{path}.name", value.name
+    elif isinstance(value, types.GeneratorType):
+        yield f"{path}.gi_frame is None", value.gi_frame is None
+    elif isinstance(value, BaseException):
+        yield f"type({path}).__name__", type(value).__name__
+    elif isinstance(value, torch.nn.Module):
+        yield from compat.modules.counts_of_backward_hooks(path, value)
+    if _has_attributes(value):
+        yield from ((f"hasattr({path}, {quote(name)})", True) for name in attributes_of(value))
+
+
+def _ends(items: Any) -> list[Any]:
+    return list(items) if len(items) <= 2 * _ENDS else [items[at] for at in (*range(_ENDS), *range(-_ENDS, 0))]
+
+
+def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list | tuple | deque):
+        yield from ((f"{path}[{at}]", value[at]) for at in _ends(range(len(value))))
+    elif isinstance(value, dict):
+        yield from ((f"{path}[{key!r}]", item) for key, item in _ends(list(dict.items(value))) if type(key) in _PLAIN)
+    elif isinstance(value, types.FunctionType):
+        yield from _variables(path, value)
+    elif isinstance(value, types.MethodType | staticmethod | classmethod | functools.partial):
+        names = ("__self__", "__func__", "func", "args", "keywords")
+        yield from ((f"{path}.{name}", getattr(value, name)) for name in names if hasattr(value, name))
+    if isinstance(value, torch.nn.Module):
+        yield from compat.modules.paths_of_hooks(path, value)
+    if _has_attributes(value):
+        held = attributes_of(value).items()
+        yield from ((f"{path}.{n}" if is_name(n) else f"getattr({path}, {quote(n)})", item) for n, item in held)
+        kinds = value.__bases__ if isinstance(value, type) else ()
+        yield from ((f"{path}.__bases__[{at}]", base) for at, base in enumerate(kinds))
+        yield from [(f"type({path})", type(value))] if not isinstance(value, type) else ()
+
+
+def _variables(path: str, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """A library's globals are not in a snapshot, and outlive a run."""
+    code = function.__code__
+    if code.co_filename.startswith(compat.TORCH_FOLDER):
+        return
+    for at, cell in enumerate(function.__closure__ or ()):
+        try:
+            yield f"{path}.__closure__[{at}].cell_contents", cell.cell_contents
+        except ValueError:  # not yet assigned
+            continue
+    if not is_installed(code.co_filename):
+        held = function.__globals__
+        yield from ((f"{path}.__globals__[{quote(n)}]", held[n]) for n in globals_used_by(code) if n in held)
+        yield from ((f"{path}.__defaults__[{at}]", item) for at, item in enumerate(function.__defaults__ or ()))
+
+
+def _has_attributes(value: Any) -> bool:
+    """Tell whether its attributes are the program's state, and not that of Python, torch or a library as a whole."""
+    if isinstance(value, type | types.ModuleType):
+        return _is_users(value.__module__ if isinstance(value, type) else value.__name__)
+    if inspect.isroutine(value) or isinstance(value, enum.Enum | torch.optim.Optimizer):
+        return False
+    package = type(value).__module__.partition(".")[0]
+    is_foreign = package in sys.stdlib_module_names or package in ("torch", "reprokit", "triton", "numpy")
+    return isinstance(value, torch.nn.Module) or type(value).__name__ in _RECORDS or not is_foreign
+
+
+def _is_users(module_name: str) -> bool:
+    if module_name.partition(".")[0] in {*sys.stdlib_module_names, "torch", "reprokit"} - {"__main__"}:
+        return False
+    return not is_installed(getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__") or "")
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    if isinstance(value, torch.nn.Module):
+        held = compat.modules.own_attributes(value)
+    else:
+        members = (item for kind in type(value).__mro__ if "__slots__" in vars(kind) for item in vars(kind).items())
+        slots = [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+        held = {**{name: getattr(value, name, None) for name in slots}, **getattr(value, "__dict__", {})}
+    return {name: item for name, item in held.items() if not (name.startswith("__") or "dynamo" in name)}

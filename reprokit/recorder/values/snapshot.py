@@ -1,0 +1,194 @@
+"""Live tensors into the store, and back."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from reprokit import compat
+from reprokit.model.errors import Unsupported
+from reprokit.model.tensors import Recorded, Tensor, contiguous_strides
+from reprokit.protocol.store import Store
+from reprokit.recorder.values.subclasses import inner_tensors
+
+# A small view of a large storage, such as a batch of a data set, keeps this many elements around it at most.
+_SLACK = 4096
+_ALIGNMENT = 256
+LARGE_TENSOR = 2**20  # bytes
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def device_name(device: Any) -> str:
+    return str(device).removesuffix(":0")
+
+
+def unsupported_kind(tensor: torch.Tensor) -> str | None:
+    """Name the kind of a tensor that is not plain, dense memory."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return f"the tensor subclass {type(tensor).__name__}"
+    if tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+        return f"a {'nested' if tensor.is_nested else 'quantized' if tensor.is_quantized else 'meta'} tensor"
+    if tensor.layout != torch.strided:
+        return f"a tensor with layout {tensor.layout}"
+    return "a tensor inside a torch.func transform" if compat.tensors.is_transformed(tensor) else None
+
+
+def unrecordable_kind(tensor: torch.Tensor) -> str | None:
+    """Name the kind of a tensor that cannot be put together from plain ones either."""
+    if compat.distributed.is_pending(tensor) or compat.tensors.sparse_parts(tensor):
+        return None
+    return next(filter(None, map(unsupported_kind, inner_tensors(tensor).values())), None)
+
+
+def record(tensor: torch.Tensor, store: Store) -> Recorded:
+    """Save the elements in row-major order."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu().reshape(-1)
+    data = memoryview((ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())) if flat.numel() else b""
+    return Recorded(store.put(data), flat.numel(), *_finite_range(flat))
+
+
+def _finite_range(flat: torch.Tensor) -> tuple[float, float]:
+    if not flat.numel() or flat.is_complex():
+        return 0, 0
+    try:
+        low, high = torch.aminmax(flat)
+        if not (low.isfinite() and high.isfinite()):
+            low, high = torch.aminmax(flat.nan_to_num(0, 0, 0))
+    except RuntimeError:  # dtypes such as float8 have no kernel for it
+        return 0, 0
+    return (low.item(), high.item()) if flat.is_floating_point() else (int(low), int(high))
+
+
+def load(store: Store, key: str, dtype: str) -> torch.Tensor:
+    path, kind = store.path(key), getattr(torch, dtype)
+    numel = path.stat().st_size // kind.itemsize
+    return torch.from_file(str(path), shared=False, size=numel, dtype=kind) if numel else torch.empty(0, dtype=kind)
+
+
+def freeze(tensor: torch.Tensor, store: Store) -> Tensor:
+    """The values alone, whatever the layout."""
+    shape = tuple(tensor.shape)
+    return Tensor(shape, contiguous_strides(shape), dtype_name(tensor.dtype), "cpu", record(tensor, store))
+
+
+def thaw(frozen: Tensor, store: Store) -> torch.Tensor:
+    assert isinstance(frozen.data, Recorded)
+    return load(store, frozen.data.key, frozen.dtype).view(frozen.shape)
+
+
+def copy_with_layout(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides, gaps and overlaps."""
+    stored = tensor.new_empty(0).set_(tensor.untyped_storage()).clone()
+    copy = tensor.new_empty(0).set_(stored.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    return copy.conj() if tensor.is_conj() else copy
+
+
+def copy_unless_differentiable(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.requires_grad or unsupported_kind(tensor) else copy_with_layout(tensor)
+
+
+@dataclass
+class StoredData:
+    """Stands for a repro's inputs.pt, so that a query need not write one."""
+
+    store: Store
+
+    def __getitem__(self, name: str) -> torch.Tensor | _Mapped:
+        tensor = load(self.store, *name.split("."))
+        return _Mapped(tensor) if tensor.nbytes >= LARGE_TENSOR else tensor
+
+
+@dataclass
+class _Mapped:
+    """A private mapping of a file is as good as a copy, and all runs and workers share the pages they only read."""
+
+    tensor: torch.Tensor
+
+    def view(self, shape: tuple[int, ...]) -> _Mapped:
+        return _Mapped(self.tensor.new_empty(0).set_(self.tensor.untyped_storage(), 0, shape))
+
+    def to(self, device: str, copy: bool) -> torch.Tensor:
+        return self.tensor.to(device)
+
+
+@dataclass
+class _Window:
+    label: str
+    start: int
+    end: int
+    owner: torch.Tensor  # held so that its storage's address is not used again
+    data: Recorded | None = None
+
+
+class Snapshots:
+    """Records tensors with their layout, and keeps what they share."""
+
+    def __init__(self, store: Store, prefix: str = "") -> None:
+        self._store, self._prefix = store, prefix
+        self._windows: dict[tuple[int, torch.dtype], list[_Window]] = {}
+        self._objects: dict[int, tuple[str, torch.Tensor]] = {}
+        self._labels = 0
+
+    def expect(self, values: Iterable[Any]) -> None:
+        """Announce tensors that belong together, so that views of one storage get one window."""
+        with compat.modes.unobserved():
+            for tensor in (value for value in values if isinstance(value, torch.Tensor)):
+                for inner in (inner for inner in inner_tensors(tensor).values() if not unsupported_kind(inner)):
+                    self._window(inner)
+
+    def take(self, tensor: torch.Tensor) -> Tensor:
+        with compat.modes.unobserved():
+            if compat.distributed.is_pending(tensor):
+                return replace(self.take(compat.distributed.awaited(tensor)), requires_grad=tensor.requires_grad)
+            if kind := unsupported_kind(tensor):
+                raise Unsupported(f"{kind} is not supported")
+            if tensor.is_neg():
+                return self.take(tensor.resolve_neg())
+            window = self._window(tensor)
+            if window.data is None:
+                flat = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+                flat.set_(tensor.untyped_storage(), window.start, (window.end - window.start,))
+                window.data = record(flat, self._store)
+            identity, _ = self._objects.setdefault(id(tensor), (f"{self._prefix}t{len(self._objects)}", tensor))
+            return Tensor(
+                tuple(tensor.shape),
+                tuple(tensor.stride()),
+                dtype_name(tensor.dtype),
+                device_name(tensor.device),
+                window.data,
+                offset=tensor.storage_offset() - window.start,
+                storage=window.label,
+                identity=identity,
+                requires_grad=tensor.requires_grad,
+                parameter=isinstance(tensor, torch.nn.Parameter),
+                leaf=tensor.is_leaf,
+                conjugate=tensor.is_conj(),
+                marks=compat.marks.marks_of(tensor),
+            )
+
+    def _window(self, tensor: torch.Tensor) -> _Window:
+        total = tensor.untyped_storage().nbytes() // tensor.element_size()
+        start = tensor.storage_offset()
+        span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        end = start + (span if tensor.numel() else 0)
+        if end > total:
+            raise Unsupported("a tensor whose storage was freed is not supported")
+        if total <= 2 * (end - start) + _SLACK:
+            start, end = 0, total
+        start -= start % _ALIGNMENT
+        windows = self._windows.setdefault((compat.tensors.storage_id(tensor), tensor.dtype), [])
+        for window in windows:
+            if window.data is None:
+                window.start, window.end = min(window.start, start), max(window.end, end)
+            if window.start <= start and end <= window.end:
+                return window
+        self._labels += 1
+        windows.append(_Window(f"{self._prefix}s{self._labels}", start, end, tensor))
+        return windows[-1]
