@@ -71,7 +71,14 @@ def _inputs(context: click.Context, parameter: click.Parameter, values: tuple[st
 
 def _verbosity(context: click.Context, parameter: click.Parameter, value: int) -> None:
     if value:
-        logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
+        from reprokit.protocol.redaction import redact
+
+        class Redacting(logging.Formatter):
+            def format(self, record: logging.LogRecord) -> str:
+                return redact(super().format(record))
+
+        (handler := logging.StreamHandler()).setFormatter(Redacting("%(asctime)s %(name)s: %(message)s"))
+        logging.basicConfig(handlers=[handler])
         logging.getLogger("reprokit").setLevel(logging.INFO if value == 1 else logging.DEBUG)
 
 
@@ -155,7 +162,7 @@ on_a_target = combined(
     option("--predicate", metavar="MODULE:FUNCTION", help="It fails where function(graph_module, args) is true."),
     option("--max-calls", type=COUNT, metavar="N", help="Stop the script after N compiled calls."),
     flag("--every-call", help="Compare every call of a long run, not a sample."),
-    flag("--rerun", help="The program may be run again, although it changed files."),
+    flag("--rerun", help="Run your code again also where it cannot be confined."),
     flag("--trust", help="Run or unpickle what cannot be read as data, and pasted scripts."),
     option("--graph", type=COUNT, metavar="N", help="Take only this printed graph."),
     option("--sym", "symbols", multiple=True, metavar="NAME=N", callback=_symbols, help="A symbol's value."),
@@ -325,14 +332,16 @@ def record(folder: Path, command: tuple[str, ...], as_json: bool) -> None:
     """
     from reprokit.commands import api
     from reprokit.commands import record as recording
+    from reprokit.commands.running import run_and_print
     from reprokit.read.target import COMMAND, read_target
 
-    _exit_after(
+    result = run_and_print(
         lambda progress: recording.record(api.current_pool(), read_target(COMMAND, command), folder, progress),
-        lambda result: result.status,
         as_json,
-        blank=recording.Recorded,
+        recording.Recorded,
+        lets_programs_decide=True,
     )
+    sys.exit(INTERRUPTED if result.interrupted else CANNOT_TEST if result.status is None else result.status)
 
 
 def _shard(context: click.Context, parameter: click.Parameter, value: str) -> tuple[int, int]:

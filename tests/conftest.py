@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -25,6 +26,8 @@ FAULTS = (Path(__file__).parent / "faults.py").read_text()
 
 # With it, torch raises where it would warn. The suite is the same everywhere, and a test of that sets it itself.
 os.environ.pop("CI", None)
+CACHE = tempfile.TemporaryDirectory(prefix="extensions-")
+os.environ["TORCH_EXTENSIONS_DIR"] = CACHE.name
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -41,7 +44,7 @@ class WarmPool(Pool):
     starts_warm = True
 
     def start_program(self, job, output):
-        if not (self.starts_warm and "runner import main" in job.command[-1]):
+        if job.confinement or not (self.starts_warm and "runner import main" in job.command[-1]):
             return super().start_program(job, output)
         warm = None if not self.fork_server(case_env()).has_gpu else False
         worker, _ = self.fork(case_env(), output, warm, {})
@@ -78,9 +81,9 @@ class User:
         self.write(FAULTS, "faults.py")
 
     def shared(self, name):
-        """A file that code in workers can really write, since it lies in a tool's cache."""
-        (self.folder / ".pytest_cache").mkdir(exist_ok=True)
-        return self.folder / ".pytest_cache" / name
+        """A file that confined code can really write, since it lies in a compiler's cache."""
+        (folder := Path(CACHE.name, self.folder.name)).mkdir(exist_ok=True)
+        return folder / name
 
     def write(self, source, name="model.py"):
         path = self.folder / name

@@ -23,6 +23,7 @@ def preload(job: Preload) -> bool:
     from reprokit.capture import handlers  # noqa: F401
 
     compat.config.load_compiler()
+    compat.caches.without_shape_profiles()
     _make_progress_bars_safe_to_fork()
     compat.inductor.build_kernels_atomically()
     compat.inductor.share_instruction_set_checks(os.environ["TMPDIR"])

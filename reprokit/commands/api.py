@@ -17,6 +17,7 @@ from reprokit.minify.minification import Request
 from reprokit.model.errors import CannotTest
 from reprokit.model.options import OWN_PREDICATE, Options
 from reprokit.pool.pool import Pool
+from reprokit.protocol.redaction import redact
 from reprokit.protocol.versions import require_torch
 from reprokit.read.target import Target, read_target
 from reprokit.report.progress import Progress
@@ -85,7 +86,7 @@ def assert_consistent(model: Any, args: Any = (), kwargs: Mapping[str, Any] | No
     __tracebackhide__ = True
     report = check(model, args, kwargs, **options)
     if report.fails:
-        raise AssertionError(f"{report.verdict or report.failing_costs[0].message}\n\n{report}")
+        raise AssertionError(redact(f"{report.verdict or report.failing_costs[0].message}") + f"\n\n{report}")
     if not report.compared:
         raise CannotTest("there is no CUDA device, so nothing real was compared.", report)
     return report
@@ -100,6 +101,9 @@ def workers() -> Iterator[Pool]:
             yield pool
         except KeyboardInterrupt:
             pool.interrupted = True
+            raise
+        except CannotTest as error:
+            error.args = (redact(str(error)),)
             raise
         finally:
             if pool.interrupted:

@@ -16,6 +16,7 @@ from reprokit.commands import cost_baseline
 from reprokit.commands.running import reported
 from reprokit.model.errors import CannotTest
 from reprokit.model.header import REPRO_MARK
+from reprokit.protocol.redaction import redact
 from reprokit.protocol.store import write_atomically
 from reprokit.read.documents import read_file
 from reprokit.render import repro as render
@@ -102,7 +103,7 @@ def check_junit_path(path: Path) -> None:
 
 def write_junit(path: Path, reports: Reports) -> None:
     def clean(text: str) -> str:
-        return _NOT_IN_XML.sub("?", text)
+        return _NOT_IN_XML.sub("?", redact(text))
 
     skipped = [name for name, report in reports.by_target.items() if not (report.error or report.compared)]
     counts = {"tests": reports.by_target, "failures": reports.diverging, "errors": reports.untested, "skipped": skipped}
@@ -141,7 +142,8 @@ def append_summary(reports: Reports) -> None:
 def _update_baseline(baseline: Path, reports: Reports) -> None:
     if reports.untested:
         return print(
-            f"reprokit: {baseline} is left as it was, since {reports.untested[0]} was not tested", file=sys.stderr
+            f"reprokit: {baseline} is left as it was, since {one_line(reports.untested[0])} was not tested",
+            file=sys.stderr,
         )
     for report in reports.by_target.values():
         report.costs = [replace(cost, is_known=True) for cost in report.costs]

@@ -11,6 +11,7 @@ from pathlib import Path
 from reprokit.model.costs import Cost
 from reprokit.model.errors import CannotTest
 from reprokit.model.outcome import Kind
+from reprokit.protocol.redaction import redact
 from reprokit.protocol.store import write_atomically
 
 FORMAT = 1
@@ -24,7 +25,7 @@ def _key(cost: Cost, baseline: Path) -> Key:
     file = cost.at.file if cost.at else ""
     # Relative to the baseline, and for a package to wherever it is installed.
     file = file.rpartition("-packages/")[2] if "-packages/" in file else file and os.path.relpath(file, baseline.parent)
-    return str(cost.kind), file, " ".join(cost.at.code.split()) if cost.at else "", cost.what
+    return str(cost.kind), file, " ".join(cost.at.code.split()) if cost.at else "", redact(cost.what)
 
 
 def read(baseline: Path) -> list[tuple[Key, int]]:

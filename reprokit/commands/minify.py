@@ -26,6 +26,7 @@ from reprokit.minify.output import (
     open_output,
     open_output_after_run,
 )
+from reprokit.minify.private_values import origins_in, withhold
 from reprokit.minify.verify import ReproWriter, attempts_for, has_recorded_values, privacy_notes
 from reprokit.model.classification import Diagnosis
 from reprokit.model.errors import Cancelled, CannotTest
@@ -55,23 +56,27 @@ def minify(pool: Pool, target: Target, options: Options, request: Request, progr
         diagnosis = _diagnose_in_time(client, target, request, progress)
         if diagnosis.table.verdict and not request.is_wanted(diagnosis.table.verdict):
             return report_of(client, diagnosis)
+        if diagnosis.table.verdict or not request.reduce:
+            diagnosis.table = withhold(client, diagnosis.table)
         in_use = {*target.files, *diagnosis.opened}
         with open_output_after_run(request.folder, request.force, replaceable, in_use) as output:
             if output.folder.parent == wanted:
                 diagnosis.notes.append(f"files of the target's are in the way, so the output is in {output.folder}")
-            recorded = client.store
             if case := diagnosis.table.case:
-                client.store.move_to(kept := Store(output.state / "data"), case.data_keys())
-                client.store = kept
+                client.store.copy_to(Store(output.state / "data"), case.data_keys())
             if diagnosis.table.verdict and case:
                 identity = state.identity(target.fingerprint, options, client.machine.torch)
                 state.save_start(output.state, identity, diagnosis)
-            return minify_diagnosis(client, output, diagnosis, request, progress, start, recorded)
+            return minify_diagnosis(client, output, diagnosis, request, progress, start)
 
 
 def _resume(pool: Pool, target: Target, options: Options, request: Request, progress: Progress) -> Report:
-    with open_output(request.folder, resume=True, force=request.force) as output:
-        client = client_for(pool, target, options, output.state / "data")
+    with (
+        open_output(request.folder, resume=True, force=request.force) as output,
+        tempfile.TemporaryDirectory(dir=pool.scratch) as folder,
+    ):
+        client = client_for(pool, target, options, Path(folder))
+        client.store.include(Store(output.state / "data"))
         diagnosis = state.load_start(output.state, state.identity(target.fingerprint, options, client.machine.torch))
         return minify_diagnosis(client, output, diagnosis, request, progress)
 
@@ -83,13 +88,11 @@ def minify_diagnosis(
     request: Request,
     progress: Progress,
     start: float | None = None,
-    recorded: Store | None = None,
 ) -> Report:
-    """`recorded` has all that the run recorded, of which the client's store keeps only what a resumed run needs."""
     report, start = report_of(client, diagnosis), start or time.monotonic()
     if report.verdict and diagnosis.table.case:
         minification = Minification(client, output, request, progress, report, start)
-        workaround = BackgroundSearch(client, recorded or client.store, diagnosis)
+        workaround = BackgroundSearch(client, diagnosis)
         if request.workaround or request.bisect:
             minification.on_smallest = workaround.start
         with workaround:
@@ -165,4 +168,5 @@ def _render_healthy(client: Client, output: Output, report: Report) -> None:
     report.reduction = Reduction(
         size, size, 0, 0, output.repro, output.repro.read_text(), has_recorded_values=has_recorded_values(case)
     )
+    report.reduction.private_values = origins_in(case)
     report.notes += privacy_notes(output, report.reduction)

@@ -28,7 +28,7 @@ _SECONDS_BETWEEN_SAVES = 1
 class Recorded:
     part: Path | None = None
     calls: int = 0
-    status: int = 0  # the command's, as a shell gives it
+    status: int | None = None  # the command's, as a shell gives it, once it has run
     error: str | None = None
     interrupted: bool = False
 
@@ -48,13 +48,13 @@ def record(pool: Pool, target: Target, folder: Path, progress: Progress) -> Reco
     except OSError as error:
         raise CannotTest(f"cannot record into {folder}: {error.strerror}. Name another folder.") from None
     client, result = Client.set_up(pool, pool.scratch, Options()), Recorded(part)
-    launch = Launch(client, target, replace(plan_for(client, target), first_calls_only=True), progress.target_output)
+    launch = Launch(client, target, replace(plan_for(client, target), first_calls_only=True, is_stored=True), progress)
 
     def save() -> None:
         try:
             store_news(launch, part)
-        except OSError as error:  # the job goes on
-            result.error = f"the recording in {part} is not whole: {error.strerror}."
+        except Exception as error:  # the job goes on
+            result.error = f"the recording in {part} is not whole: {getattr(error, 'strerror', None) or repr(error)}."
 
     try:
         with launch:
@@ -68,4 +68,5 @@ def record(pool: Pool, target: Target, folder: Path, progress: Progress) -> Reco
     status = launch.ending.status or 0
     result.calls = sum(each.calls for each in read_statuses(launch.inbox).values())
     result.status = status if status >= 0 else 128 - status
+    result.interrupted = launch.was_killed
     return result

@@ -5,17 +5,19 @@ from __future__ import annotations
 import json
 import logging
 import os
-import signal
 import sys
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
 
 from reprokit.commands import api
 from reprokit.model.errors import FULL_DISK, CannotTest, Unreadable, is_full_disk
+from reprokit.pool import signals
 from reprokit.pool.pool import Pool
+from reprokit.protocol.redaction import redact, redact_all
 from reprokit.read.overview import overview
 from reprokit.read.target import read_target
 from reprokit.report import terminal
@@ -25,13 +27,15 @@ from reprokit.report.report import SCHEMA, Report
 _log = logging.getLogger(__name__)
 
 
-def run_and_print(work: Callable[[Progress], Any], as_json: bool, blank: Any = Report) -> Any:
+def run_and_print(
+    work: Callable[[Progress], Any], as_json: bool, blank: Any = Report, lets_programs_decide: bool = False
+) -> Any:
     """Run a command's work, and print and return its report. `blank` makes an empty report of the same class."""
     for stream in (sys.stdout, sys.stderr):
         getattr(stream, "reconfigure", dict)(errors="backslashreplace")
     try:
         with terminal.TerminalProgress() as progress:
-            _interrupt_on_signals(api.current_pool())
+            signals.handle(partial(_interrupt, api.current_pool()), lets_programs_decide)
             report = reported(lambda: work(progress), blank)
     except KeyboardInterrupt as interrupt:
         report = interrupt.args[0] if isinstance(interrupt, api.Interrupted) else blank(interrupted=True)
@@ -42,7 +46,7 @@ def run_and_print(work: Callable[[Progress], Any], as_json: bool, blank: Any = R
     finally:
         api.close_workers()
     if as_json:
-        click.echo(json.dumps(report.as_json(), indent=2))
+        click.echo(json.dumps(redact_all(report.as_json()), indent=2))
     else:
         report.show()
     if report.error:
@@ -64,7 +68,7 @@ def reported(work: Callable[[], Any], blank: Any = Report) -> Any:
         if isinstance(error, OSError):
             return blank(error=f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}")
         if os.environ.get("REPROKIT_DEBUG") or _log.isEnabledFor(logging.INFO):
-            traceback.print_exc()
+            click.echo(redact(traceback.format_exc()), err=True)
         reason = str(error).strip().rpartition("\n")[2]
         return blank(error=f"reprokit itself failed ({type(error).__name__}: {reason}). -v shows where.")
 
@@ -86,12 +90,7 @@ class _Overview:
         terminal.show_graphs(self.rows)
 
 
-def _interrupt_on_signals(pool: Pool) -> None:
-    def interrupt(*_: object) -> None:
-        if not (pool.interrupted or pool.closed):  # a second one must not cut the cleaning up short
-            pool.interrupted = True
-            raise KeyboardInterrupt
-
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number == signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-            signal.signal(number, interrupt)
+def _interrupt(pool: Pool) -> None:
+    if not (pool.interrupted or pool.closed):  # a second one must not cut the cleaning up short
+        pool.interrupted = True
+        raise KeyboardInterrupt

@@ -21,6 +21,7 @@ from reprokit.compat import (
     operators,
     patching,
     pickling,
+    static,
     tensors,
     watching,
 )
@@ -46,6 +47,7 @@ __all__ = [
     "operators",
     "patching",
     "pickling",
+    "static",
     "tensors",
     "tree_leaves",
     "tree_map",

@@ -12,7 +12,14 @@ from unittest import mock
 
 import torch
 
+from reprokit.compat.patching import replace_for_good
 from reprokit.compat.paths import TORCH_FOLDER
+
+
+def without_shape_profiles() -> None:
+    """Keep Dynamo from reading and writing the profile of the user's job, however that job is named."""
+    for name in ("get_cache_key", "get_extra_cache_key"):
+        replace_for_good(f"torch._dynamo.pgo.{name}", lambda original: lambda *args: None)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from reprokit.compat.static import is_a, namespace
+
 
 def arguments_of_repro(load_args: Callable[[Any], None], save_dir: str) -> list[Any]:
     """Run the `load_args` of a generated repro."""
@@ -83,8 +85,8 @@ def is_tracing() -> bool:
 
 def uncompiled(value: Any) -> Any:
     """The module or function behind the result of torch.compile."""
-    if isinstance(value, torch.nn.Module):
-        return value._modules.get("_orig_mod", value)
+    if is_a(value, torch.nn.Module):
+        return dict(namespace(value).get("_modules", {}).items()).get("_orig_mod", value)
     if callable(value) and not getattr(value, "_torchdynamo_disable", False):
         return getattr(value, "_torchdynamo_orig_callable", value)
     return value

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from reprokit.compat.static import is_a, namespace
+
 _BOOKKEEPING = frozenset({*vars(torch.nn.Module()), "_compiled_call_impl", "_is_torch_compile"})
 
 
@@ -17,17 +19,42 @@ def skip_rank_check(layer: torch.nn.Module) -> None:
 
 def module_state(module: torch.nn.Module) -> dict[str, Any]:
     """What was set on a module: its attributes, parameters, buffers and children."""
-    own = {key: value for key, value in vars(module).items() if key not in _BOOKKEEPING}
-    return {"training": module.training, **own, **registered(module), **own}
+    held = namespace(module)
+    own = {key: value for key, value in held.items() if key not in _BOOKKEEPING}
+    return {"training": held.get("training", True), **own, **registered(module), **own}
 
 
 def registered(module: torch.nn.Module) -> dict[str, Any]:
-    return {**module._parameters, **module._buffers, **module._modules}
+    return {name: item for table in ("_parameters", "_buffers", "_modules") for name, item in _table(module, table)}
+
+
+def _table(module: torch.nn.Module, name: str) -> list[tuple[Any, Any]]:
+    return list(namespace(module).get(name, {}).items())
+
+
+def named_tensors(module: torch.nn.Module, are_buffers: bool) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield what `named_parameters` or `named_buffers` does, which a subclass may override."""
+    seen, waiting = set(), [("", module)]
+    while waiting:
+        prefix, layer = waiting.pop()
+        if layer is None or id(layer) in seen:
+            continue
+        seen.add(id(layer))
+        for name, tensor in _table(layer, "_buffers" if are_buffers else "_parameters"):
+            if tensor is not None and id(tensor) not in seen:
+                seen.add(id(tensor))
+                yield prefix + name, tensor
+        waiting += [(f"{prefix}{name}.", child) for name, child in reversed(_table(layer, "_modules"))]
+
+
+def state_to_copy(module: torch.nn.Module) -> dict[str, Any]:
+    """Return what `Module.__getstate__` does."""
+    return {name: item for name, item in namespace(module).items() if name != "_compiled_call_impl"}
 
 
 def own_attributes(module: torch.nn.Module) -> dict[str, Any]:
     """Return what `module_state` does, but for the private caches of torch's own layers."""
-    is_torchs = type(module).__module__.startswith("torch.") or isinstance(module, torch.nn.RNNBase)
+    is_torchs = type(module).__module__.startswith("torch.") or is_a(module, torch.nn.RNNBase)
     return {name: value for name, value in module_state(module).items() if not (is_torchs and name.startswith("_"))}
 
 
@@ -51,12 +78,12 @@ def hooks_of(module: torch.nn.Module) -> Iterator[tuple[int, str, Any, str]]:
 
 def paths_of_hooks(path: str, module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
     for table in _HOOKS:
-        yield from ((f"list({path}.{table}.values())[{at}]", f) for at, f in enumerate(getattr(module, table).values()))
+        yield from ((f"list({path}.{table}.values())[{at}]", f) for at, (_, f) in enumerate(_table(module, table)))
 
 
 def counts_of_backward_hooks(path: str, module: torch.nn.Module) -> Iterator[tuple[str, int]]:
-    tables = (table for table in _HOOKS if "backward" in table and getattr(module, table))
-    return ((f"len({path}.{table})", len(getattr(module, table))) for table in tables)
+    tables = (table for table in _HOOKS if "backward" in table and _table(module, table))
+    return ((f"len({path}.{table})", len(_table(module, table))) for table in tables)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
@@ -73,7 +100,7 @@ def compiled_in_place(model: Any) -> bool:
 
 def torch_layer_compiled_in_place(model: Any) -> str | None:
     """Name the layer if `.compile()` was called on one of torch's own. Dynamo skips their code in some releases."""
-    if not (isinstance(model, torch.nn.Module) and compiled_in_place(model)):
+    if not (is_a(model, torch.nn.Module) and namespace(model).get("_compiled_call_impl")):
         return None
     owner = next(base for base in type(model).__mro__ if "forward" in vars(base))
     return owner.__name__ if owner.__module__.startswith("torch.nn.modules.") else None

@@ -39,11 +39,11 @@ def reduce_torch_object(value: Any) -> Any:
         return _disabled, (inner,)
     if kind is torch._library.custom_ops.CustomOpDef:
         return _custom_op, (value._qualname,)
-    if kind.__module__.startswith("torch.") and not issubclass(kind, type) and (path := operator_path(value)):
+    if str(kind.__module__).startswith("torch.") and not issubclass(kind, type) and (path := operator_path(value)):
         return _operator, (path,)
     if kind is torch._ops._OpNamespace or value is torch.ops:
         return _operator, (value.__name__,)
-    if kind.__name__ == "JITFunction" and kind.__module__.startswith("triton."):
+    if kind.__name__ == "JITFunction" and str(kind.__module__).startswith("triton."):
         return sys.modules["triton"].jit, (value.fn,)
     return None
 

@@ -13,6 +13,14 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Tell whether a dense tensor's storage was resized to less than it views. Reading it would crash."""
+    if not tensor.numel():
+        return False
+    last = tensor.storage_offset() + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return bool((last + 1) * tensor.element_size() > tensor.untyped_storage().nbytes())
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
@@ -41,7 +49,7 @@ def storage_use_count(tensor: torch.Tensor) -> int:
 
 
 def is_wrapper_subclass(value: Any) -> bool:
-    return bool(is_traceable_wrapper_subclass(value))
+    return issubclass(type(value), torch.Tensor) and bool(is_traceable_wrapper_subclass(value))
 
 
 def jagged_parts(tensor: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import shutil
+import tempfile
 from pathlib import Path
 
 from reprokit.model.case import Case
@@ -12,6 +13,7 @@ from reprokit.model.errors import CannotTest, Unsupported
 from reprokit.model.outcome import EAGER, is_compiling
 from reprokit.pool.client import Client, Query
 from reprokit.protocol.jobs import LogGraphs
+from reprokit.protocol.redaction import redact
 from reprokit.render import repro as render
 
 _MARK = ".reprokit-dump"
@@ -38,9 +40,11 @@ def dump_graphs(client: Client, cases: list[Case], folder: Path) -> None:
             (folder / _MARK).write_text("\n".join(made))
             (place := folder / made[-1]).mkdir(exist_ok=True)
             if stage == EAGER:
-                (place / "program.py").write_text(render.runnable(case).body, encoding="utf-8")
+                (place / "program.py").write_text(redact(render.runnable(case).body), encoding="utf-8")
                 continue
-            with contextlib.suppress(Unsupported):
-                outcome = client.run(case, stage, eager, Query(fresh=True, change=LogGraphs(place)))
+            with contextlib.suppress(Unsupported), tempfile.TemporaryDirectory(dir=client.pool.scratch) as logs:
+                outcome = client.run(case, stage, eager, Query(fresh=True, change=LogGraphs(Path(logs))))
+                for file in Path(logs).iterdir():
+                    (place / file.name).write_text(redact(file.read_text(encoding="utf-8")), encoding="utf-8")
                 details = [f"{found.label}: {found.detail or found.message}\n" for found in outcome.divergences]
-                (place / "result.txt").write_text("".join(details) or f"{outcome.status}\n", encoding="utf-8")
+                (place / "result.txt").write_text(redact("".join(details)) or f"{outcome.status}\n", encoding="utf-8")

@@ -6,8 +6,9 @@ import json
 
 from reprokit.minify.output import Output
 from reprokit.model.graph import Graph
+from reprokit.protocol.redaction import without_tokens
 from reprokit.render import repro as render
-from reprokit.render.text import public
+from reprokit.render.text import public, without_folders
 from reprokit.report.report import Report
 
 GITHUB_LIMIT = 65_536  # characters in an issue
@@ -37,7 +38,7 @@ def issue(report: Report, has_data: bool) -> str:
     assert reduction and verdict and case
     ops = list(dict.fromkeys(node.op for node in case.graph.all_nodes())) if isinstance(case.program, Graph) else []
     log, environment = public(reduction.output or verdict.detail or verdict.message), public(reduction.environment)
-    for repro in (public(reduction.text), None):
+    for repro in (without_folders(without_tokens(reduction.text)), None):
         for longest in (_LONGEST_LOG, _SHORTEST_PART):
             text = render.fill(
                 "issue.md",

@@ -19,6 +19,7 @@ from reprokit.minify.kernel import write_kernel
 from reprokit.minify.oracle import Oracle
 from reprokit.minify.output import Output
 from reprokit.minify.passes import PHASES, PHASES_OF_THE_SAME_SIZE
+from reprokit.minify.private_values import origins_in
 from reprokit.minify.reducer import Reducer, Step
 from reprokit.minify.verify import Rate, ReproWriter, attempts_for, has_recorded_values, privacy_notes
 from reprokit.model.classification import Classification
@@ -354,6 +355,7 @@ class Minification:
             irrelevant=self.explanation.irrelevant,
             rate=self.rate,
             has_recorded_values=has_recorded_values(case),
+            private_values=origins_in(case),
             other_failures=list(self.oracle.others.values()),
         )
         self.report.notes += privacy_notes(self.output, self.report.reduction)

@@ -13,6 +13,7 @@ from reprokit.model.classification import Classification, Diagnosis
 from reprokit.model.errors import CannotTest
 from reprokit.model.options import Options
 from reprokit.protocol.codec import decode, encode
+from reprokit.protocol.redaction import Redactor, redact_all
 from reprokit.protocol.store import write_atomically
 
 STATE_FORMAT = 1
@@ -26,12 +27,13 @@ class Journal:
         self._path, self._lock = path, threading.Lock()
         self._trials: dict[str, Trial] = {}
         self.has_new_answers = False
+        redactor = Redactor()
         for line in path.read_text().splitlines() if path and path.exists() else ():
             try:
                 key, answer, divergence, queries = json.loads(line)
             except ValueError:  # cut off by a kill
                 continue
-            self._trials[key] = Trial(Answer(answer), decode(divergence), queries)
+            self._trials[key] = Trial(Answer(answer), decode(redactor.restored(divergence)), queries)
 
     def get(self, key: str) -> Trial | None:
         return self._trials.get(key)
@@ -42,7 +44,8 @@ class Journal:
                 self.has_new_answers = True
                 with self._path.open("a") as file:
                     # The newline comes first, so that a line that was cut off spoils no other.
-                    file.write("\n" + json.dumps([key, trial.answer.value, encode(trial.divergence), trial.queries]))
+                    failure = redact_all(encode(trial.divergence))
+                    file.write("\n" + json.dumps([key, trial.answer.value, failure, trial.queries]))
             self._trials[key] = trial
 
 
@@ -57,8 +60,8 @@ def save_start(folder: Path, same: dict[str, Any], diagnosis: Diagnosis) -> None
         "format": STATE_FORMAT,
         "identity": same,
         "case": encode(diagnosis.table.case),
-        "outcomes": encode(diagnosis.table.outcomes),
-        "diagnosis": [diagnosis.where, diagnosis.calls, diagnosis.graphs, diagnosis.notes, diagnosis.size],
+        "outcomes": redact_all(encode(diagnosis.table.outcomes)),
+        "diagnosis": redact_all([diagnosis.where, diagnosis.calls, diagnosis.graphs, diagnosis.notes, diagnosis.size]),
     }
     write_atomically(folder / "start.json", json.dumps(state).encode())
 
@@ -73,7 +76,8 @@ def load_start(folder: Path, same: dict[str, Any]) -> Diagnosis:
             names = ", ".join(what.get(name, f"--{name.replace('_', '-')}") for name in changed)
             raise CannotTest(f"cannot resume: {names} changed since that run. Undo that, or start again with --force.")
         return Diagnosis(
-            Classification(decode(state["case"]), decode(state["outcomes"]), same["match"]), *state["diagnosis"]
+            Classification(decode(state["case"]), decode(Redactor().restored(state["outcomes"])), same["match"]),
+            *state["diagnosis"],
         )
     except (ValueError, KeyError, TypeError):
         raise CannotTest(f"cannot resume: {folder} is damaged. Start again with --force.") from None

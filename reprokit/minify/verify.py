@@ -13,6 +13,7 @@ from pathlib import Path
 
 from reprokit.minify.explain import Explanation
 from reprokit.minify.output import Output
+from reprokit.minify.private_values import origins_in
 from reprokit.model.case import Case
 from reprokit.model.graph import Graph
 from reprokit.model.outcome import EAGER, NUMERIC_KINDS, Divergence, is_compiling
@@ -20,8 +21,9 @@ from reprokit.model.tensors import Literal, Recorded
 from reprokit.pool.client import Client
 from reprokit.pool.plain_python import PlainRun, run_alone, run_in_worker
 from reprokit.pool.pool import in_background
+from reprokit.protocol.redaction import without_tokens
 from reprokit.render import repro as render
-from reprokit.render.text import public
+from reprokit.render.text import without_folders
 from reprokit.report.report import Reduction
 
 _MISS_CHANCE = 0.01
@@ -62,6 +64,7 @@ class ReproWriter:
         header += [f"needs: {'; '.join(explanation.needs)}"] if explanation.needs else []
         header += [f"does not matter: {', '.join(explanation.irrelevant)}"] if explanation.irrelevant else []
         header += [f"shows in {rate[0]} of {rate[1]} runs"] if rate else []
+        header += [_holding(origins)] if (origins := origins_in(case)) else []
         spare = _COLD_START if render.uses_inductor(case, failure.stage) else _FIRST_CALL
         watchdog = (self.client.options.timeout or self.timeout(case)) + spare
         return render.repro(
@@ -108,17 +111,20 @@ class ReproWriter:
         """Plain runs can show the failure to be flaky where forked workers did not."""
         files = self.write(case, failure, explanation, rate)
         limit, ahead = self._limit(case, rate), self._ahead.pop(_without_header(files[0].read_text()), None)
+        has_ranks = self.starts_ranks and case.settings.world is not None
         with ThreadPoolExecutor(self.client.jobs_for(case)) as threads:
-            first = ahead or threads.submit(run_alone, self.client, files, limit)
+            first = ahead or threads.submit(run_alone, self.client, files, limit, has_ranks)
             if is_compiling(failure.stage):
-                off = run_in_worker(self.client, files, limit, _COMPILER_OFF)
+                off = run_in_worker(self.client, files, limit, _COMPILER_OFF, has_ranks)
                 if off.shows(failure) or (off.status != 0 and not _needs_dynamo_in_eager(case)):
                     return self._refuse("it also fails with the compiler turned off", off), rate
             runs = [first.result()]
             # What damaged memory does depends on the process, and all workers are forks of one.
             by_chance = failure.signature.exception == "memory error" and render.uses_inductor(case, failure.stage)
             if rate is None and (by_chance or not runs[0].shows(failure)):
-                runs += threads.map(lambda _: run_alone(self.client, files, limit), range(_DOUBTFUL_RUNS - 1))
+                runs += threads.map(
+                    lambda _: run_alone(self.client, files, limit, has_ranks), range(_DOUBTFUL_RUNS - 1)
+                )
         shown = sum(run.shows(failure) for run in runs)
         self.printed = next((run.output for run in runs if run.shows(failure)), "")
         if 0 < shown < len(runs):
@@ -140,13 +146,19 @@ def _without_header(text: str) -> str:
     return "\n".join(itertools.dropwhile(lambda line: line.startswith("#"), text.splitlines()))
 
 
+def _holding(origins: tuple[str, ...]) -> str:
+    return f"holds the value of {' and of '.join(origins)}, which it needs"
+
+
 def privacy_notes(output: Output, reduction: Reduction) -> list[str]:
     notes = []
     if output.has_data:
         notes.append("inputs.pt holds values recorded from your run. Look before you share it.")
     elif reduction.has_recorded_values:
         notes.append("the repro holds a few values recorded from your run, as literals.")
-    if public(reduction.text) != reduction.text:
+    if reduction.private_values:
+        notes.append(f"the repro {_holding(reduction.private_values)}. Look before you share it.")
+    if without_folders(without_tokens(reduction.text)) != reduction.text:
         notes.append("code of yours in the repro holds a path of this machine or a secret. Look before you share it.")
     return notes
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -165,6 +166,11 @@ class Graph:
         """Tell whether nothing waits for one of its collectives."""
         return any(all(self.by_name[name].op not in WAITS for name in names) for names in self.waits.values())
 
+    @cached_property
+    def has_foreign_ops(self) -> bool:
+        """Tell whether it calls a custom op, or a function that is neither torch's nor Python's."""
+        return any(_is_foreign(node.target) for node in self.all_nodes())
+
     def all_nodes(self) -> Iterator[Node]:
         for node in self.nodes:
             yield node
@@ -282,3 +288,9 @@ def name_of_value(node: Node) -> str:
         return name
     module = node.location and node.location.module
     return f"{last_of_path(module.split('.'), 1) if module else node.op.strip('_')}_out"
+
+
+def _is_foreign(target: str) -> bool:
+    if target.startswith("torch.ops."):
+        return target.split(".")[2] not in ("aten", "prims", "higher_order", "_c10d_functional")
+    return not target.startswith((".", "torch.", "operator.", "math.")) and target not in vars(builtins)

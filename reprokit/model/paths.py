@@ -6,6 +6,7 @@ import os
 import re
 
 INBOX = "REPROKIT_INBOX"  # the variable that names the folder through which a program reports
+WRITABLE = "REPROKIT_WRITABLE"  # lists the folders in which a confined run of it can write
 OUTPUT_FILES = ("repro.py", "inputs.pt", "report.json", "issue.md", "test_repro.py", "unverified_repro.py")
 WRITING = os.O_WRONLY | os.O_RDWR
 # Audit events that change files, with the positions of the paths that they change.

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import os
+import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -38,6 +40,7 @@ from reprokit.model.outcome import (
 from reprokit.pool.pool import Lease, Pool, in_background
 from reprokit.pool.process import Died, TimedOut
 from reprokit.pool.turns import Turns
+from reprokit.protocol import confinement
 from reprokit.protocol.environment import LARGE_MODEL, available_cores, available_memory, case_env
 from reprokit.protocol.jobs import (
     AskPredicate,
@@ -127,12 +130,20 @@ class Client:
 
     @staticmethod
     def set_up(pool: Pool, folder: Path, options: Options) -> Client:
-        """A pool can outlive a run, so it is given this one's memory limit."""
+        """`folder` is for the store, and lies in the pool's scratch folder, where alone workers can write.
+
+        A pool can outlive a run, so it is given this one's memory limit.
+        """
         pool.limit_memory(options.memory_limit)
         return Client(pool, Store(folder), options)
 
     def cancelled(self) -> bool:
         return self.stop.is_set() or self.pool.interrupted
+
+    @property
+    def may_replay(self) -> bool:
+        """Tell whether code of the user's that Dynamo did not trace may run again."""
+        return confinement.is_available() or self.options.rerun
 
     @property
     def has_gpu(self) -> bool:
@@ -190,7 +201,7 @@ class Client:
             for _ in range(self.jobs_for(case) - 1):
                 in_background(warm_up)
 
-    def _lease(self, case: Case, runnable: render.Runnable, **how: bool) -> AbstractContextManager[Lease]:
+    def _lease(self, case: Case, runnable: render.Runnable, **how: Any) -> AbstractContextManager[Lease]:
         may_use_gpu = runnable.cuda or "cuda" in runnable.setup + runnable.body
         return self.pool.lease(
             case.settings.env, runnable.setup, gpus=self.gpus_for(case) if may_use_gpu else None, **how
@@ -325,7 +336,9 @@ class Client:
         return self.case_job(case, LowerToAten(self.stage_run(case), case, decompose)) or []
 
     def save_data(self, names: list[str], path: Path) -> None:
-        self.job(SaveData(self.store, names, path))
+        with tempfile.TemporaryDirectory(dir=self.pool.scratch) as folder:
+            self.job(SaveData(self.store, names, Path(folder, path.name)))
+            shutil.move(Path(folder, path.name), path)
 
     def job(self, job: Job[T], gpu: bool = False) -> T:
         """Run a job that involves no code of the user's."""

@@ -33,29 +33,36 @@ class PlainRun:
         return self.status == 1 and (f"REPRODUCED: {failure.label}" in self.output or held_the_gil)
 
 
-def run_alone(client: Client, files: list[Path], timeout: float) -> PlainRun:
+def run_alone(client: Client, files: list[Path], timeout: float, has_ranks: bool = False) -> PlainRun:
     """Started from a worker, whose monitor ends it even if the supervisor is killed."""
     return _in_empty_folder(
         client,
         files,
         timeout,
+        has_ranks,
         lambda script: RunProcess(
-            (str(client.pool.python or sys.executable), script.name), script.parent, plain_environment()
+            (str(client.pool.python or sys.executable), script.name),
+            script.parent,
+            client.pool.with_scratch(plain_environment()),
         ),
     )
 
 
-def run_in_worker(client: Client, files: list[Path], timeout: float, environment: dict[str, str]) -> PlainRun:
+def run_in_worker(
+    client: Client, files: list[Path], timeout: float, environment: dict[str, str], has_ranks: bool
+) -> PlainRun:
     """Saves the imports. That is enough for checking a script's logic, but proves nothing about the bug."""
-    return _in_empty_folder(client, files, timeout, lambda script: RunAsMain(script, environment))
+    return _in_empty_folder(client, files, timeout, has_ranks, lambda script: RunAsMain(script, environment))
 
 
-def _in_empty_folder(client: Client, files: list[Path], timeout: float, job: Callable[[Path], Job[int]]) -> PlainRun:
+def _in_empty_folder(
+    client: Client, files: list[Path], timeout: float, has_ranks: bool, job: Callable[[Path], Job[int]]
+) -> PlainRun:
+    confinement = client.pool.confinement(is_a_program=True, has_ranks=has_ranks)
     with (
         tempfile.TemporaryDirectory(dir=client.pool.scratch) as folder,
-        client.pool.lease(case_env(), gpus=client.visible_gpus, fresh=True) as lease,
+        client.pool.lease(case_env(), gpus=client.visible_gpus, confinement=confinement) as lease,
     ):
-        lease.reusable = False
         script, *_ = (Path(shutil.copy(file, folder)) for file in files)
         status: int | None
         try:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import shutil
 import sys
-import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -18,8 +16,10 @@ from typing import Any, NamedTuple
 
 from reprokit.model.errors import Cancelled, CannotTest
 from reprokit.pool.process import Died, Worker
-from reprokit.protocol.environment import MEMORY_LIMIT, RUNS_CASES, Env, worker_environment
-from reprokit.protocol.jobs import BecomeProgram, Preload, WarmUp
+from reprokit.pool.scratch import Scratch
+from reprokit.protocol.confinement import Confinement, is_available
+from reprokit.protocol.environment import MEMORY_LIMIT, PROGRAM, ROLE, WORKER, Env, worker_environment
+from reprokit.protocol.jobs import BecomeProgram, Confine, Preload, WarmUp
 
 _JOBS_PER_WORKER = 100  # torch keeps a little of every compilation
 _MAX_IDLE = 10
@@ -53,14 +53,14 @@ class Lease:
 
 class _ForkServer:
     def __init__(self, pool: Pool, env: Env) -> None:
-        self._pool, self._environment = pool, worker_environment(env) | pool.environment
+        self._pool, self._environment = pool, pool.with_scratch(worker_environment(env) | pool.environment)
         # Elsewhere, system libraries do not survive a fork of a process that has loaded torch.
         self._spawns = (
             os.environ.get("REPROKIT_START_METHOD", "fork" if sys.platform == "linux" else "spawn") == "spawn"
         )
         self._log = pool.scratch / f"fork_server-{id(self)}.log"
         with self._log.open("ab") as log:
-            self._cold = pool.adopt(Worker.spawn(self._environment, pool.scratch, log.fileno(), pool.python))
+            self._cold = pool.adopt(Worker.spawn(self._environment, log.fileno(), pool.python))
         self._has_gpu = in_background(lambda: self._cold.call(Preload()))
         self._warm: Future[Worker] | None = None
 
@@ -90,7 +90,7 @@ class _ForkServer:
         _ = self.has_gpu
         if self._spawns:
             pool = self._pool
-            worker = pool.adopt(Worker.spawn(self._environment | environment, pool.scratch, output, pool.python))
+            worker = pool.adopt(Worker.spawn(self._environment | environment, output, pool.python))
             worker.call(Preload())
             return worker, bool(warm)  # it warms up in its first query, and is then the one to use again
         parent = None
@@ -105,7 +105,8 @@ class Pool:
 
     def __init__(self, environment: dict[str, str] | None = None, python: Path | None = None) -> None:
         self.environment, self.python = environment or {}, python
-        self.scratch = Path(tempfile.mkdtemp(prefix="reprokit-"))
+        self._scratch = Scratch()
+        self.scratch = self._scratch.folder
         self.described = ""  # by collect_env, which takes seconds
         self.closed = False
         self.interrupted = False  # set from a signal handler: whoever waits for a query stops waiting
@@ -130,7 +131,15 @@ class Pool:
             worker.kill()
         for worker in self._workers:
             worker.stop()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        self._scratch.remove()
+
+    def with_scratch(self, environment: dict[str, str]) -> dict[str, str]:
+        return environment | self._scratch.variables(environment)
+
+    def confinement(self, is_a_program: bool = False, has_ranks: bool = False) -> Confinement:
+        """A whole program needs shared memory too, for the locks and tensors of its child processes."""
+        writable = self._scratch.writable({**os.environ, **self.environment})
+        return Confinement((*writable, "/dev/shm") if is_a_program else writable, has_ranks)
 
     def fork_server(self, env: Env) -> _ForkServer:
         with self._lock:
@@ -147,7 +156,7 @@ class Pool:
         return worker
 
     def fork(self, env: Env, output: int, warm: bool | None, environment: dict[str, str]) -> tuple[Worker, bool]:
-        environment = {**environment, RUNS_CASES: "1", MEMORY_LIMIT: str(self._memory_limit or "")}
+        environment = {**environment, ROLE: WORKER, MEMORY_LIMIT: str(self._memory_limit or "")}
         try:
             return self.fork_server(env).fork(output, environment, warm)
         except Died:  # somebody killed the fork server
@@ -159,8 +168,7 @@ class Pool:
 
     def start_program(self, job: BecomeProgram, output: int) -> tuple[Worker, int]:
         """Start the user's program under a monitor, and return its process id too."""
-        watched = {**os.environ, RUNS_CASES: "1", MEMORY_LIMIT: str(self._memory_limit or "")}
-        worker = self.adopt(Worker.spawn(watched, self.scratch, output))
+        worker = self.adopt(Worker.spawn({**os.environ, ROLE: PROGRAM}, output))
         worker.send(job)
         return worker, worker.first_event()
 
@@ -184,10 +192,15 @@ class Pool:
         gpus: tuple[str, ...] | None = None,
         inductor: bool = False,
         fresh: bool = False,
+        confinement: Confinement | None = None,
     ) -> Iterator[Lease]:
-        """Lend a worker that has run this set-up code or none at all. New ones take the `gpus` in turn."""
+        """Lend a worker that has run this set-up code or none at all. New ones take the `gpus` in turn.
+
+        One with a `confinement` of its own is new, and is not lent again.
+        """
         key = Fit(env, setup, gpus if gpus is not None and self.fork_server(env).has_gpu else None)
-        lease = (None if fresh else self._take_idle(key, inductor)) or self._new(key, inductor)
+        lease = None if fresh or confinement else self._take_idle(key, inductor)
+        lease = lease or self._new(key, inductor, confinement)
         os.truncate(lease.log, 0)
         try:
             yield lease
@@ -212,7 +225,7 @@ class Pool:
             self._idle.remove(lease)
             return lease
 
-    def _new(self, key: Fit, inductor: bool) -> Lease:
+    def _new(self, key: Fit, inductor: bool, own: Confinement | None) -> Lease:
         environment = _HIDE_GPUS if key.gpus is None else {}
         with self._lock:
             log = self.scratch / f"worker-{next(self._serials)}.log"
@@ -222,7 +235,9 @@ class Pool:
         with log.open("ab") as output:
             wanted = (inductor or None) if key.gpus is None else False
             worker, warm = self.fork(key.env, output.fileno(), wanted, environment)
-        return Lease(worker, log, key, warm)
+        with contextlib.suppress(Died):  # its first query says so
+            worker.call(Confine(own or self.confinement(), by_kernel=is_available()))
+        return Lease(worker, log, key, warm, reusable=own is None)
 
 
 def in_background(function: Any) -> Future[Any]:

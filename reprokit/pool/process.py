@@ -19,7 +19,7 @@ from typing import Any
 
 import reprokit
 from reprokit.model.errors import Cancelled, OutOfMemory
-from reprokit.protocol.environment import OVER_THE_LIMIT
+from reprokit.protocol.environment import OUTSIDE_SIGNALS, OVER_THE_LIMIT
 from reprokit.protocol.jobs import Fork, Job, Result, Running
 
 # The worker finds reprokit where the supervisor did, and then forgets that folder and the current one.
@@ -29,7 +29,6 @@ _BOOTSTRAP = (
 )
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.05
-_OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 @dataclass
@@ -39,7 +38,7 @@ class Died(Exception):
 
     @property
     def killed_from_outside(self) -> bool:
-        return self.status is None or -self.status in _OUTSIDE_SIGNALS
+        return self.status is None or -self.status in (signal.SIGKILL, *OUTSIDE_SIGNALS)
 
     @property
     def cause(self) -> str:
@@ -66,7 +65,7 @@ class Worker:
             self._process = launch(far_jobs.fileno(), far_status.fileno())
 
     @classmethod
-    def spawn(cls, environment: dict[str, str], scratch: Path, output: int, python: Path | None = None) -> Worker:
+    def spawn(cls, environment: dict[str, str], output: int, python: Path | None = None) -> Worker:
         def launch(jobs: int, status: int) -> subprocess.Popen[bytes]:
             home = Path(reprokit.__file__).parent.parent
             command = [
@@ -76,7 +75,6 @@ class Worker:
                 _BOOTSTRAP,
                 str(jobs),
                 str(status),
-                str(scratch),
                 str(home),
             ]
             return subprocess.Popen(
@@ -89,6 +87,10 @@ class Worker:
             )
 
         return cls(launch)
+
+    @property
+    def monitor_pid(self) -> int | None:
+        return self._process.pid if self._process else None
 
     def fork(self, output: int, environment: dict[str, str]) -> Worker:
         def launch(jobs: int, status: int) -> None:

@@ -7,6 +7,7 @@ import math
 import mmap
 import os
 import re
+import signal
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -18,9 +19,22 @@ PACKAGE_FOLDER = str(Path(__file__).parent.parent) + os.sep
 LARGE_MODEL = 2**29  # bytes. Host memory gives no warning before it runs out, so one process at a time holds one.
 
 # How the supervisor sets a worker up.
-RUNS_CASES = "REPROKIT_RUNS_CASES"
+ROLE, WORKER, PROGRAM = "REPROKIT_ROLE", "worker", "program"
 MEMORY_LIMIT, OVER_THE_LIMIT = "REPROKIT_MEMORY_LIMIT", b"memory"
 REDIRECT = "REPROKIT_REDIRECT"
+
+# What people and schedulers send to a job. The first four ask it to end.
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+OUTSIDE_SIGNALS = (*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU)
+
+# Code that runs again leaves the job's shape profile, its logs and the remote caches alone.
+_OF_THE_JOB = ("TORCH_COMPILE_JOB_ID", "TORCH_TRACE", "TORCH_DTRACE", "TORCH_LOGS_OUT", "TORCH_COMPILE_DEBUG")
+_NO_REMOTE_CACHES = {
+    **{
+        f"TORCHINDUCTOR_{cache}_REMOTE_CACHE": "0" for cache in ("FX_GRAPH", "AUTOGRAD", "AUTOTUNE", "BUNDLED_AUTOTUNE")
+    },
+    "TORCH_DYNAMO_AUTOMATIC_DYNAMIC_REMOTE_PGO": "0",
+}
 
 Env = tuple[tuple[str, str], ...]
 
@@ -34,21 +48,15 @@ _PRIVATE_VALUE = re.compile(
     """,
     re.VERBOSE,
 )
-_SECRET_NAME = re.compile(r"(?i)token(?!i[sz])|secret|passw|credential|auth|key\b|(?:api|access|private)_?key")
 
 
-def is_named_as_secret(name: str, value: str) -> bool:
-    """Whether the name of a variable or an option marks its value as a secret. A number of tokens is none."""
-    return bool(_SECRET_NAME.search(re.sub("(?i)tokens", "", name) if value.isdecimal() else name))
-
-
-def looks_private(value: str) -> bool:
+def _looks_private(value: str) -> bool:
     return bool(_PRIVATE_VALUE.search(value))
 
 
 def belongs_to_case(name: str, value: str) -> bool:
     """Whether the variable changes what torch compiles or computes, and its value is fit to publish."""
-    return name in CHANGES_RESULTS and not looks_private(value)
+    return name in CHANGES_RESULTS and not _looks_private(value)
 
 
 def case_env(environ: Mapping[str, str] = os.environ) -> Env:
@@ -56,11 +64,15 @@ def case_env(environ: Mapping[str, str] = os.environ) -> Env:
     return tuple(sorted((name, value) for name, value in environ.items() if belongs_to_case(name, value)))
 
 
+def apart_from_the_job(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if name not in _OF_THE_JOB} | _NO_REMOTE_CACHES
+
+
 def plain_environment(env: Env = ()) -> dict[str, str]:
-    """The user's environment, with `env` in place of the variables that belong to a case."""
-    environment = {name: value for name, value in os.environ.items() if not belongs_to_case(name, value)}
-    # PyTorch's own minifier and debug dumps would break healthy code and write files.
-    for name in ("TORCHDYNAMO_REPRO_AFTER", "TORCH_COMPILE_DEBUG", "TORCHDYNAMO_SUPPRESS_ERRORS", INBOX):
+    """The user's environment for workers and repros, with `env` in place of the variables that belong to a case."""
+    environment = apart_from_the_job({n: value for n, value in os.environ.items() if not belongs_to_case(n, value)})
+    # PyTorch's own minifier would break healthy code, and suppressing errors would hide a failure.
+    for name in ("TORCHDYNAMO_REPRO_AFTER", "TORCHDYNAMO_SUPPRESS_ERRORS", INBOX):
         environment.pop(name, None)
     if paths := environment.get("PYTHONPATH"):
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))

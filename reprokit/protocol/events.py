@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from reprokit.model.case import Call, Case
 from reprokit.model.collectives import Collective, Exchange, Turn, World
@@ -146,6 +146,13 @@ class OutputReused:
     call: CallRef
 
 
+@dataclass(frozen=True)
+class TurnedNonFinite:
+    """A graph on a GPU has given its first NaN or infinity in a call that was not recorded."""
+
+    call: CallRef
+
+
 # Costs
 
 
@@ -184,6 +191,14 @@ class MemoryGrew:
 
 
 # The program
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What output must not give away. No recording stores this event."""
+
+    values: dict[str, str] = field(repr=False)  # of variables and arguments, each with its origin
+    sources: tuple[str, ...]  # the files of the user's own modules
 
 
 @dataclass(frozen=True)

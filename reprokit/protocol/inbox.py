@@ -1,6 +1,7 @@
 """The folder through which an observed program reports, and the plan that it finds there.
 
 plan.pickle     what to record
+closed          there once nothing more is to be recorded
 status-PID      a few numbers that the process keeps up to date; it holds a lock on the file while it lives
 files-PID       the files that it changes, and those with the name of an output file that it opens
 rank-PID        its rank, and then what it has raised; it holds a lock on this file too
@@ -17,7 +18,7 @@ from typing import NamedTuple
 
 from reprokit.protocol.jobs import CaptureSetup
 
-PLAN, EVENT = "plan.pickle", "event.pickle"
+PLAN, EVENT, CLOSED = "plan.pickle", "event.pickle", "closed"
 MOST_UNTESTED_BYTES = 2**31  # of recordings, in the inbox and again in the supervisor's store
 
 
@@ -44,6 +45,7 @@ class Plan:
     focus: frozenset[int] = frozenset()  # calls to record whatever the sampling says
     all_uncompiled: bool = False
     last_call: int | None = None  # stop the program before the one after it
+    is_stored: bool = False  # its recordings outlive the run, so they leave private values out
     first_calls_only: bool = False  # nothing tests and then drops the later ones
 
 

@@ -19,6 +19,7 @@ from reprokit.model.observation import ValueInfo
 from reprokit.model.options import Options
 from reprokit.model.outcome import EAGER, Divergence, Kind, Outcome, Signature
 from reprokit.model.tensors import Recorded
+from reprokit.protocol.confinement import Confinement
 from reprokit.protocol.runnable import Runnable
 from reprokit.protocol.store import Store
 
@@ -72,6 +73,14 @@ class Preload(Job[bool]):
 
 
 @dataclass(frozen=True)
+class Confine(Job[None]):
+    """The first job of a worker that is to run cases."""
+
+    confinement: Confinement
+    by_kernel: bool  # else there are only the private copies
+
+
+@dataclass(frozen=True)
 class WarmUp(Job[None]):
     device: str
 
@@ -100,6 +109,7 @@ class BecomeProgram(Job[None]):
     command: tuple[str, ...]
     cwd: Path
     environment: dict[str, str]
+    confinement: Confinement | None = None
 
 
 # Questions about the machine and the store

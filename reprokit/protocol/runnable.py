@@ -25,7 +25,6 @@ class Runnable:
     has_saved_tensor_hooks: bool
     has_subgraphs: bool
     graph_caches: bool
-    builds: bool  # the stage may start a compiler's process
     snapshots: tuple[Snapshot, ...]  # for a whole call: they stand in for `make_args`
     has_world: bool
     has_subclasses: bool

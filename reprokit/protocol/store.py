@@ -44,18 +44,29 @@ class Store:
     def put(self, data: bytes | memoryview) -> str:
         key = key_of(data)
         if not self.path(key).exists():
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(exist_ok=True)  # not its parents: they may just have been cleaned up
             write_atomically(self.path(key), data)
         return key
 
     def get(self, key: str) -> bytes:
         return self.path(key).read_bytes()
 
-    def move_to(self, other: Store, keys: set[str]) -> None:
-        """Move these files there. Links take their place, so that this store stays whole."""
+    def keys(self) -> set[str]:
+        return {path.name for path in self.folder.glob("[!.]*")}
+
+    def copy_to(self, other: Store, keys: set[str]) -> None:
         other.folder.mkdir(parents=True, exist_ok=True)
-        for key in keys:
-            shutil.move(self.path(key), other.path(key))
+        for key in keys - other.keys():
+            try:
+                os.link(self.path(key).resolve(), other.path(key))
+            except OSError:  # it is on another disk
+                with self.path(key).open("rb") as source, replacing(other.path(key)) as copy:
+                    shutil.copyfileobj(source, copy)
+
+    def include(self, other: Store) -> None:
+        """Link to all files of another store, which stays where it is."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for key in other.keys() - self.keys():
             self.path(key).symlink_to(other.path(key).absolute())
 
     def keep_only(self, keys: set[str]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from reprokit.model.errors import CannotTest
 
-FORMAT = 1
+FORMAT = 2
 PART, MANIFEST, EVENTS, DATA = "part-", "recording.json", "events.jsonl", "data"
 
 

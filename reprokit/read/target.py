@@ -15,6 +15,7 @@ from typing import Any
 
 from reprokit.model.errors import CannotTest, Unreadable
 from reprokit.model.header import ReproHeader, header_of
+from reprokit.protocol import redaction
 from reprokit.read import documents, recordings
 from reprokit.read.documents import Document, Found
 from reprokit.read.limits import MAX_FILE_BYTES
@@ -62,6 +63,7 @@ class Target:
 
 
 def read_target(spec: str, arguments: tuple[str, ...] = (), trust: bool = False) -> Target:
+    redaction.learn(redaction.values_of({}, arguments[spec == COMMAND :]))
     if spec == COMMAND:
         return _command(
             shlex.join(arguments), arguments, [Path(word) for word in arguments[1:] if os.path.isfile(word)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import types
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from reprokit import compat
+from reprokit.compat.static import is_a
 from reprokit.model.case import Case, Settings
 from reprokit.model.errors import Unsupported
 from reprokit.model.outcome import Divergence
@@ -91,7 +93,7 @@ class WatchedFunction(Subject):
         if thread.tracing or compat.watching.is_switched_off():
             return recorder.calling(None, compiled, args, kwargs)
         if recorder.plan.all_uncompiled:
-            return self.callee(*args, **kwargs)
+            compiled = self.callee
         if thread.call:
             return recorder.calling(self, compiled, args, kwargs)
         with recorder.new_call() as call:
@@ -112,15 +114,18 @@ class ActiveCall:
 
     @cached_property
     def ref(self) -> events.CallRef:
-        recorder, world = self.recorder, compat.distributed.current_world()
+        return self.ref_at(self.recorder.describer.running_line())
+
+    def ref_at(self, where: str) -> events.CallRef:
+        world = compat.distributed.current_world()
         rank = world.rank if world and world.size > 1 else None
-        return events.CallRef(
-            self._started, recorder.outbox.process, self.number, recorder.describer.running_line(), rank
-        )
+        return events.CallRef(self._started, self.recorder.outbox.process, self.number, where, rank)
 
     def run(self, subject: Subject, action: Callable[[], Any], args: Any, kwargs: Any, observed: bool = True) -> Any:
         self._subject, self._args, self._kwargs = subject, args, kwargs
         recorder = self.recorder
+        if recorder.plan.all_uncompiled:  # then calls are only counted
+            return action()
         if subject.function.sampler.wants_next() or self.wanted:
             with recorder.guarded(self):
                 if not is_capturing() and recorder.has_room():
@@ -141,6 +146,7 @@ class ActiveCall:
         function, first = self._subject.function, not self.compiled
         self.compiled, self.modes = True, with_current_modes(self.modes)
         self.recorder.describer.look_at_settings()
+        self.recorder.tell_surroundings()
         function.compilations += first
         if (
             first
@@ -158,7 +164,8 @@ class ActiveCall:
             if function.too_large or isinstance(template, str):
                 raise Unsupported(function.too_large or str(template))
             callee, args = from_outside(compat.distributed.without_ddp(subject.callee), self._args)
-            pickled = PickledCall(self.recorder.describer, callee, args, self._kwargs, subject.export)
+            is_private = self.recorder.tell_surroundings()
+            pickled = PickledCall(self.recorder.describer, callee, args, self._kwargs, subject.export, is_private)
         except Exception as error:
             function.too_large = reason = exceptions.as_reason(error)
             function.sampler.recorded(float("inf"))
@@ -186,9 +193,10 @@ class ActiveCall:
 
     def _report_result(self, result: Any, observed: bool) -> None:
         outbox, watch = self.recorder.outbox, self._watch
-        owner = getattr(self._subject.callee, "__self__", self._subject.callee)
+        callee = self._subject.callee
+        owner = callee.__self__ if is_a(callee, types.MethodType) else callee
         # Only now, when lazy layers have their weights. Dynamo leaves some of these out of its graphs.
-        tensors = tensors_in("", [self._args, self._kwargs, owner if isinstance(owner, torch.nn.Module) else None])
+        tensors = tensors_in("", [self._args, self._kwargs, owner if is_a(owner, torch.nn.Module) else None])
         if kind := next(filter(None, map(unrecordable_kind, tensors.values())), None):
             outbox.post(events.CallRefused(self.ref, f"{kind} is not supported"))
         try:

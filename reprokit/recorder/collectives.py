@@ -53,7 +53,7 @@ class CollectiveLog:
 
 class CollectiveWatch(threading.local):
     log: CollectiveLog | None = None
-    error: BaseException | None = None  # the last that a collective itself has raised
+    error: tuple[int, str] | None = None  # tells the last that a collective has raised, and holds none of its frames
     _is_installed = False
 
     def __init__(self, recorder: Recorder) -> None:
@@ -93,7 +93,7 @@ class CollectiveWatch(threading.local):
         try:
             return call.run()
         except Exception as error:
-            self.error = error
+            self.error = id(error), str(error)
             raise
 
     def _around_wait(self, wait: Callable[[Any], Any], tensors: torch.Tensor | list[torch.Tensor]) -> Any:

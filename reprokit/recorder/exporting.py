@@ -44,7 +44,7 @@ class Exports:
         return (self._around_export if name == "export" else self._around_package)(function, args, kwargs)
 
     def _is_the_users(self) -> bool:
-        return not (self.recorder.thread.call or self.recorder.plan.all_uncompiled or compat.watching.made_by_torch())
+        return not (self.recorder.thread.call or compat.watching.made_by_torch())
 
     def _around_export(self, export: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         made = None

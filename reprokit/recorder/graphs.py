@@ -6,6 +6,7 @@ import itertools
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,7 +23,8 @@ from reprokit.recorder.backward import BackwardWatch
 from reprokit.recorder.calls import ActiveCall, WatchedFunction
 from reprokit.recorder.collectives import CollectiveLog
 from reprokit.recorder.describing import DescribedGraph
-from reprokit.recorder.results import ResultWatch, ReuseWatch, all_finite, is_capturing, nbytes
+from reprokit.recorder.nan_watch import are_finite, sums_of
+from reprokit.recorder.results import ResultWatch, ReuseWatch, is_capturing, nbytes
 from reprokit.recorder.values import exceptions
 from reprokit.recorder.values.observe import rng_state
 
@@ -49,7 +51,7 @@ class WatchedGraph:
         self.converted: DescribedGraph | None = None
         self._sampler, self._rare_events = Sampler(recorder.plan.first_calls_only), Backoff()
         self._reuse: ReuseWatch | None = None
-        self._was_finite, self._mutates = True, False
+        self._was_finite, self._has_turned, self._mutates = True, False, False
         self._first_inputs: list[Any] | None = None
         template: Case | str
         try:
@@ -107,7 +109,8 @@ class WatchedGraph:
             with recorder.guarded(call):
                 self._start_over(call)
         index, watch, backward = self._sampler.seen, None, None
-        if (self._sampler.wants_next() or call.wanted) and self.converted:
+        if (self._sampler.wants_next() or call.wanted or self._has_turned) and self.converted:
+            self._has_turned = False
             with recorder.guarded(call):
                 watch, backward = self._before_recorded_call(call, index, args)
         if index == 0 and watch is None:
@@ -123,7 +126,7 @@ class WatchedGraph:
                 self._after_failure(call, index, args, error, recorded=watch is not None)
             raise
         if self.converted:
-            with recorder.guarded(call):
+            with recorder.guarded(call, may_wait=watch is not None):
                 self._after_call(call, index, args, outputs, watch, backward, log)
         recorder.outbox.set_status(Phase.FORWARD)
         return outputs
@@ -182,8 +185,15 @@ class WatchedGraph:
         log: CollectiveLog | None,
     ) -> None:
         assert self.converted
+        late = self.recorder.late_answers
         try:
-            was_finite, self._was_finite = self._was_finite, all_finite(outputs)
+            sums = sums_of(outputs)
+            if any(total.is_cuda for total in sums):
+                late.deliver(wait=watch is not None)
+                if watch is None:
+                    return late.ask(sums, partial(self._on_late_answer, call.ref_at(self._found.call.where)))
+                late.prepare()
+            was_finite, self._was_finite = self._was_finite, are_finite(sums)
         except RuntimeError as error:  # a device-side assert, which the program has yet to meet
             return self._after_failure(call, index, args, error, recorded=watch is not None)
         turned = was_finite and not self._was_finite
@@ -200,6 +210,13 @@ class WatchedGraph:
             # Hooks may change what is saved, and the compiler need not save what eager does.
             is_exact = not (self._mutates_differentiable(watch) or compat.autograd.saved_tensor_hooks())
             backward.attach(outputs, with_gradients=self.runs_backend and is_exact)
+
+    def _on_late_answer(self, call: events.CallRef, is_finite: bool) -> None:
+        """The call's inputs are gone by now, so the next call is recorded, and the supervisor is told of this one."""
+        was_finite, self._was_finite = self._was_finite, is_finite
+        if was_finite and not is_finite and self._rare_events.allows():
+            self._has_turned = True
+            self.recorder.outbox.post(events.TurnedNonFinite(call))
 
     def _post_results(
         self, index: int, outputs: tuple[Any, ...], watch: ResultWatch, turned: bool, log: CollectiveLog | None

@@ -10,12 +10,14 @@ import mmap
 import os
 import pickle
 import shutil
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from reprokit.protocol.inbox import EVENT, MOST_UNTESTED_BYTES, STATUS, Phase
+from reprokit.protocol import events, redaction
+from reprokit.protocol.inbox import CLOSED, EVENT, MOST_UNTESTED_BYTES, STATUS, Phase
 from reprokit.protocol.store import Store
 
 _MOST_PARCELS = 4000
@@ -27,6 +29,7 @@ class Outbox:
         self.folder, self.process = folder, os.getpid()
         self.calls, self.graph, self.phase, self.disk_full = 0, 0, Phase.OUTSIDE, False
         self._status: mmap.mmap | None = None
+        self._surroundings: events.Surroundings | None = None
         self._serials = itertools.count()
         self._waiting: deque[tuple[Path, int]] = deque()  # parcels that the supervisor may not have taken yet
 
@@ -51,6 +54,13 @@ class Outbox:
     def post(self, event: object) -> None:
         self.post_with_data(lambda store: event)
 
+    def post_surroundings(self, sources: tuple[str, ...] = ()) -> None:
+        """A launcher or the program itself may have set variables that the supervisor lacks."""
+        event = events.Surroundings(redaction.values_of(os.environ, sys.argv[1:]), sources)
+        if event != self._surroundings:
+            self.post(event)
+            self._surroundings = event
+
     def post_with_data(self, make: Callable[[Store], object], expected_bytes: int = 0) -> None:
         """Post the event that `make` returns, with the tensors that it has put in the store."""
         name = f"parcel-{os.getpid()}-{next(self._serials):012}"
@@ -69,6 +79,9 @@ class Outbox:
         disk = shutil.disk_usage(self.folder)
         if disk.free - wanted < min(_SPARED_BYTES, disk.total * _SPARED_SHARE):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def is_unwanted(self) -> bool:
+        return (self.folder / CLOSED).exists()
 
     def is_crowded(self) -> bool:
         """Tell whether the supervisor is so far behind that no more should be recorded for now."""

@@ -7,6 +7,7 @@ the store. What belongs to the running process, such as a socket or a queue, is 
 from __future__ import annotations
 
 import functools
+import importlib
 import io
 import linecache
 import marshal
@@ -15,18 +16,22 @@ import random
 import sys
 import threading
 import types
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 import torch
 
 from reprokit import compat
+from reprokit.compat.static import is_a, namespace
 from reprokit.model.errors import Unsupported
 from reprokit.model.observation import RngState, Snapshot
 from reprokit.protocol.store import Store
 from reprokit.recorder.describing import Describer
+from reprokit.recorder.reducing import has_foreign_hooks, is_trusted, reduce_by_layout
 from reprokit.recorder.values.rebuild import LeftOut, _compiled_by, local_module, made_again, sparse_tensor
-from reprokit.recorder.values.snapshot import Snapshots, unrecordable_kind, unsupported_kind
+from reprokit.recorder.values.snapshot import FREED, Snapshots, unrecordable_kind, unsupported_kind
 
 _MOST_OBJECTS, _MOST_PICKLE_BYTES, _MOST_TENSOR_BYTES = 1_000_000, 2**28, 2**34
 _OF_THE_PROCESS = (
@@ -47,10 +52,18 @@ _by_value_lock = threading.Lock()
 class PickledCall:
     """Pickles at once, and leaves the tensors to be saved once their size is known."""
 
-    def __init__(self, describer: Describer, callee: Any, args: Any, kwargs: dict[str, Any], export: Any) -> None:
+    def __init__(
+        self,
+        describer: Describer,
+        callee: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        export: Any,
+        is_private: Callable[[str], bool] = lambda text: False,
+    ) -> None:
         self._data = _LimitedBuffer()
         modules = describer.modules()
-        pickler = _Pickler(self._data, modules)
+        pickler = _Pickler(self._data, modules, is_private)
         numpy = sys.modules.get("numpy.random")
         with _by_value_lock:
             # The registry is cloudpickle's own, and the program may be using it too.
@@ -61,10 +74,11 @@ class PickledCall:
                     cloudpickle.register_pickle_by_value(module)
                 pickler.dump((callee, args, kwargs, export, random.getstate(), numpy and numpy.get_state()))
                 pickler.dump_surroundings(describer.cells())
+                self.tensors, self._addresses = pickler.tensors, pickler.addresses()
             finally:
+                pickler.let_go()
                 for module in added:
                     cloudpickle.unregister_pickle_by_value(module)
-        self.tensors, self._addresses = pickler.tensors, pickler.addresses()
         self.nbytes = sum(tensor.nbytes for tensor in self.tensors) + self._data.tell()
         if self.nbytes > _MOST_TENSOR_BYTES:
             raise Unsupported(f"it reaches more than {_MOST_TENSOR_BYTES >> 30} GB of tensors")
@@ -84,8 +98,12 @@ class _LimitedBuffer(io.BytesIO):
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: Any, modules: list[types.ModuleType]) -> None:
+    def __init__(self, file: Any, modules: list[types.ModuleType], is_private: Callable[[str], bool]) -> None:
         super().__init__(file)
+        self._is_private = is_private
+        self._words: set[str] = set()  # the names and strings in what is pickled, any of which may name an attribute
+        self._unread: dict[types.ModuleType, set[str]] = {}  # the attributes of reached modules that are not pickled
+        self._has_hooks: dict[type, bool] = {}
         self.tensors: list[torch.Tensor] = []
         self._positions: dict[int, int] = {}
         self._modules = {id(module): module for module in modules}
@@ -98,22 +116,45 @@ class _Pickler(cloudpickle.Pickler):
             self._namespaces[id(marker)] = ("globals", *_identity(module))
 
     def dump_surroundings(self, cells: list[str]) -> None:
-        """Add the tensors' gradients and attributes, and what it takes to find the source of the user's code."""
+        """Add gradients, the attributes of tensors and modules, and what it takes to find the user's source."""
         done = 0
-        while done < len(self.tensors):  # a gradient is one more tensor
+        while (read := self._newly_read()) or done < len(self.tensors):  # each batch may reach more
             batch, done = self.tensors[done:], len(self.tensors)
-            self.dump([(t, t.grad if t.is_leaf else None, vars(t)) for t in batch if vars(t) or _has_gradient(t)])
+            self.dump(
+                read + [(t, t.grad if t.is_leaf else None, vars(t)) for t in batch if vars(t) or _has_gradient(t)]
+            )
+        self.dump([(module, None, dict.fromkeys(names, _WITHHELD)) for module, names in self._unread.items()])
         self.dump(None)
         pickled = self.memo.copy()
         names = [
             (
                 _identity(module),
                 {name: value for name, value in vars(module).items() if id(value) in pickled and callable(value)},
-                {name: value.__name__ for name, value in vars(module).items() if isinstance(value, types.ModuleType)},
+                {
+                    name: namespace(value).get("__name__")
+                    for name, value in vars(module).items()
+                    if is_a(value, types.ModuleType)
+                },
             )
             for module in self._modules.values()
         ]
         self.dump((names, {file: linecache.cache[file] for file in cells}))
+
+    def _newly_read(self) -> list[tuple[Any, None, dict[str, Any]]]:
+        """Return the attributes of modules that the call may read. The others, such as a token, stay at home."""
+        read = {module: names & self._words for module, names in self._unread.items()}
+        for module, names in read.items():
+            self._unread[module] -= names
+        return [
+            (module, None, {name: vars(module)[name] for name in sorted(names)})
+            for module, names in read.items()
+            if names
+        ]
+
+    def let_go(self) -> None:
+        """A pickler refers to itself, and would hold the program's objects until the next collection."""
+        self.clear_memo()
+        self.__dict__ = {}
 
     def persistent_id(self, value: Any) -> Any:
         self._objects += 1
@@ -122,14 +163,22 @@ class _Pickler(cloudpickle.Pickler):
         kind = type(value)
         if value is _COMPILER:
             return ("compiler",)
+        if value is _WITHHELD:
+            return ("withheld",)
+        if kind is str or kind is bytes:
+            self._words.update([value] if kind is str else ())
+            return ("withheld",) if self._is_private(value if kind is str else value.decode("latin-1")) else None
         if kind is dict:
             return self._namespaces.get(id(value))
         if kind is types.CodeType:
+            self._words.update(_words_in(value))
             return ("code", marshal.dumps(value))
-        if kind.__module__.startswith("torch.distributed") and compat.distributed.needs_other_ranks(value):
+        if str(kind.__module__).startswith("torch.distributed") and compat.distributed.needs_other_ranks(value):
             raise Unsupported(f"it reaches a {kind.__name__}, which needs the other ranks")
         if issubclass(kind, torch.Tensor):
             if unrecordable_kind(value):
+                return ("left out",)
+            if unsupported_kind(value) == FREED:
                 return ("left out",)
             return None if unsupported_kind(value) else ("tensor", self._position_of(value))
         return None
@@ -143,18 +192,22 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if id(value) in self._modules:
-            state = {name: item for name, item in vars(value).items() if not name.startswith("__")}
-            return local_module, _identity(value), state
+            self._unread[value] = {name for name in vars(value) if not name.startswith("__")}
+            return local_module, _identity(value)
+        if issubclass(kind, types.ModuleType) and sys.modules.get(name := namespace(value).get("__name__")) is value:
+            return importlib.import_module, (name,)
+        if value is os.environ:
+            return getattr, (os, "environ")
+        if kind is weakref.ref and is_a(target := value(), torch.Tensor):  # as recurrent layers have of their weights
+            return weakref.ref, (target,)
         if issubclass(kind, torch.Tensor):
             return _from_plain_tensors(value)
         if kind in _LOCKS:
             return (threading.Lock if kind is _LOCKS[0] else threading.RLock), ()
-        if isinstance(value, io.IOBase) and kind not in (io.BytesIO, io.StringIO):
-            is_text = isinstance(value, io.TextIOBase)
+        if issubclass(kind, io.IOBase) and kind not in (io.BytesIO, io.StringIO):
+            is_output = not is_trusted(kind) or (not value.closed and value.writable())
             return (
-                (open, (os.devnull, "w" if is_text else "wb"))
-                if not value.closed and value.writable()
-                else (LeftOut, ())
+                (open, (os.devnull, "w" if issubclass(kind, io.TextIOBase) else "wb")) if is_output else (LeftOut, ())
             )
         if (inner := compat.pickling.compiled_inside(value)) is not None:
             return _compiled_by, (_COMPILER, inner)
@@ -164,10 +217,14 @@ class _Pickler(cloudpickle.Pickler):
             return functools.cache, (value.__wrapped__,)
         if kind is types.FunctionType:
             return self._sharing_cells(value, super().reducer_override(value))
-        if issubclass(kind, type) or kind in self.dispatch_table:
+        if issubclass(kind, type) or (is_trusted(kind) and kind in self.dispatch_table):
             return super().reducer_override(value)
-        if kind.__module__.partition(".")[0] in _OF_THE_PROCESS:
+        if str(kind.__module__).partition(".")[0] in _OF_THE_PROCESS:
             return LeftOut, ()
+        if kind not in self._has_hooks:
+            self._has_hooks[kind] = has_foreign_hooks(kind)
+        if self._has_hooks[kind]:
+            return reduce_by_layout(value)
         try:
             return value.__reduce_ex__(self.proto)
         except Exception:
@@ -189,6 +246,14 @@ class _Pickler(cloudpickle.Pickler):
 
 
 _COMPILER = object()  # stands for what the replay compiles with
+_WITHHELD = object()
+
+
+def _words_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        for item in constant if type(constant) in (tuple, frozenset) else [constant]:
+            yield from _words_in(item) if type(item) is types.CodeType else [item] if type(item) is str else ()
 
 
 def _from_plain_tensors(tensor: torch.Tensor) -> Any:

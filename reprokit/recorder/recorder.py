@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,11 +13,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from reprokit import compat
 from reprokit.model.collectives import is_about_a_peer
 from reprokit.model.errors import CannotTest, Unsupported
 from reprokit.model.outcome import EAGER, Divergence
-from reprokit.protocol import events
+from reprokit.protocol import events, redaction
 from reprokit.protocol.inbox import Phase, Plan
 from reprokit.recorder.calls import ActiveCall, WatchedFunction
 from reprokit.recorder.collectives import CollectiveWatch
@@ -23,6 +27,7 @@ from reprokit.recorder.costs import CostWatch
 from reprokit.recorder.describing import Describer, Site
 from reprokit.recorder.exporting import Exports
 from reprokit.recorder.graphs import WatchedGraph
+from reprokit.recorder.nan_watch import LateAnswers
 from reprokit.recorder.outbox import Outbox
 from reprokit.recorder.values import exceptions
 
@@ -33,6 +38,17 @@ class _Thread(threading.local):
     tracing = False
 
 
+@contextlib.contextmanager
+def _syncs_allowed() -> Iterator[None]:
+    if mode := torch.cuda.is_initialized() and torch.cuda.get_sync_debug_mode():
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)
+
+
 class Recorder:
     def __init__(self, plan: Plan, inbox: Path, describer: Describer) -> None:
         self.plan, self.describer = plan, describer
@@ -40,6 +56,7 @@ class Recorder:
         self.outbox = Outbox(inbox)
         self.thread, self.exports = _Thread(), Exports(self)
         self.collectives, self.costs = CollectiveWatch(self), CostWatch(self)
+        self.late_answers = LateAnswers()
         self.functions: dict[Any, Any] = {}  # what is kept for each compiled function or module class
         self.compiled_anything = self.has_seen_an_error = self._saw_backward = False
         self._lock = threading.Lock()
@@ -49,13 +66,20 @@ class Recorder:
     def start_anew_in_fork(self) -> None:
         self.outbox.close()
         self.outbox, self._lock, self._active_calls = Outbox(self.outbox.folder), threading.Lock(), 0
+        self.late_answers = LateAnswers()
 
     def start_over(self, inbox: Path) -> None:
         """Report to another inbox from now on, as if a new program had begun with all that is compiled so far."""
+        self.finish()
         self.outbox.close()
         self.outbox, self._saw_backward, self.has_seen_an_error = Outbox(inbox), False, False
         for function in self.functions.values():
             function.start_over()
+
+    def finish(self) -> None:
+        """Take the answers that the GPU still owes, once the program's calls are over."""
+        with self.guarded():
+            self.late_answers.deliver(wait=True)
 
     def install(self) -> contextlib.ExitStack:
         watching = compat.watching
@@ -72,15 +96,19 @@ class Recorder:
         if self.options.dynamic is not None:
             stack.enter_context(watching.dynamic_overridden(self.options.dynamic))
         stack.callback(lambda: self.outbox.close())
+        stack.callback(atexit.unregister, atexit.register(self.finish))
         return stack
 
     # For the parts that record
 
     @contextlib.contextmanager
-    def guarded(self, call: ActiveCall | None = None) -> Iterator[None]:
-        """Run reprokit's own code unseen by the program's modes, and keep its troubles from the program."""
+    def guarded(self, call: ActiveCall | None = None, may_wait: bool = True) -> Iterator[None]:
+        """Run reprokit's own code unseen by the program's modes, and keep its troubles from the program.
+
+        Only what `may_wait` for the GPU, to copy a sampled call, is spared torch's sync debug mode.
+        """
         try:
-            with compat.modes.unobserved():
+            with compat.modes.unobserved(), _syncs_allowed() if may_wait else contextlib.nullcontext():
                 yield
         except Exception as error:
             with contextlib.suppress(Exception):
@@ -92,6 +120,15 @@ class Recorder:
     def site(self, backend: Any, options: dict[str, Any], scopes: Any = None) -> Site:
         return self.describer.site(backend, options, scopes, lambda text: self.outbox.post(events.Note(text)))
 
+    def tell_surroundings(self) -> Callable[[str], bool]:
+        """Tell the supervisor what to keep private, and return the test for strings that a snapshot leaves out."""
+        sources = tuple(str(vars(module).get("__file__")) for module in self.describer.modules())
+        self.outbox.post_surroundings(sources)
+        if not self.plan.is_stored:
+            return lambda text: False
+        redaction.learn(redaction.values_of(os.environ, sys.argv[1:]), sources)
+        return redaction.Redactor().is_private
+
     def runs_backend(self, site: Site) -> bool:
         """Tell whether the program gets its compiler. It does unless the options ask about something else."""
         is_wanted = bool(self.options.reduce_for) or site.stage in self.options.selected(site.stage)
@@ -100,10 +137,11 @@ class Recorder:
     def describe(self, error: BaseException, stage: str, phase: str = "forward") -> Divergence | None:
         """Return the error as a divergence, or None if it speaks of the machine or of another rank."""
         self.has_seen_an_error = True
+        self.tell_surroundings()
         if compat.distributed.current_world() and is_about_a_peer(f"{type(error).__name__}: {error}"):
             return None
         try:
-            if error is self.collectives.error:
+            if (id(error), str(error)) == self.collectives.error:
                 raise CannotTest(
                     f"a collective fails ({exceptions.as_reason(error)}), and cannot be tried in eager here."
                 )
@@ -114,9 +152,9 @@ class Recorder:
 
     def has_room(self) -> bool:
         """Tell whether more may be recorded now. Where every call is wanted, wait until it may."""
-        while self.options.every_call and self.outbox.is_crowded():
+        while self.options.every_call and self.outbox.is_crowded() and not self.outbox.is_unwanted():
             time.sleep(0.05)
-        return not self.outbox.is_crowded()
+        return not (self.outbox.is_crowded() or self.outbox.is_unwanted())
 
     @contextlib.contextmanager
     def new_call(self) -> Iterator[ActiveCall]:
@@ -198,7 +236,7 @@ class Recorder:
         return graph.compile(partial(hand_over, *args, **kwargs)) if graph else hand_over(*args, **kwargs)
 
     def _around_backward(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self.thread.tracing or not self.compiled_anything:
+        if self.thread.tracing or not self.compiled_anything or self.plan.all_uncompiled:
             return run(*args, **kwargs)
         self._count_backward_pass(1)
         try:

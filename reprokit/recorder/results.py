@@ -27,21 +27,6 @@ def nbytes(values: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors if not unsupported_kind(tensor))
 
 
-def all_finite(outputs: Any) -> bool:
-    """Tell by their sums, which takes one pass and no copy. A sum that overflows costs only a needless recording."""
-    total = None
-    for output in outputs:
-        if type(output) is torch.Tensor and output.dtype in _SUMMABLE and output.layout is torch.strided:
-            part = output.detach().sum(dtype=_SUMMABLE[output.dtype]) if output.dim() else output.detach()
-            if total is not None and total.device != part.device:
-                part = part.to(total.device)
-            total = part if total is None else total + part
-    return total is None or abs(total.item()) < float("inf")
-
-
-_SUMMABLE = {torch.float16: torch.float32, torch.bfloat16: None, torch.float32: None, torch.float64: None}
-
-
 class ResultWatch:
     """Made before a call, so that it can tell afterwards which inputs the call has changed."""
 

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING, Any
 
-from reprokit.model.paths import CHANGING_EVENTS, INBOX, OUTPUT_FILES, WRITING, belongs_to_a_tool, is_inside
+from reprokit.model.paths import CHANGING_EVENTS, INBOX, OUTPUT_FILES, WRITABLE, WRITING, belongs_to_a_tool, is_inside
 
 if TYPE_CHECKING:
     from reprokit.recorder.recorder import Recorder
@@ -41,6 +41,8 @@ def start(make: Callable[[str, list[str]], Recorder]) -> None:
 
         redirect.install()
     sys.addaudithook(_audit)
+    if writable := os.environ.get(WRITABLE):
+        _as_a_second_run(writable)
     after_import("torch", _watch_saving)
     after_import("torch.distributed.distributed_c10d", _watch_joining)
     watch_the_compiler(lambda: make(_inbox, installed_path), functools.partial(_note, "problem"))
@@ -54,42 +56,64 @@ def watch_the_compiler(make: Callable[[], Recorder], on_problem: Callable[[str],
 
 
 def stop_watching() -> None:
-    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _AfterImport)]
+    _hook.callbacks.clear()
+    with contextlib.suppress(ValueError):
+        sys.meta_path.remove(_hook)
     while _recorders:
         _recorders.pop().patches.close()
 
 
 def after_import(name: str, callback: Callable[[], None]) -> None:
+    """Call back once the module has run. Callbacks for one module come in the order in which they were given."""
     if name in sys.modules:
-        callback()
-    else:
-        sys.meta_path.insert(0, _AfterImport(name, callback))
+        return callback()
+    _hook.callbacks.setdefault(name, []).append(callback)
+    if _hook not in sys.meta_path:
+        sys.meta_path.insert(0, _hook)
+    return None
 
 
 class _AfterImport:
-    """A finder that leaves the finding to the others, and calls back once the module has run."""
+    """A finder that leaves the finding to the others. There is one, since a loader takes only one hook."""
 
-    def __init__(self, name: str, callback: Callable[[], None]) -> None:
-        self.name, self.callback, self.finding = name, callback, False
+    def __init__(self) -> None:
+        self.callbacks: dict[str, list[Callable[[], None]]] = {}
+        self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self.name or self.finding:
+        if name not in self.callbacks or name in self._finding:
             return None
-        self.finding = True
+        self._finding.add(name)
         try:
             spec: Any = importlib.util.find_spec(name)
         finally:
-            self.finding = False
+            self._finding.discard(name)
         if spec and spec.loader:
-            spec.loader.exec_module = functools.partial(self._execute, spec.loader)
+            spec.loader.exec_module = functools.partial(self._execute, name, spec.loader)
         return spec
 
-    def _execute(self, loader: Any, module: Any) -> None:
+    def _execute(self, name: str, loader: Any, module: Any) -> None:
         del loader.exec_module
         loader.exec_module(module)
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
-        self.callback()
+        for callback in self.callbacks.pop(name, ()):
+            callback()
+
+
+_hook = _AfterImport()
+
+
+def _as_a_second_run(writable: str) -> None:
+    from reprokit.recorder import private_copies
+
+    def with_the_compiler() -> None:
+        from reprokit import compat
+
+        private_copies.hide_from_dynamo()
+        compat.caches.without_shape_profiles()
+
+    private_copies.install(tuple(writable.split(os.pathsep)))
+    after_import("torch", private_copies.divert_torch_save)
+    after_import("torch._dynamo", with_the_compiler)
 
 
 def _load_the_compiler_first(module_name: str, name: str) -> None:

@@ -33,6 +33,7 @@ from reprokit.model.outcome import (
     uses_dynamo,
 )
 from reprokit.model.tensors import EXPORT_DIM, Recorded
+from reprokit.protocol.redaction import REDACTED, redact
 from reprokit.protocol.runnable import Runnable
 from reprokit.render.expressions import Expressions, quote
 from reprokit.render.forward import LOOPS, spell_forward
@@ -136,7 +137,6 @@ def runnable(case: Case, stage: str = EAGER) -> Runnable:
         settings.saved_tensor_hooks is not None,
         isinstance(case.program, Graph) and any(node.subgraphs for node in case.graph.nodes),
         settings.graph_caches,
-        is_compiling(stage) and stage != DYNAMO,
         tuple(call[0] for call in case.calls) if case.is_snapshot else (),
         settings.world is not None,
         case.has_subclasses,
@@ -221,6 +221,8 @@ def repro(
     A case with a world gets a fake process group, or with `starts_ranks` a real one.
     """
     case, compiles = as_run_by(case, failure.stage), is_compiling(failure.stage)
+    if (pieces := REDACTED.split(redact(failure.marker))[::2]) != [failure.marker]:
+        failure = replace(failure, marker=max(map(str.strip, pieces), key=len) or failure.exception)
     if failure.stage == FAKE and failure.phase == "forward":
         case = case.with_settings(backward=False, no_gradient=())
     calls = failure.call + 1

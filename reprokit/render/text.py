@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import os
 import re
 from pathlib import Path
 
-from reprokit.protocol.environment import is_named_as_secret
+from reprokit.protocol.redaction import redact
 
-_SECRET_SHAPE = re.compile(r"\b(?:hf_|gh[pousr]_|github_pat_|sk-|xox[a-z]-|AKIA)[\w-]{16,}|(?<=://)[^/\s:@]+:[^/\s@]+@")
 _ABSOLUTE_FOLDERS = re.compile(r"(?<![\w.:/)\]])/(?:[^\s/\"'`:]+/)+(?=[^\s/])")
 # A maintainer needs the rest of a package's path.
 _PACKAGES_FOLDER = re.compile(r"(?<![\w.:/)\]])/(?:[^\s/\"'`:]+/)*(?:site|dist)-packages/")
 
 
-def _without_secrets(text: str) -> str:
-    for name, value in os.environ.items():
-        if len(value) >= 8 and is_named_as_secret(name, value):
-            text = text.replace(value, "[redacted]")
-    return _SECRET_SHAPE.sub("[redacted]", text)
-
-
 def public(text: str) -> str:
     """Return the text without secrets and without the folders of this machine."""
-    text = _without_secrets(text)
+    return without_folders(redact(text))
+
+
+def without_folders(text: str) -> str:
     for folder in (str(Path.cwd()), str(Path.home())):  # by name, since they can hold spaces
         if len(folder) > 1:
             text = text.replace(folder + "/", "/home/")
@@ -32,7 +26,8 @@ def public(text: str) -> str:
 
 
 def one_line(text: str, limit: int = 300) -> str:
-    text = " ".join("".join(char if char.isprintable() else " " for char in text).split())
+    """Return foreign text as it may be shown: redacted, and without control characters."""
+    text = " ".join("".join(char if char.isprintable() else " " for char in redact(text)).split())
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 

@@ -17,6 +17,7 @@ from reprokit.model.error_table import ErrorTable
 from reprokit.model.graph import Location, Node
 from reprokit.model.machine import Machine
 from reprokit.model.outcome import COST, EAGER, FAKE, STRIDES, Divergence, FakeRun, Outcome, is_compiling
+from reprokit.protocol.redaction import redact_all
 
 SCHEMA = 1
 
@@ -36,6 +37,7 @@ class Reduction:
     irrelevant: tuple[str, ...] = ()
     rate: tuple[int, int] | None = None  # (failures, runs), for a failure that shows only sometimes
     has_recorded_values: bool = False
+    private_values: tuple[str, ...] = ()  # the variables and options whose very values the failure needs
     kernel: Path | None = None
     other_failures: list[Divergence] = field(default_factory=list)
     output: str = field(default="", repr=False)  # what plain python printed
@@ -190,9 +192,10 @@ class Report:
                 "likely_cause": self.likely_cause and finding_as_json(self.likely_cause),
                 "flaky": reduction.rate and {"failures": reduction.rate[0], "runs": reduction.rate[1]},
                 "has_recorded_values": reduction.has_recorded_values,
+                "private_values": list(reduction.private_values),
                 "other_failures": list(map(finding_as_json, reduction.other_failures)),
             }
-        return result
+        return redact_all(result)
 
 
 def finding_as_json(divergence: Divergence) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from rich.text import Text
 from reprokit.model.error_table import ErrorTable
 from reprokit.model.outcome import COST, Divergence, Outcome
 from reprokit.model.paths import near
+from reprokit.protocol.redaction import redact
 from reprokit.render.text import one_line
 from reprokit.report.progress import Progress
 from reprokit.report.report import Reduction, Report
@@ -95,7 +96,7 @@ class TerminalProgress(Progress):
 def as_text(report: Report) -> str:
     text = io.StringIO()
     show(report, Console(file=text, highlight=False, force_terminal=False, force_jupyter=False))
-    return (text.getvalue() + (report.error or "")).rstrip()
+    return (text.getvalue() + redact(report.error or "")).rstrip()
 
 
 def say_on(console: Console, label: str, text: str, style: str = "bold") -> None:

@@ -12,7 +12,7 @@ import torch
 
 from reprokit import compat
 from reprokit.protocol.jobs import LogGraphs
-from reprokit.worker import channel, user_files
+from reprokit.worker import channel
 
 _FILES = {
     "graph_code": "dynamo_graph",
@@ -52,7 +52,6 @@ class _Files(logging.Handler):
 def log_graphs(job: LogGraphs) -> Iterator[None]:
     folder = job.folder
     channel.retire()
-    user_files.allow(folder)
     handler, export = _Files(folder), torch.export.export
     for logger in compat.config.enable_logs(*_FILES, "graph_breaks", "recompiles"):
         logger.handlers = [handler]

@@ -1,4 +1,4 @@
-"""Jobs that run a whole program. They need no torch."""
+"""Jobs that act on a whole process. Importing this needs no torch."""
 
 from __future__ import annotations
 
@@ -9,8 +9,18 @@ import subprocess
 import sys
 
 from reprokit.model.errors import CannotTest
-from reprokit.protocol.jobs import BecomeProgram, DescribeImportPath, RunAsMain, Running, RunProcess
+from reprokit.protocol.jobs import BecomeProgram, Confine, DescribeImportPath, RunAsMain, Running, RunProcess
+from reprokit.recorder import private_copies
 from reprokit.worker import channel
+
+
+@Confine.handler
+def confine(job: Confine) -> None:
+    if job.by_kernel:
+        job.confinement.apply()
+    private_copies.install(job.confinement.writable)
+    private_copies.divert_torch_save()
+    private_copies.hide_from_dynamo()
 
 
 @RunProcess.handler
@@ -47,6 +57,8 @@ def become_program(job: BecomeProgram) -> None:
         signal.signal(number, signal.SIG_DFL)
     try:
         os.chdir(job.cwd)
+        if job.confinement:
+            job.confinement.apply()
         os.execvpe(job.command[0], job.command, job.environment)
     except OSError as error:
         raise CannotTest(f"{job.command[0]} cannot be started: {error.strerror}.") from None

@@ -20,13 +20,14 @@ import torch
 from reprokit.model.errors import Unsupported
 from reprokit.model.observation import Observation
 from reprokit.model.outcome import Divergence
+from reprokit.protocol.confinement import is_refusal
 from reprokit.protocol.jobs import FindFunction, Function, StageRun
 from reprokit.recorder.values import exceptions
 from reprokit.recorder.values.observe import observe, observe_gradients, restore_rng, rng_state, tensors_in
 from reprokit.recorder.values.python_state import Facts, StateWatch, facts_of, has_changed, in_brief
 from reprokit.recorder.values.rebuild import LeftOut
 from reprokit.recorder.values.snapshot import StoredData
-from reprokit.worker import functions, peers, user_files
+from reprokit.worker import functions, peers
 from reprokit.worker.saved_calls import LoadedCall, exported_again, load_call
 
 _serials = itertools.count()
@@ -45,8 +46,7 @@ def _module_with(setup: str) -> types.ModuleType:
     """Set-up code runs once: a worker only ever gets cases with the same set-up."""
     module = sys.modules["repro"] = types.ModuleType("repro")
     try:
-        with user_files.protected():
-            _execute(setup, vars(module))
+        _execute(setup, vars(module))
     except Exception as error:
         raise Unsupported(f"the code that it needs does not run alone ({type(error).__name__}: {error})") from None
     return module
@@ -81,7 +81,6 @@ class Program:
             raise Unsupported(f"its code cannot be written out ({error})") from None
         self.forward_code = self.namespace["Repro"].forward.__code__
         self.store = store
-        user_files.allow(store.folder)
         self.nested_compiler: Callable[[Any], Any] = lambda inner: inner  # for what a snapshot holds compiled
         self.loaded: LoadedCall | None = None  # the last snapshot that was opened
         if runnable.snapshots:
@@ -129,7 +128,6 @@ class Program:
         self.conversation = peers.Conversation(self.exchanges[call] if self.exchanges else (), self.store)
         with (
             peers.talking(self.conversation),
-            user_files.protected(without_processes=self.runnable.is_source and not self.runnable.builds),
             torch.autograd.forward_ad.dual_level() if has_duals else nullcontext(),
         ):
             self.namespace["run"](fn, *([call] if self.runnable.varies else []))
@@ -173,7 +171,7 @@ class Program:
             exceptions.refuse_setup_problem(error)
             if isinstance(error, Unsupported):
                 raise
-            if user_files.REFUSED in str(error) or LeftOut.__name__ in str(error):
+            if is_refusal(str(error)) or LeftOut.__name__ in str(error):
                 raise Unsupported(f"it cannot be run outside the program ({exceptions.as_reason(error)})") from None
             if phase is None:
                 raise Unsupported(

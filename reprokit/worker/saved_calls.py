@@ -23,7 +23,7 @@ from reprokit.model.outcome import EXPORT
 from reprokit.model.tensors import Recorded, Tensor
 from reprokit.protocol.store import Store
 from reprokit.recorder.values import rebuild, transforms
-from reprokit.recorder.values.rebuild import Export, LeftOut, local_module
+from reprokit.recorder.values.rebuild import Export, LeftOut, Withheld, local_module
 from reprokit.recorder.values.snapshot import LARGE_TENSOR, load
 
 # Where the modules that a snapshot of recording format 1 names are now.
@@ -80,15 +80,17 @@ def load_call(snapshot: Snapshot, store: Store, compiler: Callable[[Any], Any]) 
                     return _code(data)
                 case ("compiler",):
                     return compiler
+                case ("withheld",):
+                    return Withheld()
             return LeftOut()
 
     unpickler = Unpickler(io.BytesIO(store.get(snapshot.key)))
     callee, args, kwargs, export, python_state, numpy_state = unpickler.load()
     while (batch := unpickler.load()) is not None:
-        for tensor, gradient, attributes in batch:
-            vars(tensor).update(attributes)
+        for owner, gradient, attributes in batch:  # a tensor, or a module
+            vars(owner).update(attributes)
             if isinstance(gradient, torch.Tensor):
-                tensor.grad = gradient
+                owner.grad = gradient
     names, notebook_cells = unpickler.load()
     linecache.cache.update(notebook_cells)
     for identity, _, _ in names:

@@ -19,7 +19,7 @@ def invent(user):
             body = "".join(f"    {line.replace('aten.', 'torch.ops.aten.')}\n" for line in lines)
             user.write(f"def forward(self, {inputs}):\n{body}    return (y,)\n")
         target = read_target("model.py" if lines else inputs)
-        client = client_for(user.pool, target, Options(), user.folder / "store")
+        client = client_for(user.pool, target, Options(), user.pool.scratch / user.folder.name)
         case = assemble(client, target, target.graphs[0].read()).case
         names = {"DATA": StoredData(client.store)}
         exec(runnable(case).body, names)

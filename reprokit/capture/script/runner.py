@@ -136,4 +136,6 @@ def _show_as_python_does(error: BaseException) -> None:
 def _post(inbox: Path, event: object) -> None:
     recorder = startup.recorder()
     with contextlib.suppress(OSError):
-        (recorder.outbox if recorder else Outbox(inbox)).post(event)
+        outbox = recorder.outbox if recorder else Outbox(inbox)
+        outbox.post_surroundings()
+        outbox.post(event)

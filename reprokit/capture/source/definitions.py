@@ -6,6 +6,7 @@ import ast
 import builtins
 import copy
 import inspect
+import os
 import re
 import symtable
 import sys
@@ -24,7 +25,7 @@ from reprokit.capture.source.objects import Objects, is_record
 from reprokit.capture.source.origins import name_in_torch
 from reprokit.capture.source.project import Project, Scope, closure_of, find_class, find_function
 from reprokit.capture.source.statements import Function, names_bound_by
-from reprokit.capture.source.surroundings import WithCommandLine, public_command_line, variables_read_by
+from reprokit.capture.source.surroundings import COMMAND_LINE, WithCommandLine, variables_read_by
 from reprokit.model.case import Statement
 from reprokit.model.errors import Unsupported
 from reprokit.model.graph import Namer
@@ -84,7 +85,7 @@ class Definitions:
     def __init__(self, project: Project, scopes: list[Scope], argv: list[str] | None = None) -> None:
         """`argv` is the program's, which only its own process knows."""
         self.project, self.scopes = project, scopes
-        self._command_line = public_command_line(argv) if argv else None
+        self._command_line = [os.path.basename(argv[0]), *argv[1:]] if argv else None
         self.statements: list[Statement] = []
         # All scopes flow into one module, so a name that means two things gets a second spelling.
         self._aliases: dict[Hashable, str] = {("torch", id(torch)): "torch"}
@@ -127,8 +128,11 @@ class Definitions:
         """The code as it stands in a repro. What it refers to is added."""
         node = _standalone(node)
         if self._command_line:
-            node = WithCommandLine(self._command_line).visit(node)
-        return ast.unparse(renamed(node, {**self.require(node, free_names(ast.unparse(node)), scope), **(own or {})}))
+            node = (rewriter := WithCommandLine()).visit(node)
+            if rewriter.is_used:
+                self.add(f"{COMMAND_LINE} = {self._command_line!r}")
+        names = [name for name in free_names(ast.unparse(node)) if name != COMMAND_LINE or name in scope.values]
+        return ast.unparse(renamed(node, {**self.require(node, names, scope), **(own or {})}))
 
     def require(self, tree: ast.AST, names: list[str], scope: Scope) -> dict[str, str]:
         """Bind the names that this code uses, and return their spellings."""

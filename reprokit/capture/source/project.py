@@ -12,6 +12,7 @@ import os
 import re
 import sys
 import types
+import weakref
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,9 +30,12 @@ from reprokit.capture.source.statements import (
     spans,
     statements_of,
 )
+from reprokit.compat.static import is_a
 from reprokit.model.errors import Unsupported
 
-_CODE_AND_CONSTANTS = (types.FunctionType, types.ModuleType, type, functools.partial, str, int, float, type(None))
+_CODE = (types.FunctionType, types.ModuleType, type, functools.partial)
+_CONSTANTS = (str, int, float, type(None))
+_SEE_THE_LOCALS = frozenset({"locals", "vars", "exec", "eval", "f_locals"})
 _IS_A_LAUNCHER = re.compile(r"-packages/|/bin/[^/.]+$")  # as `python -m pytest` and `pytest` are
 _NEVER_LOCAL = frozenset({*sys.stdlib_module_names, "torch", "reprokit", "sitecustomize"})
 
@@ -110,17 +114,15 @@ class Scope:
 
     @classmethod
     def of_frame(cls, frame: types.FrameType) -> Scope:
-        values = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
-        if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and not sys.getprofile():
-            frame.f_locals.clear()  # the frame keeps this copy, and with it tensors that the program has let go
-        return cls(frame.f_code.co_filename, frame.f_lineno, ChainMap(values, frame.f_globals))
+        return cls(frame.f_code.co_filename, frame.f_lineno, ChainMap(_locals_of(frame), frame.f_globals))
 
     def without_data(self) -> Scope:
         """Return a scope that can be kept without keeping a function's tensors and models alive."""
         assert isinstance(self.values, ChainMap)
         own, *outer = self.values.maps
-        kept = {name: value for name, value in own.items() if isinstance(value, _CODE_AND_CONSTANTS)}
-        return Scope(self.file, self.line, ChainMap(kept, *outer))
+        constants = {name: value for name, value in own.items() if is_a(value, _CONSTANTS)}
+        code = weakref.WeakValueDictionary({name: value for name, value in own.items() if is_a(value, _CODE)})
+        return Scope(self.file, self.line, ChainMap(constants, code, *outer))  # a closure may hold anything
 
     @classmethod
     def of_module(cls, module: types.ModuleType) -> Scope:
@@ -165,6 +167,21 @@ class Scope:
             if found:
                 return found[0]
         return None
+
+
+def _locals_of(frame: types.FrameType) -> dict[str, Any]:
+    """Before Python 3.13, reading `f_locals` fills the very dict that `locals()` returns, and the frame keeps that."""
+    code = frame.f_code
+    if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
+        return {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
+    if not _SEE_THE_LOCALS.isdisjoint(code.co_names) and not sys.getprofile():
+        return {}
+    shared = frame.f_locals
+    values = dict(shared)
+    # Tensors that the program lets go must not stay in it. If anyone else holds it, it is theirs to read.
+    if sys.getrefcount(shared) <= 3 and not (sys.getprofile() or frame.f_trace):
+        shared.clear()
+    return values
 
 
 def _layers(values: Any) -> list[Any]:

@@ -113,7 +113,7 @@ class _Tester:
                     raise CannotTest(f"it does not build (status {built.status}): {built.last_line}")
             with Pool(environment) as pool:
                 target = self._target()
-                client = client_for(pool, target, _narrowed(self.options, pinned), Path(caches, "data"))
+                client = client_for(pool, target, _narrowed(self.options, pinned), pool.scratch / "data")
                 client.lists_costs = bool(client.options.fail_on)
                 diagnosis = diagnose(client, target, Progress(), every_stage=True, patience=CHECKING_PATIENCE)
         tables = (diagnosis.table, *diagnosis.other_findings)

@@ -18,7 +18,7 @@ def run_command(
 ) -> PlainRun:
     """Run a command, through the shell if it is a string. Of long output, only the beginning and the end are kept."""
     with tempfile.TemporaryDirectory(prefix="reprokit-") as scratch, Path(scratch, "log").open("w+b") as log:
-        worker = Worker.spawn(environment, Path(scratch), log.fileno())
+        worker = Worker.spawn({**environment, "TMPDIR": scratch}, log.fileno())
         try:
             status = worker.call(
                 RunProcess(command if isinstance(command, str) else tuple(command), cwd), timeout=timeout

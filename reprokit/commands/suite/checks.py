@@ -26,6 +26,7 @@ from reprokit.model.paths import INBOX
 from reprokit.pool.client import MAX_JOBS, Client
 from reprokit.pool.pool import Pool
 from reprokit.protocol.environment import available_cores
+from reprokit.protocol.redaction import redact
 from reprokit.protocol.store import key_of
 from reprokit.read.target import Target
 from reprokit.recorder import startup
@@ -146,5 +147,5 @@ class SuiteChecks:
         if hasattr(test.longrepr, "addsection"):
             test.longrepr.addsection("reprokit", str(result))  # type: ignore[union-attr]
         else:
-            test.longrepr = f"{test.longrepr or f'reprokit: {verdict}'}\n\n{result}"
+            test.longrepr = f"{test.longrepr or redact(f'reprokit: {verdict}')}\n\n{result}"
         test.outcome = "failed"

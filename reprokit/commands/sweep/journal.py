@@ -13,7 +13,8 @@ from typing import Any
 
 from reprokit.model.errors import CannotTest
 from reprokit.protocol.codec import decode, encode
-from reprokit.protocol.store import key_of
+from reprokit.protocol.redaction import Redactor, redact_all
+from reprokit.protocol.store import Store, key_of
 from reprokit.protocol.sweep_jobs import Found, Swept, Unit
 
 JOURNAL_FORMAT = 1
@@ -22,7 +23,7 @@ JOURNAL_FORMAT = 1
 class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder, self._path, self._lock = folder, folder / "operators.jsonl", threading.Lock()
-        self.finished = False
+        self.store, self.finished = Store(folder / "data"), False
 
     def read(self) -> dict[Unit, Swept]:
         done = {}
@@ -31,14 +32,15 @@ class Journal:
                 version, unit, tested, skipped, found, remarks, stages = json.loads(line)
                 if version > JOURNAL_FORMAT:
                     raise CannotTest(f"{self.folder} was written by a newer reprokit. Upgrade, or leave out --resume.")
-                findings = [Found(*decode(entry)) for entry in found]
+                findings = [Found(*decode(Redactor().restored(entry))) for entry in found]
                 done[Unit(*unit)] = Swept(Unit(*unit), tested, skipped, findings, tuple(remarks), stages)
         return done
 
-    def add(self, swept: Swept) -> None:
-        found = [encode((entry.divergence, entry.layout, entry.case)) for entry in swept.found]
+    def add(self, swept: Swept, recorded: Store) -> None:
+        found = [[redact_all(encode(entry.divergence)), entry.layout, encode(entry.case)] for entry in swept.found]
         unit = [swept.unit.operator, swept.unit.dtype]
         with self._lock, self._path.open("a") as file:
+            recorded.copy_to(self.store, {key for each in swept.found if each.case for key in each.case.data_keys()})
             file.write(
                 "\n"
                 + json.dumps([JOURNAL_FORMAT, unit, swept.tested, swept.skipped, found, swept.remarks, swept.stages])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from reprokit.diagnose.ladder import classify, untested
 from reprokit.diagnose.overrides import check_device
 from reprokit.minify.minification import Request
 from reprokit.minify.output import open_output
+from reprokit.minify.private_values import withhold
 from reprokit.model.classification import Diagnosis
 from reprokit.model.errors import CannotTest
 from reprokit.model.options import Options
@@ -63,7 +65,8 @@ def sweep(pool: Pool, options: Options, request: SweepRequest, progress: Progres
     what = [request.patterns, request.ops, request.dtypes, request.shard, request.max_samples, client.machine.torch]
     identity = {name: getattr(options, name) for name in _JOURNAL_OPTIONS} | {"jobs": None, "what": what}
     with open_journal(request.output, identity, request.resume) as journal:
-        client.store = Store(journal.folder / "data")
+        client.store = Store(Path(tempfile.mkdtemp(dir=pool.scratch)))
+        client.store.include(journal.store)
         setup = SweepSetup(
             CaptureSetup(options, client.store, Path.cwd()), request.ops, request.dtypes, request.max_samples
         )
@@ -133,7 +136,7 @@ def _sweep_all(
 
     def one(unit: Unit) -> Swept:
         swept = OperatorRun(client, setup, unit, backend).run()
-        journal.add(swept)
+        journal.add(swept, client.store)
         return swept
 
     with ThreadPoolExecutor(client.options.jobs or min(available_cores(), MAX_JOBS)) as threads:
@@ -207,7 +210,9 @@ def _minify(client: Client, group: Group, output: Path, report: SweepReport, pro
         if not same:
             raise CannotTest("it does not show when its sample runs alone")
         with open_output(output / name, force=True) as folder:
-            result = minify_diagnosis(only, folder, Diagnosis(replace(table, pinned=same[0])), Request(), Progress())
+            result = minify_diagnosis(
+                only, folder, Diagnosis(withhold(only, replace(table, pinned=same[0]))), Request(), Progress()
+            )
         if result.interrupted:
             raise KeyboardInterrupt
         if result.error:

@@ -15,14 +15,13 @@ from reprokit.model.errors import CannotTest
 from reprokit.model.outcome import COST, is_compiling
 from reprokit.pool.client import Client
 from reprokit.pool.pool import in_background
-from reprokit.protocol.store import Store
 from reprokit.report.progress import Progress
 from reprokit.report.report import Report, Workaround
 
 
 class BackgroundSearch:
-    def __init__(self, client: Client, recorded: Store, diagnosis: Diagnosis) -> None:
-        self._client, self._recorded, self._diagnosis = client, recorded, diagnosis
+    def __init__(self, client: Client, diagnosis: Diagnosis) -> None:
+        self._client, self._diagnosis = client, diagnosis
         self._stop = threading.Event()
         self._search: Future[Workaround | None] | None = None
 
@@ -38,7 +37,7 @@ class BackgroundSearch:
         if self._search is None and is_compiling(stage) and stage != COST:
             options = replace(self._client.options, repeat=attempts_for(rate) if rate else self._client.options.repeat)
             client = replace(self._client, options=options, stop=self._stop)
-            original = Original(replace(client, store=self._recorded), self._diagnosis)
+            original = Original(client, self._diagnosis)
             self._search = in_background(lambda: find_workaround(client, smallest, original))
 
     def add_to(self, report: Report, progress: Progress, deadline: float | None) -> None:

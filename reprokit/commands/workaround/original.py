@@ -46,7 +46,7 @@ def _without_history(call: Case) -> Case:
 
 @dataclass
 class Original:
-    client: Client  # whose store has the recordings
+    client: Client
     diagnosis: Diagnosis
 
     def __post_init__(self) -> None:

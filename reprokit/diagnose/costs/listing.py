@@ -87,6 +87,8 @@ class CostChecks:
         try:
             if not (calls and isinstance(graph.template, Case)):
                 raise Unsupported(graph.template if isinstance(graph.template, str) else "no call of it was recorded")
+            if graph.not_compiled_again:
+                raise Unsupported(graph.not_compiled_again)
             case = apply_overrides(graph.case(calls[-1:]), client.options, graph.mutated).with_settings(goal=Goal(kind))
             measurement = client.measure(case)
         except Unsupported as error:

@@ -5,17 +5,20 @@ from __future__ import annotations
 import re
 import time
 from dataclasses import replace
+from functools import partial
 
 from reprokit.diagnose.program.explain import bare_finding
 from reprokit.diagnose.program.launch import Launch
 from reprokit.diagnose.program.ranks import Rank, first_to_end, first_to_stall
 from reprokit.diagnose.program.recording import GraphCall, Item, Recording
+from reprokit.diagnose.program.second_runs import ANOTHER_WAY, REFUSED, run_again, was_refused
 from reprokit.diagnose.tester import Tester
 from reprokit.model.case import Case
 from reprokit.model.errors import Cancelled, CannotTest
 from reprokit.model.outcome import COST, EAGER, Divergence, Kind
 from reprokit.pool.client import FIRST_TIMEOUT, death_as_divergence
 from reprokit.protocol import events
+from reprokit.protocol.confinement import Confinement
 from reprokit.protocol.inbox import Phase, Status
 
 START_UP = 120  # seconds that a script may take to its next compiled call, beyond the timeout
@@ -27,6 +30,7 @@ class Endings:
         self.tester, self.launch, self.recording = tester, launch, recording
         self.missed_call: int | None = None  # in which the program died, unrecorded
         self._silence: Divergence | None = None
+        self._fails_uncompiled = False
         self._stalled: str | None = None  # says which rank the others wait for
         self._overdue: set[tuple[int, float]] = set()
         self._backward_failures: list[tuple[GraphCall, Divergence]] = []
@@ -59,7 +63,7 @@ class Endings:
         is_idle = all(status.phase == Phase.OUTSIDE for status in statuses.values())
         if is_idle and now - last_sign > longest and not self.launch.target.command:
             self.recording.last_heard = now
-            if options.timeout or not self.launch.changed_file():
+            if options.timeout or self.launch.is_disposable():
                 message = f"it made no compiled call for {longest:g} s; --timeout waits longer"
                 self._silence = Divergence(EAGER, Kind.TIMEOUT, message)
                 self.launch.stop()
@@ -150,20 +154,6 @@ class Endings:
             return Divergence(EAGER, Kind.CRASH, message, exception=launch.ending.cause), launch.target.name
         return None
 
-    def may_rerun(self, question: str) -> bool:
-        """Announce another run, or note what stays unanswered without one."""
-        name = self.launch.target.name
-        if self.launch.target.is_over:
-            return False
-        if (changed := self.launch.changed_file()) and not self.tester.client.options.rerun:
-            self.tester.findings.note(
-                f"{name} changed {changed}, so it was not run again to learn {question}; --rerun allows that"
-            )
-            return False
-        self.tester.progress.step(f"running {name} again, to learn {question}")
-        self.tester.findings.note(f"{name} was run again, to learn {question}")
-        return True
-
     def early_end(self) -> str | None:
         failure, where = self._failure(self.launch, self.recording) or (self._silence, self.launch.target.name)
         if failure is None:
@@ -182,10 +172,10 @@ class Endings:
         if not failed or is_explained or findings.doubts or self._was_outside_the_options():
             return early
         fails = f"{where} fails ({failure.message}), though no call that was compared diverges"
-        if not self.may_rerun("whether it also fails without the compiler"):
-            why = "It changed files, so it was not run without the compiler; --rerun allows that."
-            findings.doubt(f"{fails}. {'' if self.launch.target.is_over else why}".strip())
-        elif not self._fails_uncompiled(failure):
+        attempt = partial(self._run_uncompiled, failure, where)
+        if problem := run_again(self.tester, self.launch, "whether it also fails without the compiler", attempt):
+            findings.doubt(f"{fails}. Whether it does without the compiler is not known: {problem}.")
+        elif not self._fails_uncompiled:
             self._blame_the_compiler(f"{fails}, and it does not without the compiler. --every-call compares all calls.")
         return early
 
@@ -199,9 +189,11 @@ class Endings:
             and (self.tester.client.options.only_fake or bool(self.tester.client.options.judge))
         )
 
-    def _fails_uncompiled(self, failure: Divergence) -> bool:
+    def _run_uncompiled(self, failure: Divergence, where: str, confinement: Confinement | None) -> str | None:
+        """Learn whether the program fails without the compiler too, or return why that could not be learnt."""
         client, first = self.tester.client, self.launch
-        with type(first)(client, first.target, replace(first.plan, all_uncompiled=True), lambda line: None) as launch:
+        plan = replace(first.plan, all_uncompiled=True, last_call=None)
+        with type(first)(client, first.target, plan, None, confinement) as launch:
             recording = Recording(client, launch.inbox)
             deadline = time.monotonic() + FIRST_TIMEOUT + 10 * first.seconds
             while not launch.has_ended(0.1) and time.monotonic() < deadline:
@@ -209,7 +201,14 @@ class Endings:
                     raise Cancelled
         recording.take_parcels()
         again = self._failure(launch, recording)
-        return again is not None and again[0].exception == failure.exception
+        self._fails_uncompiled = again is not None
+        if again is None:
+            return None if recording.calls >= self.recording.calls else ANOTHER_WAY
+        if was_refused(first, launch):
+            return REFUSED
+        # An exit status says nothing of where a command failed, but its number of calls does.
+        is_same_place = again[1] == where and (not first.target.command or recording.calls == self.recording.calls)
+        return None if again[0].exception == failure.exception and is_same_place else ANOTHER_WAY
 
     def _blame_the_compiler(self, otherwise: str) -> None:
         graphs = {call: graph for graph, call in self.recording.graph_calls()}

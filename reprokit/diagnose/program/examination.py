@@ -18,6 +18,7 @@ from reprokit.diagnose.program.endings import Endings
 from reprokit.diagnose.program.graph_checks import GraphChecks
 from reprokit.diagnose.program.launch import InProcessLaunch, Launch, plan_for
 from reprokit.diagnose.program.recording import RecordedGraph, Recording, WholeCall
+from reprokit.diagnose.program.second_runs import ANOTHER_WAY, REFUSED, run_again, was_refused
 from reprokit.diagnose.program.stored import StoredLaunch
 from reprokit.diagnose.tester import Tester
 from reprokit.model.case import Case
@@ -26,6 +27,7 @@ from reprokit.model.errors import FULL_DISK, Cancelled, CannotTest, Unsupported
 from reprokit.model.outcome import EXPORTING, Kind, is_compiling
 from reprokit.pool.client import MAX_JOBS
 from reprokit.protocol import events
+from reprokit.protocol.confinement import Confinement
 from reprokit.protocol.environment import available_cores, available_memory
 from reprokit.protocol.inbox import MOST_UNTESTED_BYTES, Plan
 from reprokit.protocol.jobs import DescribeMachine
@@ -47,20 +49,43 @@ def examine_program(tester: Tester, target: Target) -> Diagnosis:
             return run.conclude()
     run = _Examination(tester, target, plan).watch()
     if not tester.findings.blames_compiler() and (missed := run.calls_that_were_missed()):
-        numbers, question = missed
-        if run.endings.may_rerun(question):
-            tester.findings = Findings(notes=tester.findings.notes)
-            run = _Examination(
-                replace(tester, _digests=set()), target, replace(plan, focus=numbers), quiet=True
-            ).watch()
+        run = _with_missed_calls(run, *missed)
     return run.conclude()
 
 
+def _with_missed_calls(first: _Examination, numbers: frozenset[int], question: str) -> _Examination:
+    """Run the program again up to these calls, and record them. Return the run that has found more."""
+    tester, runs = first.tester, [first]
+    plan = replace(first.launch.plan, focus=numbers, last_call=max(numbers))
+
+    def attempt(confinement: Confinement | None) -> str | None:
+        own = replace(tester, findings=Findings(notes=list(tester.findings.notes)), _digests=set())
+        second = _Examination(own, first.target, plan, is_second=True, confinement=confinement).watch()
+        if own.findings.blames_compiler() or (own.findings.first and not tester.findings.first):
+            runs.append(second)
+        elif all(status.calls <= max(numbers) for status in second.recording.statuses().values()):
+            return REFUSED if was_refused(first.launch, second.launch) else ANOTHER_WAY
+        elif first.unseen_nan and not second.recording.has_turned_non_finite & numbers:
+            return ANOTHER_WAY
+        return None
+
+    if problem := run_again(tester, first.launch, question, attempt):
+        (tester.findings.doubt if first.unseen_nan else tester.findings.note)(f"it is not known {question}: {problem}")
+    return runs[-1]
+
+
 class _Examination:
-    def __init__(self, tester: Tester, target: Target, plan: Plan, quiet: bool = False) -> None:
+    def __init__(
+        self,
+        tester: Tester,
+        target: Target,
+        plan: Plan,
+        is_second: bool = False,
+        confinement: Confinement | None = None,
+    ) -> None:
         self.tester, self.client, self.target = tester, tester.client, target
         kind = StoredLaunch if target.recording else InProcessLaunch if target.live or target.inbox else Launch
-        self.launch = kind(self.client, target, plan, (lambda line: None) if quiet else tester.progress.target_output)
+        self.launch = kind(self.client, target, plan, None if is_second else tester.progress, confinement)
         self.recording, self.ledger = Recording(self.client, self.launch.inbox), Ledger()
         self.endings = Endings(tester, self.launch, self.recording)
         self.whole_calls = CallChecks(tester, self.recording, self.ledger)
@@ -68,25 +93,43 @@ class _Examination:
         self.graphs: dict[RecordedGraph, GraphChecks] = {}
         self._verdict_since: float | None = None
         self._gpu_is_free: bool | None = None
+        self._last_round = 0.0
+        self._trouble: Exception | None = None
 
     def watch(self) -> _Examination:
         with self.launch as launch:
-            last_round = 0.0
             while not launch.has_ended(_POLL_SECONDS):
                 if self.client.cancelled():
                     raise Cancelled
-                if self.recording.untested_bytes < MOST_UNTESTED_BYTES:
-                    self._take_news()
-                is_due = time.monotonic() - last_round > _SECONDS_BETWEEN_ROUNDS
-                if (self.endings.look_for_hangs() or (is_due and self._has_room())) and self._test(final=False):
-                    last_round = time.monotonic()
+                try:
+                    self._keep_up()
+                except Cancelled:
+                    raise
+                except Exception as error:  # it is reprokit's trouble, and the program goes on
+                    self._give_up(error)
                 self._stop_if_pointless()
+        if self._trouble:
+            raise self._trouble
         self._take_news()
         self.endings.account_for_the_end()
         self._test(final=True)
         if not self.client.options.reduce_for:
             self._test_what_graphs_lack()
         return self
+
+    def _keep_up(self) -> None:
+        if self._trouble or self.recording.untested_bytes < MOST_UNTESTED_BYTES:
+            self._take_news()
+        is_due = time.monotonic() - self._last_round > _SECONDS_BETWEEN_ROUNDS
+        has_hang = self.endings.look_for_hangs()
+        if not self._trouble and (has_hang or (is_due and self._has_room())) and self._test(final=False):
+            self._last_round = time.monotonic()
+
+    def _give_up(self, error: Exception) -> None:
+        if self._trouble is None:
+            self._trouble, self._verdict_since = error, time.monotonic()
+            self.launch.stop_recording()
+            self.tester.progress.step(f"nothing more is tested ({error}); {self.target.name} is still running")
 
     def _take_news(self) -> None:
         self.recording.take_parcels()
@@ -117,7 +160,7 @@ class _Examination:
             self.tester.progress.step(f"found {findings.first.table.verdict}; {self.target.name} is still running")
         if self._verdict_since and time.monotonic() - self._verdict_since > SECONDS_TO_FINISH:
             self._verdict_since = float("inf")
-            if not (self.target.command or launch.changed_file()):
+            if launch.is_disposable():
                 findings.note("the script had changed no file, and was stopped once its verdict was known")
                 launch.stop()
         return None
@@ -207,11 +250,18 @@ class _Examination:
         options = self.client.options
         return not options.device and any(backend in options.selected(backend) for backend in self._backends())
 
+    @property
+    def unseen_nan(self) -> events.CallRef | None:
+        """Return the first call whose NaN became known only after its inputs were gone, as it does on a GPU."""
+        return min((e.call for e in self.recording.others if isinstance(e, events.TurnedNonFinite)), default=None)
+
     def calls_that_were_missed(self) -> tuple[frozenset[int], str] | None:
         """Return the unrecorded calls that may be at fault, and the question that they would answer."""
         if self.endings.missed_call is not None:
             number = self.endings.missed_call
             return frozenset({number}), f"what happens in call {number + 1}, which was not in the sample"
+        if unseen := self.unseen_nan:
+            return frozenset({unseen.number}), f"whether eager too gives a NaN or an infinity in {unseen}"
         poisoned = min((checks.poisoned for checks in self.graphs.values() if checks.poisoned), default=None)
         if poisoned is None or (before := frozenset(range(max(poisoned.number - 4, 0), poisoned.number))) <= {
             call.call.number for _, call in self.recording.graph_calls()
@@ -222,7 +272,7 @@ class _Examination:
     def conclude(self) -> Diagnosis:
         findings, recording, options = self.tester.findings, self.recording, self.client.options
         statuses = recording.statuses().values()
-        if not (calls := sum(status.calls for status in statuses)):
+        if not (calls := recording.calls):
             raise CannotTest(self.endings.why_no_call())
         if any(status.disk_full for status in statuses) and not findings.first:
             raise CannotTest(FULL_DISK)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import time
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -56,6 +55,9 @@ class GraphChecks:
     _follows_peer: bool = False  # another rank's graph went down the ladder in its place
     _compiled_for: set[str] = field(default_factory=set)  # the specializations that workers have compiled
     _to_compile: list[GraphCall] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.unsupported = self.graph.not_compiled_again
 
     def has_work(self, final: bool) -> bool:
         ready = self._ready(final)
@@ -270,8 +272,7 @@ class GraphChecks:
     def _report_unconfirmed(self, call: GraphCall, seen: Divergence, *more: Divergence) -> None:
         """An operator of the user's may have its own state, and memory may be shared in ways that no case keeps."""
         assert isinstance(self.graph.template, Case)
-        has_own_code = any(map(_is_foreign, (node.target for node in self.graph.template.graph.all_nodes())))
-        if has_own_code or seen.kind == Kind.ALIASING or 0 < seen.severity < _CLEAR:
+        if self.graph.template.graph.has_foreign_ops or seen.kind == Kind.ALIASING or 0 < seen.severity < _CLEAR:
             self.tester.findings.note(
                 f"{call.call} differs from its replay, but not when compiled anew ({seen.message})"
             )
@@ -291,9 +292,3 @@ class GraphChecks:
 
 def _is_old(calls: list[GraphCall]) -> bool:
     return any(call.ended and time.monotonic() - call.ended > _SECONDS_TO_NEXT_CALL for call in calls)
-
-
-def _is_foreign(target: str) -> bool:
-    if target.startswith("torch.ops."):
-        return target.split(".")[2] not in ("aten", "prims", "higher_order", "_c10d_functional")
-    return not target.startswith((".", "torch.", "operator.", "math.")) and target not in vars(builtins)

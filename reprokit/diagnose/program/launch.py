@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import math
 import os
 import pickle
 import shlex
@@ -14,17 +15,19 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from pathlib import Path
 
 from reprokit.diagnose.program.ranks import Rank, RankWatch
-from reprokit.model.paths import INBOX, belongs_to_a_tool
+from reprokit.model.paths import INBOX, WRITABLE, belongs_to_a_tool
 from reprokit.pool.client import Client
 from reprokit.pool.process import Died, Worker
-from reprokit.protocol.environment import PACKAGE_FOLDER, case_env, plain_environment
-from reprokit.protocol.inbox import PLAN, Plan, Script
+from reprokit.pool.signals import Relay
+from reprokit.protocol.confinement import Confinement
+from reprokit.protocol.environment import PACKAGE_FOLDER, apart_from_the_job, plain_environment
+from reprokit.protocol.inbox import CLOSED, PLAN, Plan, Script
 from reprokit.protocol.jobs import BecomeProgram, CaptureSetup
 from reprokit.read.target import OWN_PYTHON, Target
+from reprokit.report.progress import Progress
 
 _BOOT = os.path.join(PACKAGE_FOLDER, "capture", "script", "boot")
 _LAUNCHERS = ("python", "python3", f"python3.{sys.version_info.minor}", "pytest", "torchrun", "accelerate", "deepspeed")
@@ -36,11 +39,11 @@ exec {name} "$@"
 """
 _RUNNER = "import sys; sys.path[:] = filter(None, sys.path); from reprokit.capture.script.runner import main; main()"
 _MOST_LISTED_FILES = 20_000
-_SECONDS_TO_CLEAN_UP = 5
+_SECONDS_TO_CLEAN_UP = 120  # where reprokit itself asks for the end
 
 
 def plan_for(client: Client, target: Target) -> Plan:
-    options, environment = client.options, _users_environment(client)
+    options, environment = client.options, plain_environment() | client.pool.environment
     torch = None if client.pool.python else importlib.util.find_spec("torch")
     is_file = not (target.command or target.live or target.is_over)
     script = Script(target.path, target.name, target.arguments, target.module, target.factory, target.is_generated)
@@ -54,16 +57,18 @@ def plan_for(client: Client, target: Target) -> Plan:
     )
 
 
-def _users_environment(client: Client) -> dict[str, str]:
-    own = {name: os.environ[name] for name in ["TORCHDYNAMO_SUPPRESS_ERRORS"] if name in os.environ}
-    return {**plain_environment(case_env()), **own, **client.pool.environment}
-
-
 class Launch:
-    """One run of the program, in processes of its own."""
+    """One run of the program, in processes of its own. Without `progress`, its output is not shown."""
 
-    def __init__(self, client: Client, target: Target, plan: Plan, show_output: Callable[[str], None]) -> None:
-        self.client, self.target, self.plan = client, target, plan
+    def __init__(
+        self,
+        client: Client,
+        target: Target,
+        plan: Plan,
+        progress: Progress | None = None,
+        confinement: Confinement | None = None,
+    ) -> None:
+        self.client, self.target, self.plan, self.confinement = client, target, plan, confinement
         self.inbox = target.inbox or Path(tempfile.mkdtemp(prefix="inbox-", dir=client.pool.scratch))
         self.pid = os.getpid()
         self.ending: Died | None = None
@@ -71,15 +76,14 @@ class Launch:
         self.seconds = 0.0  # that it ran
         self._start = time.monotonic()
         self.last_lines: deque[str] = deque(maxlen=40)
-        self._show_output = show_output
+        self._progress = progress or Progress()
         self._rank_watch = RankWatch(self.inbox)
         self._worker: Worker | None = None
         self._pump: threading.Thread | None = None
-        self._files_before: dict[str, tuple[int, int]] = {}
+        self._relay: Relay | None = None
 
     def __enter__(self) -> Launch:
         (self.inbox / PLAN).write_bytes(pickle.dumps(self.plan))
-        self._files_before = _listing(self.target.cwd, self.client.pool.scratch)
         reading, output = os.pipe()
         self._pump = threading.Thread(target=self._pass_on_output, args=(reading,), daemon=True)
         self._pump.start()
@@ -87,22 +91,58 @@ class Launch:
             self._worker, self.pid = self.client.pool.start_program(self._job(), output)
         finally:
             os.close(output)
+        self._relay = Relay(self._worker, self.pid)
         self._rank_watch.start()
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        self.stop(signal.SIGINT if error is KeyboardInterrupt else signal.SIGTERM)
-        self._rank_watch.close()
+        try:
+            if not (self.confinement or self.has_ended()):
+                self._let_it_end(is_interrupted=error is KeyboardInterrupt)
+        finally:
+            self.stop()
+            self._rank_watch.close()
+            if self._relay:
+                self._relay.close()
+
+    def _let_it_end(self, is_interrupted: bool) -> None:
+        assert self._relay
+        self.stop_recording()
+        is_users_wish = is_interrupted or self._relay.was_asked_to_end
+        if not self._relay.was_asked_to_end:  # as under the Python API, where no handler has passed the signal on
+            self._relay.send(signal.SIGINT if is_interrupted else signal.SIGTERM, to_group=True)
+        deadline = math.inf if is_users_wish else time.monotonic() + _SECONDS_TO_CLEAN_UP
+        if not self.has_ended(1):
+            with contextlib.suppress(OSError):  # the terminal may be gone
+                self._progress.step(f"waiting for {self.target.name} to end; Ctrl-C ends it at once")
+        while not self.has_ended(0.1) and time.monotonic() < deadline:
+            pass
+
+    @property
+    def was_killed(self) -> bool:
+        """Tell whether a second Ctrl-C has ended it."""
+        return bool(self._relay and self._relay.was_killed)
+
+    def stop_recording(self) -> None:
+        """Let the program go on at its own speed, since nothing more will be tested."""
+        with contextlib.suppress(OSError):
+            (self.inbox / CLOSED).touch()
 
     def _job(self) -> BecomeProgram:
-        environment = {**_users_environment(self.client), INBOX: str(self.inbox)}
+        environment = {**os.environ, **self.client.pool.environment, INBOX: str(self.inbox)}
+        if self.confinement:
+            environment = self.client.pool.with_scratch(apart_from_the_job(environment))
+            environment[WRITABLE] = os.pathsep.join(self.confinement.writable)
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOT, environment.get("PYTHONPATH")]))
         if self.target.command:
             environment["PATH"] = os.pathsep.join([self._make_shims(), environment.get("PATH", os.defpath)])
         python = str(self.client.pool.python or sys.executable)
         words = self.target.command or (OWN_PYTHON, "-u", "-c", _RUNNER)
         return BecomeProgram(
-            tuple(python if word == OWN_PYTHON else word for word in words), self.target.cwd, environment
+            tuple(python if word == OWN_PYTHON else word for word in words),
+            self.target.cwd,
+            environment,
+            self.confinement,
         )
 
     def _make_shims(self) -> str:
@@ -117,7 +157,7 @@ class Launch:
             while line := lines.readline(2**16):
                 self.last_lines.append(line)
                 with contextlib.suppress(OSError):  # the program must not notice a closed terminal
-                    self._show_output(line)
+                    self._progress.target_output(line)
 
     def has_ended(self, seconds: float = 0) -> bool:
         if self._worker and not self.ending and (ending := self._worker.ending(seconds)):
@@ -126,14 +166,10 @@ class Launch:
             self._pump.join(1)
         return self.ending is not None
 
-    def stop(self, request: signal.Signals | None = None) -> None:
-        """End the program, if it has not. With a `request`, it gets that signal and a moment to clean up."""
+    def stop(self) -> None:
+        """Kill the program, if it has not ended."""
         if self._worker and not self.ending:
             self.was_stopped = True
-            if request and self.pid:
-                with contextlib.suppress(OSError):
-                    os.killpg(self.pid, request)
-                    self._worker.ending(_SECONDS_TO_CLEAN_UP)
             self._worker.stop()
             self.ending = Died(0, None)
 
@@ -145,15 +181,16 @@ class Launch:
         entries = (entry for log in self.inbox.glob("files-*") for entry in log.read_bytes().split(b"\0"))
         return [text for entry in entries for sort, _, text in [os.fsdecode(entry).partition(" ")] if sort == what]
 
-    def changed_file(self) -> str | None:
-        """Name a file that the program has changed. Its folder is listed too, for what other languages write."""
-        before, after = self._files_before, _listing(self.target.cwd, self.client.pool.scratch)
-        listed = (path for path in {*before, *after} if before.get(path) != after.get(path))
-        noted = (
-            path for path in self.noted("changed") if os.path.lexists(path) or not _is_temporary(path, self.target)
-        )
-        path = next(noted, None) or min(listed, default=None)
-        return path and os.path.relpath(path, self.target.cwd)
+    def is_disposable(self) -> bool:
+        """Tell whether the program is a script that has written no file so far, and so may be ended early.
+
+        Its folder is searched too, for what other languages write.
+        """
+        if self.confinement:
+            return True
+        if self.target.command or any(os.path.lexists(path) for path in self.noted("changed")):
+            return False
+        return not _has_newer_file(self.target.cwd, (self.inbox / PLAN).stat().st_mtime, self.client.pool.scratch)
 
 
 class InProcessLaunch(Launch):
@@ -164,28 +201,20 @@ class InProcessLaunch(Launch):
         self.ending = Died(live.run(self.plan, self.inbox, self.client.installed_path) if live else 0, None)
         return self
 
-    def changed_file(self) -> None:
-        return None
 
-
-def _is_temporary(path: str, target: Target) -> bool:
-    return Path(path).is_relative_to(tempfile.gettempdir()) and not Path(path).is_relative_to(target.cwd)
-
-
-def _listing(folder: Path, scratch: Path) -> dict[str, tuple[int, int]]:
-    """Return the size and time of the files in a folder, without the one that reprokit's own output goes to."""
-    found: dict[str, tuple[int, int]] = {}
-    own = set()
+def _has_newer_file(folder: Path, since: float, scratch: Path) -> bool:
+    """The file that reprokit's own output goes to does not count."""
+    own, listed = set(), 0
     for descriptor in (1, 2):
         with contextlib.suppress(OSError):
             own.add(os.fstat(descriptor)[1:3])
     for parent, folders, files in os.walk(folder):
         skipped = (name for name in folders if name.startswith(".") or name in (scratch.name, "site-packages"))
         folders[:] = sorted(name for name in {*folders} - {*skipped} if not belongs_to_a_tool(f"{parent}/{name}"))
-        for path in (os.path.join(parent, name) for name in files):
+        for name in files:
             with contextlib.suppress(OSError):
-                if (stat := os.lstat(path))[1:3] not in own:
-                    found[path] = (stat.st_size, stat.st_mtime_ns)
-        if len(found) > _MOST_LISTED_FILES:
+                if (stat := os.lstat(os.path.join(parent, name))).st_mtime > since and stat[1:3] not in own:
+                    return True
+        if (listed := listed + len(files)) > _MOST_LISTED_FILES:
             break
-    return found
+    return False

@@ -11,20 +11,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from reprokit.model.case import Call, Case
+from reprokit.diagnose.program.second_runs import UNCONFINED
+from reprokit.model.case import Call, Case, reachable
 from reprokit.model.collectives import Exchange, Turn, World
 from reprokit.model.graph import Ref, leaves
 from reprokit.model.observation import Observation, Snapshot
-from reprokit.model.outcome import Divergence, Kind
+from reprokit.model.outcome import INDUCTOR, Divergence, Kind, ladder
 from reprokit.model.tensors import Recorded, Tensor
 from reprokit.pool.client import Client
-from reprokit.protocol import events
+from reprokit.protocol import events, redaction
 from reprokit.protocol.events import CallRef
 from reprokit.protocol.inbox import EVENT, Status, read_statuses
 from reprokit.protocol.replay_jobs import RealResult
 
 _FIRST_KEPT, _LAST_KEPT = 3, 2  # calls that stay at hand once they are tested, for failures that need a history
 _SECONDS_TO_BACKWARD = 15
+_NOT_REPLAYED = f"code that Dynamo did not trace would run again, and {UNCONFINED}"
 
 
 @dataclass(eq=False)
@@ -111,6 +113,7 @@ class RecordedGraph:
     found_in: CallRef
     runs_backend: bool
     ddp_bucket_bytes: int | None = None
+    not_compiled_again: str | None = None  # why workers may only run it in eager
     compilations: dict[int, Case | str] = field(default_factory=dict)  # they differ in which sizes are dynamic
     calls: list[GraphCall] = field(default_factory=list)
     mutated: set[str] = field(default_factory=set)
@@ -148,7 +151,9 @@ class Recording:
         self.skipped_layer: str | None = None  # of torch's own, which `.compile()` has left as it was
         self.others: list[Any] = []  # events about the program as a whole
         self.cost_events: list[Any] = []
+        self.has_turned_non_finite: set[int] = set()  # the numbers of such calls
         self.untested_bytes = 0
+        self._of_earlier_runs = client.store.keys()
         self.compilations = 0
         self.last_heard = time.monotonic()
         self._graphs: dict[int, RecordedGraph] = {}
@@ -168,6 +173,10 @@ class Recording:
 
     def statuses(self) -> dict[int, Status]:
         return read_statuses(self.inbox)
+
+    @property
+    def calls(self) -> int:
+        return sum(status.calls for status in self.statuses().values())
 
     def is_alive(self, process: int) -> bool:
         with (self.inbox / f"status-{process}").open("rb") as file:
@@ -200,7 +209,7 @@ class Recording:
             functions.setdefault(whole.function, []).append(whole)
         self.whole_calls = {whole.call: whole for calls in functions.values() for whole in _thinned(calls)}
         items: list[Item] = [*self._graph_calls.values(), *self.whole_calls.values()]
-        self.client.store.keep_only(still_needed.union(*map(_data_keys, items)))
+        self.client.store.keep_only(still_needed.union(self._of_earlier_runs, *map(_data_keys, items)))
         self.untested_bytes = 0
 
     def _cleaned(self, template: Case | str) -> Case | str:
@@ -213,6 +222,7 @@ class Recording:
         match event:
             case events.CallStarted(call, function, template, snapshot, world):
                 function, template = f"{function} {call.process}", self._cleaned(template)
+                snapshot = snapshot if self.client.may_replay else _NOT_REPLAYED
                 self.whole_calls[call] = WholeCall(
                     call, 0, function=function, template=template, snapshot=snapshot, world=world
                 )
@@ -248,6 +258,8 @@ class Recording:
                 self._graphs[number].reuses_outputs = True
             case events.GraphBroke() | events.Recompiled() | events.PhasesTimed() | events.CudaGraphsSkipped():
                 self.cost_events.append(event)
+            case events.Surroundings(values, sources):
+                redaction.learn(values, sources)
             case events.GpusChosen(visible):
                 self.client.chosen_gpus = visible
             case _ if event not in self.others:
@@ -255,6 +267,8 @@ class Recording:
 
     def _found(self, number: int, graph: RecordedGraph) -> None:
         self.compilations += 1
+        if not self.client.may_replay and isinstance(graph.template, Case) and _has_users_code(graph.template):
+            graph.template, graph.not_compiled_again = _traced_part(graph.template), _NOT_REPLAYED
         digest = isinstance(graph.template, Case) and graph.template.digest
         same = (known for known in self.graphs if isinstance(known.template, Case) and known.template.digest == digest)
         self._graphs[number] = next(same, graph)
@@ -275,6 +289,7 @@ class Recording:
                 call.result, call.ended, call.is_presumed, call.tested = event.result, time.monotonic(), False, False
                 call.awaits_backward, call.turned_non_finite = bool(event.differentiable), event.turned_non_finite
                 call.exchanges = event.exchanges
+                self.has_turned_non_finite.update([call.call.number] if event.turned_non_finite else ())
         elif isinstance(event, events.BackwardEnded):
             graph.reached |= event.cotangents.keys()
             graph.retained |= event.retained
@@ -285,6 +300,22 @@ class Recording:
                     call.result.gradients, call.tested = event.gradients, False
         elif call:
             call.in_backward = True
+
+
+def _has_users_code(case: Case) -> bool:
+    settings = case.settings
+    if settings.predicate_code:  # whose very purpose is to be run again and again
+        return case.graph.has_foreign_ops
+    is_carried = any(statement.role == "definition" for statement in case.setup)
+    return is_carried or case.graph.has_foreign_ops or settings.backend not in ladder(INDUCTOR)
+
+
+def _traced_part(case: Case) -> Case | str:
+    """Return a case whose eager run needs only the ops that Dynamo traced, or why there is none."""
+    if case.graph.has_foreign_ops or case.has_subclasses or case.settings.saved_tensor_hooks:
+        return _NOT_REPLAYED
+    lines = (statement for statement in case.setup if statement.role == "config")
+    return replace(case, setup=tuple(line for line in lines if not reachable(case.setup, line.text)))
 
 
 def _thinned(calls: list[Any]) -> list[Any]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
 import pickle
 import platform
+import runpy
 import shutil
 import time
 from dataclasses import replace
@@ -15,10 +17,10 @@ from reprokit.diagnose.program.launch import Launch
 from reprokit.diagnose.program.ranks import Rank
 from reprokit.model.errors import CannotTest
 from reprokit.pool.process import Died
-from reprokit.protocol import events
+from reprokit.protocol import events, redaction
 from reprokit.protocol.codec import decode, encode
 from reprokit.protocol.inbox import EVENT, STATUS, Status, read_statuses
-from reprokit.protocol.store import write_atomically
+from reprokit.protocol.store import Store, write_atomically
 from reprokit.read.recordings import DATA, EVENTS, FORMAT, MANIFEST, manifest_of
 
 _PROCESS_BITS, _GRAPH_BITS = 22, 46  # what one machine's numbers take
@@ -31,8 +33,11 @@ def store_news(launch: Launch, part: Path) -> None:
         for file in (file for file in parcel.iterdir() if file.name != EVENT):
             if not (part / DATA / file.name).exists():
                 shutil.move(file, part / DATA / file.name)
-        with (part / EVENTS).open("a", encoding="ascii") as lines:
-            print(json.dumps(encode(pickle.loads((parcel / EVENT).read_bytes())), default=repr), file=lines)
+        if isinstance(event := pickle.loads((parcel / EVENT).read_bytes()), events.Surroundings):
+            redaction.learn(event.values, event.sources)
+        else:
+            with (part / EVENTS).open("a", encoding="ascii") as lines:
+                print(json.dumps(redaction.redact_all(encode(event)), default=repr), file=lines)
         shutil.rmtree(parcel)
     manifest = {
         "format": FORMAT,
@@ -40,20 +45,24 @@ def store_news(launch: Launch, part: Path) -> None:
         "clock": time.time() - time.monotonic(),
         "status": launch.ending.status if launch.ending and not launch.was_stopped else None,
         "statuses": list(read_statuses(launch.inbox).items()),
-        "ranks": [(process, rank.number, rank.ended, rank.error) for process, rank in launch.ranks().items()],
-        "problems": launch.noted("problem"),
+        "ranks": [
+            (process, rank.number, rank.ended, redaction.redact(rank.error)) for process, rank in launch.ranks().items()
+        ],
+        "problems": redaction.redact_all(launch.noted("problem")),
     }
     write_atomically(part / MANIFEST, json.dumps(manifest).encode())
 
 
 def _versions(launch: Launch) -> str:
-    return f"torch {launch.client.machine.torch} on Python {'.'.join(platform.python_version_tuple()[:2])}"
+    """A recording starts no worker, which would take memory from the job."""
+    folder = launch.plan.torch_folder
+    version = runpy.run_path(f"{folder}/version.py")["__version__"] if folder else launch.client.machine.torch
+    return f"torch {version} on Python {'.'.join(platform.python_version_tuple()[:2])}"
 
 
 class StoredLaunch(Launch):
     def __enter__(self) -> StoredLaunch:
         self.pid, self._ranks, self._problems = 0, dict[int, Rank](), list[str]()
-        self.client.store.folder.mkdir(parents=True, exist_ok=True)
         statuses = []
         for number, part in enumerate(self.target.recording):
             try:
@@ -76,13 +85,15 @@ class StoredLaunch(Launch):
             status = Status(*values)
             status = status._replace(graph=status.graph and status.graph + graph, since=status.since + clock)
             (self.inbox / f"status-{process + pid}").write_bytes(STATUS.pack(*status))
-        for file in (part / DATA).iterdir():
-            if not self.client.store.path(file.name).exists():
-                self.client.store.path(file.name).symlink_to(file.absolute())
+        os.listdir(part / DATA)  # which says so if it is missing
+        self.client.store.include(Store(part / DATA))
         self._problems += manifest["problems"]
         # The last line lacks its end if the machine was lost while writing it.
         lines = (part / EVENTS).read_bytes().split(b"\n")[:-1] if (part / EVENTS).exists() else []
-        stored = [decode(json.loads(line)) for line in lines]
+        data = redaction.Redactor().restored([json.loads(line) for line in lines])
+        stored = list(decode(data))
+        if lacking := sorted(set(redaction.REDACTED.findall(json.dumps(data))) - {""}):
+            stored.append(events.Note(f"the recording leaves out the value of {', '.join(lacking)}"))
         is_foreign = manifest["versions"] != _versions(self)
         stored += [events.Note(f"it was recorded with {manifest['versions']}")] if is_foreign else []
         for serial, event in enumerate(stored):
@@ -103,6 +114,3 @@ class StoredLaunch(Launch):
 
     def noted(self, what: str) -> list[str]:
         return self._problems if what == "problem" else []
-
-    def changed_file(self) -> None:
-        return None

@@ -20,6 +20,7 @@ from reprokit.minify.passes import (
     world,
 )
 from reprokit.minify.passes import source as statements
+from reprokit.minify.private_values import drop_private_values
 from reprokit.model.case import Case
 
 
@@ -77,6 +78,7 @@ PHASES: tuple[tuple[Pass, ...], ...] = (
     (
         settings.drop_setup,
         settings.drop_settings,
+        drop_private_values,
         world.drop_ranks,
         statements.reduce_definitions,
         nodes.inline_scalars,

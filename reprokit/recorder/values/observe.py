@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from reprokit import compat
+from reprokit.compat.static import contents, is_a, namespace, slots
 from reprokit.model.case import Settings
 from reprokit.model.observation import Observation, RngState
 from reprokit.recorder.values.snapshot import LARGE_TENSOR, dtype_name, unsupported_kind
@@ -33,23 +34,25 @@ def walk(path: str, value: Any, parents: tuple[int, ...] = ()) -> Iterator[tuple
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, torch.nn.Module):
-        yield from ((f".get_parameter({quote(name)})", tensor) for name, tensor in value.named_parameters())
-        yield from ((f".get_buffer({quote(name)})", tensor) for name, tensor in value.named_buffers())
-    elif isinstance(value, (tuple, list)):
-        yield from ((f"[{index}]", item) for index, item in enumerate(value))
-    elif isinstance(value, dict):
-        yield from ((f"[{key!r}]", item) for key, item in value.items() if type(key) in (str, int))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from ((f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value))
-    elif not isinstance(value, _OPAQUE):
+    if is_a(value, torch.nn.Module):
+        for getter, are_buffers in (("get_parameter", False), ("get_buffer", True)):
+            named = compat.modules.named_tensors(value, are_buffers)
+            yield from ((f".{getter}({quote(name)})", tensor) for name, tensor in named)
+    elif is_a(value, tuple | list):
+        yield from ((f"[{index}]", item) for index, item in enumerate(contents(value)))
+    elif is_a(value, dict):
+        yield from ((f"[{key!r}]", item) for key, item in contents(value).items() if type(key) in (str, int))
+    elif dataclasses.is_dataclass(type(value)):
+        held = {**slots(value), **namespace(value)}
+        yield from ((f".{field.name}", held.get(field.name)) for field in dataclasses.fields(type(value)))
+    elif not is_a(value, _OPAQUE):
         # Other objects, such as caches, count for their tensors only.
-        attributes = getattr(value, "__dict__", {}).items()
-        yield from ((f".{name}", item) for name, item in attributes if isinstance(item, (torch.Tensor, list, tuple)))
+        attributes = namespace(value).items()
+        yield from ((f".{name}", item) for name, item in attributes if is_a(item, (torch.Tensor, list, tuple)))
 
 
 def tensors_in(path: str, value: Any) -> dict[str, torch.Tensor]:
-    return {path: item for path, item in walk(path, value) if isinstance(item, torch.Tensor)}
+    return {path: item for path, item in walk(path, value) if is_a(item, torch.Tensor)}
 
 
 def _generators() -> list[torch.Generator]:
@@ -97,7 +100,7 @@ def observe(
 
     with compat.modes.unobserved():
         for path, value in walk("args", args):
-            if isinstance(value, torch.Tensor) and not unsupported_kind(value):
+            if is_a(value, torch.Tensor) and not unsupported_kind(value):
                 seen.input_form[f"{path}.shape"] = tuple(value.shape)
                 if (kept := keep_input(value)) is not None:
                     seen.inputs[path] = kept
@@ -107,11 +110,11 @@ def observe(
                 seen.inputs.update({at: kept for at, kept in kept_parts.items() if kept is not None})
             elif _is_numeric_array(value) and value.nbytes < LARGE_TENSOR:
                 seen.inputs[f"torch.tensor({path}.copy())"] = keep_output(torch.tensor(value.copy(), device="cpu"))
-            elif isinstance(value, (list, dict)):
-                seen.input_form[f"len({path})"] = len(value)
+            elif is_a(value, (list, dict)):
+                seen.input_form[f"len({path})"] = len(contents(value))
         for path, value in walk("outputs", outputs):
             describe_output(seen, path, value)
-            if isinstance(value, torch.Tensor) and not unsupported_kind(value):
+            if is_a(value, torch.Tensor) and not unsupported_kind(value):
                 seen.outputs[path] = keep_output(value)
                 note_storage(path, value)
                 if (tangent := compat.autograd.tangent_of(value)) is not None:
@@ -125,7 +128,7 @@ def observe(
             elif _is_numeric_array(value):
                 seen.form.update({f"{path}.shape": value.shape, f"str({path}.dtype)": str(value.dtype)})
                 seen.outputs[f"torch.tensor({path}.copy())"] = keep_output(torch.tensor(value.copy(), device="cpu"))
-            elif isinstance(value, torch.Tensor) and value.layout != torch.strided and not value.is_nested:
+            elif is_a(value, torch.Tensor) and value.layout != torch.strided and not value.is_nested:
                 seen.outputs[f"{path}.to_dense()"] = keep_output(value.detach().to_dense())
             elif type(value) in (float, complex):
                 seen.outputs[f"torch.tensor({path})"] = keep_output(torch.tensor(value, device="cpu"))
@@ -142,13 +145,14 @@ def _is_numeric_array(value: Any) -> bool:
 
 
 def describe_output(seen: Observation, path: str, value: Any) -> None:
-    seen.form[f"torch.is_tensor({path})"] = isinstance(value, torch.Tensor)
-    if not isinstance(value, torch.Tensor):
+    seen.form[f"torch.is_tensor({path})"] = is_a(value, torch.Tensor)
+    if not is_a(value, torch.Tensor):
         seen.form[f"type({path}).__name__"] = type(value).__name__
-        if isinstance(value, (tuple, list, dict)):
-            seen.form[f"len({path})"] = len(value)
-        if isinstance(value, dict):
-            seen.form[f"sorted(map(str, {path}))"] = sorted(map(str, value))
+        if is_a(value, (tuple, list, dict)):
+            seen.form[f"len({path})"] = len(contents(value))
+        # The `__str__` of any other key is the program's code.
+        if is_a(value, dict) and all(map(_is_plain_key, contents(value))):
+            seen.form[f"sorted(map(str, {path}))"] = sorted(map(str, contents(value)))
         if type(value) in (bool, int, str):
             seen.scalars[path] = value
     elif not value.is_nested:
@@ -158,6 +162,10 @@ def describe_output(seen: Observation, path: str, value: Any) -> None:
         seen.form[f"{path}.device"] = str(value.device)
         seen.layout.update({f"{path}.stride({dim})": step for dim, step in significant_strides(value).items()})
         seen.layout[f"{path}.requires_grad"] = value.requires_grad
+
+
+def _is_plain_key(key: Any) -> bool:
+    return all(map(_is_plain_key, key)) if type(key) is tuple else type(key) in (str, int, float, bool, type(None))
 
 
 def significant_strides(tensor: torch.Tensor) -> dict[int, int]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-import inspect
 import sys
 import types
 from collections import deque
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 
 from reprokit import compat
+from reprokit.compat.static import contents, is_a, namespace, slot_members, slots
 from reprokit.model.observation import A_TENSOR, ABSENT, Change, Observation, SameAs, is_of_outputs
 from reprokit.recorder.values.bytecode import globals_used_by, is_installed
 from reprokit.recorder.values.snapshot import unsupported_kind
@@ -71,7 +71,7 @@ def has_changed(before: Facts, after: Facts) -> bool:
 
 def _is_number(value: Any) -> bool:
     """An int counts too, since rounding can decide one, as it does a count of right answers."""
-    return type(value) is float or isinstance(value, torch.Tensor) or (type(value) is int and abs(value) < 2**63)
+    return type(value) is float or is_a(value, torch.Tensor) or (type(value) is int and abs(value) < 2**63)
 
 
 def _is_equal(first: Any, second: Any) -> bool:
@@ -79,7 +79,7 @@ def _is_equal(first: Any, second: Any) -> bool:
 
 
 def _brief(value: Any) -> Any:
-    return A_TENSOR if isinstance(value, torch.Tensor) else value
+    return A_TENSOR if is_a(value, torch.Tensor) else value
 
 
 def _is_far(before: Any, after: Any) -> bool:
@@ -103,40 +103,40 @@ def facts_of(**roots: Any) -> Facts:
         path, value = (waiting or later).popleft()
         if type(value) in _PLAIN or type(value) is float:
             facts[path] = value
-        elif isinstance(value, torch.Tensor):
+        elif is_a(value, torch.Tensor):
             facts[f"torch.is_tensor({path})"] = True
             facts.update({} if unsupported_kind(value) else {path: value})
             waiting += compat.autograd.paths_of_hooks(path, value)
         else:
             value = compat.dynamo.uncompiled(value) if _is_compiled(value) else value
             first, _ = first_paths.setdefault(id(value), (path, value))
-            if isinstance(value, list | dict | set | deque) or (_has_attributes(value) and not callable(value)):
+            if is_a(value, list | dict | set | deque) or (_has_attributes(value) and not callable(value)):
                 facts[f"id({path})"] = SameAs(first)
             if first == path:
-                with contextlib.suppress(Exception):  # a container's own methods may raise anything
+                with contextlib.suppress(Exception):  # another thread may be changing it
                     facts.update(_own_facts(path, value))
                     waiting += _parts(path, value)
     return facts
 
 
 def _is_compiled(value: Any) -> bool:
-    return isinstance(value, types.FunctionType | torch.nn.Module)
+    return is_a(value, types.FunctionType | torch.nn.Module)
 
 
 def _own_facts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, list | tuple | deque | dict | set | frozenset):
-        yield f"len({path})", len(value)
-    if isinstance(value, dict) and all(type(key) in _PLAIN for key in _ends(list(value))):
-        yield f"list({path})[-{_ENDS}:]" if len(value) > _ENDS else f"list({path})", list(value)[-_ENDS:]
-    elif isinstance(value, set | frozenset) and len(value) < _MOST_FACTS and all(type(i) in _PLAIN for i in value):
-        yield f"sorted(map(repr, {path}))", sorted(map(repr, value))
-    elif isinstance(value, enum.Enum):
-        yield f"{path}.name", value.name
-    elif isinstance(value, types.GeneratorType):
+    if (items := contents(value)) is not None:
+        yield f"len({path})", len(items)
+    if type(items) is dict and all(type(key) in _PLAIN for key in _ends(list(items))):
+        yield f"list({path})[-{_ENDS}:]" if len(items) > _ENDS else f"list({path})", list(items)[-_ENDS:]
+    elif type(items) is set and len(items) < _MOST_FACTS and all(type(i) in _PLAIN for i in items):
+        yield f"sorted(map(repr, {path}))", sorted(map(repr, items))
+    elif is_a(value, enum.Enum):
+        yield f"{path}.name", namespace(value).get("_name_")
+    elif is_a(value, types.GeneratorType):
         yield f"{path}.gi_frame is None", value.gi_frame is None
-    elif isinstance(value, BaseException):
+    elif is_a(value, BaseException):
         yield f"type({path}).__name__", type(value).__name__
-    elif isinstance(value, torch.nn.Module):
+    elif is_a(value, torch.nn.Module):
         yield from compat.modules.counts_of_backward_hooks(path, value)
     if _has_attributes(value):
         yield from ((f"hasattr({path}, {quote(name)})", True) for name in attributes_of(value))
@@ -147,23 +147,24 @@ def _ends(items: Any) -> list[Any]:
 
 
 def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, list | tuple | deque):
-        yield from ((f"{path}[{at}]", value[at]) for at in _ends(range(len(value))))
-    elif isinstance(value, dict):
+    if is_a(value, list | tuple | deque):
+        items = contents(value)
+        yield from ((f"{path}[{at}]", items[at]) for at in _ends(range(len(items))))
+    elif is_a(value, dict):
         yield from ((f"{path}[{key!r}]", item) for key, item in _ends(list(dict.items(value))) if type(key) in _PLAIN)
-    elif isinstance(value, types.FunctionType):
+    elif is_a(value, types.FunctionType):
         yield from _variables(path, value)
-    elif isinstance(value, types.MethodType | staticmethod | classmethod | functools.partial):
+    elif is_a(value, types.MethodType | staticmethod | classmethod | functools.partial):
         names = ("__self__", "__func__", "func", "args", "keywords")
         yield from ((f"{path}.{name}", getattr(value, name)) for name in names if hasattr(value, name))
-    if isinstance(value, torch.nn.Module):
+    if is_a(value, torch.nn.Module):
         yield from compat.modules.paths_of_hooks(path, value)
     if _has_attributes(value):
         held = attributes_of(value).items()
         yield from ((f"{path}.{n}" if is_name(n) else f"getattr({path}, {quote(n)})", item) for n, item in held)
-        kinds = value.__bases__ if isinstance(value, type) else ()
+        kinds = value.__bases__ if is_a(value, type) else ()
         yield from ((f"{path}.__bases__[{at}]", base) for at, base in enumerate(kinds))
-        yield from [(f"type({path})", type(value))] if not isinstance(value, type) else ()
+        yield from [(f"type({path})", type(value))] if not is_a(value, type) else ()
 
 
 def _variables(path: str, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
@@ -184,26 +185,28 @@ def _variables(path: str, function: types.FunctionType) -> Iterator[tuple[str, A
 
 def _has_attributes(value: Any) -> bool:
     """Tell whether its attributes are the program's state, and not that of Python, torch or a library as a whole."""
-    if isinstance(value, type | types.ModuleType):
-        return _is_users(value.__module__ if isinstance(value, type) else value.__name__)
-    if inspect.isroutine(value) or isinstance(value, enum.Enum | torch.optim.Optimizer):
+    if is_a(value, type | types.ModuleType):
+        return _is_users(value.__module__ if is_a(value, type) else namespace(value).get("__name__", ""))
+    if is_a(value, enum.Enum | torch.optim.Optimizer) or _is_routine(type(value)):
         return False
     package = type(value).__module__.partition(".")[0]
     is_foreign = package in sys.stdlib_module_names or package in ("torch", "reprokit", "triton", "numpy")
-    return isinstance(value, torch.nn.Module) or type(value).__name__ in _RECORDS or not is_foreign
+    return is_a(value, torch.nn.Module) or type(value).__name__ in _RECORDS or not is_foreign
+
+
+def _is_routine(kind: type) -> bool:
+    return hasattr(kind, "__get__") and not hasattr(kind, "__set__")
 
 
 def _is_users(module_name: str) -> bool:
     if module_name.partition(".")[0] in {*sys.stdlib_module_names, "torch", "reprokit"} - {"__main__"}:
         return False
-    return not is_installed(getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__") or "")
+    return not is_installed(namespace(sys.modules.get(module_name)).get("__file__") or "")
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    if isinstance(value, torch.nn.Module):
+    if is_a(value, torch.nn.Module):
         held = compat.modules.own_attributes(value)
     else:
-        members = (item for kind in type(value).__mro__ if "__slots__" in vars(kind) for item in vars(kind).items())
-        slots = [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
-        held = {**{name: getattr(value, name, None) for name in slots}, **getattr(value, "__dict__", {})}
+        held = {**dict.fromkeys(slot_members(type(value))), **slots(value), **namespace(value)}
     return {name: item for name, item in held.items() if not (name.startswith("__") or "dynamo" in name)}

@@ -2,18 +2,35 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import types
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from reprokit.compat import static
+from reprokit.model.errors import Unsupported
+
 
 class LeftOut:
     """Stands for an object that a snapshot cannot hold. A replay that uses it fails, and then proves nothing."""
+
+
+class Withheld(LeftOut):
+    """Stands for a value that a snapshot does not give away. It would not do to find it merely unequal."""
+
+    __hash__ = object.__hash__
+
+    def _refuse(self, *_: Any) -> Any:
+        raise Unsupported("it reads a value that its snapshot leaves out")
+
+    __eq__ = __str__ = __format__ = __bool__ = __len__ = __contains__ = __add__ = __radd__ = __call__ = _refuse
+
+    def __getattr__(self, name: str) -> Any:
+        return self._refuse() if hasattr(str, name) else object.__getattribute__(self, name)
 
 
 @dataclass(frozen=True)
@@ -27,12 +44,32 @@ class Export:
     inductor_configs: dict[str, Any] | None = None  # not None for AOTInductor
 
 
-@functools.cache
+_local_modules: dict[tuple[Any, ...], types.ModuleType] = {}
+
+
 def local_module(name: str, file: str | None, package: str | None) -> types.ModuleType:
-    """Make an empty module in the place of one of the user's. Loading a snapshot fills it."""
-    module = sys.modules[name] = types.ModuleType(name)
-    vars(module).update({"__file__": file} if file else {}, __package__=package)
-    return module
+    """Make an empty module in the place of one of the user's, once. Loading a snapshot fills it."""
+    if (name, file, package) not in _local_modules:
+        module = sys.modules[name] = _local_modules[name, file, package] = types.ModuleType(name)
+        vars(module).update({"__file__": file} if file else {}, __package__=package)
+    return _local_modules[name, file, package]
+
+
+def blank(kind: type, *arguments: Any) -> Any:
+    """Make an object without running any code of its class."""
+    return static.native_base(kind).__new__(kind, *arguments)  # type: ignore[call-overload]
+
+
+def fill(made: Any, state: tuple[Any, dict[str, Any], dict[str, Any]]) -> None:
+    (arguments, attributes, slots), base = state, static.native_base(type(made))
+    if base is OrderedDict:  # whose constructor would call the subclass's __setitem__
+        for key, item in arguments[0].items():
+            OrderedDict.__setitem__(made, key, item)
+    elif arguments:
+        base.__init__(made, *arguments)  # type: ignore[misc]
+    static.namespace(made).update(attributes)
+    for name, item in slots.items():
+        static.slot_members(type(made))[name].__set__(made, item)
 
 
 def made_again(make: Callable[..., Any], arguments: Any, requires_grad: bool, is_parameter: bool) -> torch.Tensor:

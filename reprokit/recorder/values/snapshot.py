@@ -19,6 +19,7 @@ from reprokit.recorder.values.subclasses import inner_tensors
 _SLACK = 4096
 _ALIGNMENT = 256
 LARGE_TENSOR = 2**20  # bytes
+FREED = "a tensor whose storage was freed"
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -37,18 +38,23 @@ def unsupported_kind(tensor: torch.Tensor) -> str | None:
         return f"a {'nested' if tensor.is_nested else 'quantized' if tensor.is_quantized else 'meta'} tensor"
     if tensor.layout != torch.strided:
         return f"a tensor with layout {tensor.layout}"
-    return "a tensor inside a torch.func transform" if compat.tensors.is_transformed(tensor) else None
+    if compat.tensors.is_transformed(tensor):
+        return "a tensor inside a torch.func transform"
+    return FREED if compat.tensors.is_freed(tensor) else None
 
 
 def unrecordable_kind(tensor: torch.Tensor) -> str | None:
     """Name the kind of a tensor that cannot be put together from plain ones either."""
     if compat.distributed.is_pending(tensor) or compat.tensors.sparse_parts(tensor):
         return None
-    return next(filter(None, map(unsupported_kind, inner_tensors(tensor).values())), None)
+    kinds = map(unsupported_kind, inner_tensors(tensor).values())
+    return next((kind for kind in kinds if kind not in (None, FREED)), None)
 
 
 def record(tensor: torch.Tensor, store: Store) -> Recorded:
     """Save the elements in row-major order."""
+    if unsupported_kind(tensor) == FREED:
+        raise Unsupported(f"{FREED} is not supported")
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu().reshape(-1)
     data = memoryview((ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())) if flat.numel() else b""
     return Recorded(store.put(data), flat.numel(), *_finite_range(flat))
@@ -178,8 +184,6 @@ class Snapshots:
         start = tensor.storage_offset()
         span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
         end = start + (span if tensor.numel() else 0)
-        if end > total:
-            raise Unsupported("a tensor whose storage was freed is not supported")
         if total <= 2 * (end - start) + _SLACK:
             start, end = 0, total
         start -= start % _ALIGNMENT

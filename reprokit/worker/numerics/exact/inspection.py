@@ -19,7 +19,7 @@ from reprokit.protocol.environment import available_memory
 from reprokit.protocol.jobs import Inspecting, Running
 from reprokit.recorder.values import exceptions
 from reprokit.recorder.values.observe import restore_rng, rng_state
-from reprokit.worker import channel, user_files
+from reprokit.worker import channel
 from reprokit.worker.numerics.estimate import floor_of
 from reprokit.worker.numerics.exact.frozen import FrozenGraph, Op
 from reprokit.worker.numerics.exact.graphs import GraphComparison
@@ -45,8 +45,7 @@ def inspect(recording: Recording, program: Program, call: int) -> Inspection:
     modes, generators = compat.modes.mode_state(), rng_state()
     channel.emit(Inspecting.BEGINS)
     channel.emit(Running(call, "forward"))
-    with user_files.protected():
-        whole = compare_exactly(recording, partial(_lines, program))
+    whole = compare_exactly(recording, partial(_lines, program))
     if compat.modes.mode_state() != modes:
         os._exit(1)  # a graph that failed halfway has left a mode on, so the stage is run again without this
     restore_rng(generators)
