@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -97,24 +98,34 @@ class CompileSite:
             return stage_of_backend(name)
         return f"{name}_backend" if name in (EAGER, *ladder("inductor")) else name
 
-    def definitions(self) -> Definitions:
-        definitions = Definitions(self.project, self.project.live_scopes() or self.scopes, sys.argv)
+    def definitions(self, running: list[Scope] | None = None) -> Definitions:
+        definitions = Definitions(self.project, running or self.scopes, sys.argv)
         carry_registrations(definitions, self.on_note)
         definitions.scopes = [*self.scopes, *definitions.scopes]
         return definitions
 
+    @contextlib.contextmanager
+    def _definitions_in_the_program(self) -> Iterator[Definitions]:
+        running = self.project.live_scopes()
+        try:
+            yield self.definitions(running)
+        finally:
+            for scope in (*running, *self.scopes):
+                scope.without_data()
+
     def call_template(self) -> Case:
-        return self.case(WHOLE_CALL, [], self.definitions(), self.dynamic)
+        with self._definitions_in_the_program() as definitions:
+            return self.case(WHOLE_CALL, [], definitions, self.dynamic)
 
     def graph_template(self, module: Any, inputs: Sequence[Any]) -> tuple[ConvertedGraph, Case]:
-        definitions, dynamic = self.definitions(), self.dynamic
         converted: ConvertedGraph
-        if compat.graphs.is_of_compiled_autograd() and any(isinstance(value, list) for value in inputs):
-            converted, dynamic = BackwardGraph(module, definitions, inputs), None
-        else:
-            converted = ConvertedGraph(module, definitions, dynamic is True)
-            converted.spell_subclasses(inputs)
-        template = self.case(converted.graph, [], definitions, converted.all_dynamic or dynamic)
+        with self._definitions_in_the_program() as definitions:
+            if compat.graphs.is_of_compiled_autograd() and any(isinstance(value, list) for value in inputs):
+                converted, dynamic = BackwardGraph(module, definitions, inputs), None
+            else:
+                converted, dynamic = ConvertedGraph(module, definitions, self.dynamic is True), self.dynamic
+                converted.spell_subclasses(inputs)
+            template = self.case(converted.graph, [], definitions, converted.all_dynamic or dynamic)
         return converted, converted.in_its_world(template)
 
     def case(self, program: Graph | Source, calls: list[Call], definitions: Definitions, dynamic: bool | None) -> Case:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,28 +22,27 @@ def refuse(value: Any) -> Any:
 
 
 def to_data(value: Any, tensor: Callable[[Any], Any] = refuse, other: Callable[[Any], Any] = refuse) -> Any:
-    def convert(item: Any) -> Any:
-        kind = type(item)
-        if item is None or kind in (bool, int, float, complex, str):
-            return item
-        if isinstance(item, torch.Tensor):
-            return as_subclass(item, convert) if is_traceable(item) else tensor(item)
-        if kind in (tuple, list, immutable_list):
-            return (tuple if kind is tuple else list)(map(convert, item))
-        if kind in (dict, immutable_dict) and all(type(key) in (str, int, bool, type(None)) for key in item):
-            return {key: convert(entry) for key, entry in item.items()}
-        if kind is slice:
-            return slice(convert(item.start), convert(item.stop), convert(item.step))
-        if kind is torch.Size:
-            return Build("torch.Size", (list(map(convert, item)),))
-        if kind in (set, frozenset):
-            return Build(kind.__name__, (list(map(convert, sorted(item, key=repr))),))
-        if kind is torch.device:
-            return Device(device_name(item))
-        if kind is SDPBackend:
-            return Code(f"torch.nn.attention.SDPBackend.{item.name}")
-        if item is ... or kind in (torch.dtype, torch.layout, torch.memory_format, range, bytes):
-            return Code("..." if item is ... else repr(item))
-        return (placement_as_data(item) if compat.distributed.is_placement(item) else None) or other(item)
-
-    return convert(value)
+    # A nested function that called itself would be a cycle, and keep the program's tensors until a collection.
+    convert = partial(to_data, tensor=tensor, other=other)
+    kind = type(value)
+    if value is None or kind in (bool, int, float, complex, str):
+        return value
+    if isinstance(value, torch.Tensor):
+        return as_subclass(value, convert) if is_traceable(value) else tensor(value)
+    if kind in (tuple, list, immutable_list):
+        return (tuple if kind is tuple else list)(map(convert, value))
+    if kind in (dict, immutable_dict) and all(type(key) in (str, int, bool, type(None)) for key in value):
+        return {key: convert(entry) for key, entry in value.items()}
+    if kind is slice:
+        return slice(convert(value.start), convert(value.stop), convert(value.step))
+    if kind is torch.Size:
+        return Build("torch.Size", (list(map(convert, value)),))
+    if kind in (set, frozenset):
+        return Build(kind.__name__, (list(map(convert, sorted(value, key=repr))),))
+    if kind is torch.device:
+        return Device(device_name(value))
+    if kind is SDPBackend:
+        return Code(f"torch.nn.attention.SDPBackend.{value.name}")
+    if value is ... or kind in (torch.dtype, torch.layout, torch.memory_format, range, bytes):
+        return Code("..." if value is ... else repr(value))
+    return (placement_as_data(value) if compat.distributed.is_placement(value) else None) or other(value)

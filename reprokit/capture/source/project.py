@@ -117,12 +117,14 @@ class Scope:
         return cls(frame.f_code.co_filename, frame.f_lineno, ChainMap(_locals_of(frame), frame.f_globals))
 
     def without_data(self) -> Scope:
-        """Return a scope that can be kept without keeping a function's tensors and models alive."""
+        """Let go of a frame's tensors and models, so that this scope can be kept. Returns it."""
         assert isinstance(self.values, ChainMap)
-        own, *outer = self.values.maps
-        constants = {name: value for name, value in own.items() if is_a(value, _CONSTANTS)}
-        code = weakref.WeakValueDictionary({name: value for name, value in own.items() if is_a(value, _CODE)})
-        return Scope(self.file, self.line, ChainMap(constants, code, *outer))  # a closure may hold anything
+        own = self.values.maps[0]
+        if code := {name: value for name, value in own.items() if is_a(value, _CODE)}:  # a closure may hold anything
+            self.values.maps.insert(1, weakref.WeakValueDictionary(code))
+        for name in [name for name, value in own.items() if not is_a(value, _CONSTANTS)]:
+            del own[name]
+        return self
 
     @classmethod
     def of_module(cls, module: types.ModuleType) -> Scope:

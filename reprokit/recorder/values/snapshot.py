@@ -19,6 +19,7 @@ from reprokit.recorder.values.subclasses import inner_tensors
 _SLACK = 4096
 _ALIGNMENT = 256
 LARGE_TENSOR = 2**20  # bytes
+_MEMORY = ctypes.c_char * 2**48  # one type for all sizes, since only the collector frees a type
 FREED = "a tensor whose storage was freed"
 
 
@@ -56,7 +57,7 @@ def record(tensor: torch.Tensor, store: Store) -> Recorded:
     if unsupported_kind(tensor) == FREED:
         raise Unsupported(f"{FREED} is not supported")
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu().reshape(-1)
-    data = memoryview((ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())) if flat.numel() else b""
+    data = memoryview(_MEMORY.from_address(flat.data_ptr()))[: flat.nbytes] if flat.numel() else b""
     return Recorded(store.put(data), flat.numel(), *_finite_range(flat))
 
 
