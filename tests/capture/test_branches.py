@@ -10,6 +10,9 @@ import torch
 from reprokit.capture.source.definitions import Definitions
 from reprokit.capture.source.project import Project
 from reprokit.capture.source.registrations import carry_registrations
+from reprokit.minify.private_values import drop_private_values
+from reprokit.model.case import Case, Source
+from reprokit.protocol import redaction
 
 HEAD = """
 import os, sys, torch
@@ -314,22 +317,26 @@ def test_carried_code_reads_the_programs_arguments_and_variables(trial, monkeypa
     assert trial.run(reading + "\n{patch}\n{call}" + leave, "planted.table['op'] = mode") == ("fast", "fast")
 
 
-def test_private_arguments_and_variables_stay_behind(trial, monkeypatch):
+def test_private_arguments_and_variables_can_be_taken_out(trial, monkeypatch):
     given = ["/home/ann/job.py", "--data", "/home/ann/x", "--token", "abc", "--api-key=abc", "--lr=0.1", "-n", "-2"]
     monkeypatch.setattr(sys, "argv", given)
     for name, value in {"MY_PASSWORD": "abc", "MY_DATA": "/home/ann", "RANK": "1"}.items():
         monkeypatch.setenv(name, value)
     reading = "def f(): return os.getenv('MY_PASSWORD') and os.getenv('MY_DATA') and os.getenv('RANK') and sys.argv"
-    replayed = trial.run(reading + "\n{patch}\n{call}", "planted.table['op'] = f")[1]
-    assert replayed == ["job.py", "--data", "...", "--token", "...", "--api-key=...", "--lr=0.1", "-n", "-2"]
-    assert not any("environ[" in statement.text for statement in trial.definitions.statements)
+    trial.run(reading + "\n{patch}\n{call}", "planted.table['op'] = f")
+    monkeypatch.setattr(redaction, "_learnt", redaction.values_of({}, given[1:]))
+    case = Case(Source((), "pass"), ((),), setup=tuple(trial.definitions.statements))
+    while edit := next(drop_private_values(case, None), None):
+        case = edit.build()
+    carried = "\n".join(statement.text for statement in case.setup)
+    assert repr(["job.py", "--data", "...", "--token", "...", "--api-key=...", "--lr=...", "-n", "..."]) in carried
+    assert "/home" not in carried and "abc" not in carried and "environ['RANK']" not in carried
 
 
-def test_options_about_a_models_tokens_are_no_secrets(trial, monkeypatch):
-    given = ["job.py", "--max-new-tokens", "20", "--tokenizer=gpt2"]
-    monkeypatch.setattr(sys, "argv", [*given, "--token", "20", "--tokens=abc"])
-    replayed = trial.run("def f(): return sys.argv\n{patch}\n{call}", "planted.table['op'] = f")[1]
-    assert replayed == [*given, "--token", "...", "--tokens=..."]
+def test_a_replay_gets_every_argument_as_it_was(trial, monkeypatch):
+    given = ["job.py", "--max-new-tokens", "20", "--tokenizer=gpt2", "--token", "20", "--tokens=abc"]
+    monkeypatch.setattr(sys, "argv", given)
+    assert trial.run("def f(): return sys.argv\n{patch}\n{call}", "planted.table['op'] = f")[1] == given
 
 
 ALTERNATIVES = {

@@ -90,14 +90,12 @@ def test_a_program_that_fails_only_when_compiled_is_not_healthy(user):
     assert any("was run again" in note for note in report.notes)
 
 
-def test_a_program_that_changed_a_file_is_run_again_only_if_allowed(user):
-    source = COUNTS_ITS_RUNS + "torch.compile(lambda x: x.sin(), backend='eager')(torch.ones(2))\n1 / 0"
-    assert "--rerun" in user.check(source).error and runs(user) == 1
-    allowed = user.check(source, rerun=True)
-    assert allowed.error is None and runs(user) == 3 and any("ended early" in note for note in allowed.notes)
+def test_a_program_that_changed_a_file_is_run_again_without_changing_it(user):
+    report = user.check(COUNTS_ITS_RUNS + "torch.compile(lambda x: x.sin(), backend='eager')(torch.ones(2))\n1 / 0")
+    assert report.error is None and runs(user) == 1 and any("ended early" in note for note in report.notes)
 
 
-def test_a_temporary_folder_that_is_gone_again_is_no_changed_file(user):
+def test_a_second_run_can_use_a_temporary_folder(user):
     source = """
         import pathlib, tempfile
         with tempfile.TemporaryDirectory() as folder:
@@ -105,7 +103,8 @@ def test_a_temporary_folder_that_is_gone_again_is_no_changed_file(user):
         torch.compile(lambda x: x.sin(), backend="eager")(torch.ones(2))
         1 / 0
     """
-    assert any("was run again" in note for note in user.check(source).notes)
+    report = user.check(source)
+    assert report.error is None and any("was run again" in note for note in report.notes)
 
 
 WAYS_IN = {

@@ -118,16 +118,16 @@ def test_foreign_text_stays_text(monkeypatch):
     assert comment("a\nimport os\r\x00") == "# a import os"
     assert table_cell("a | `b`\n<c>") == "`` a \\| `b` <c> ``"
     assert code_block("```\nx").startswith("````\n")
-    assert public('File "/home/ann/work/model.py": hunter2hunter2, 1/2') == 'File "model.py": [redacted], 1/2'
+    assert public('File "/home/ann/work/model.py": hunter2hunter2, 1/2') == 'File "model.py": [redacted $MY_TOKEN], 1/2'
 
 
 @pytest.mark.parametrize("name", ["WANDB_KEY", "BASIC_AUTH", "AWS_ACCESS_KEY_ID", "db_password", "API_TOKENS"])
 def test_the_value_of_a_secret_variable_is_redacted(monkeypatch, name):
     monkeypatch.setenv(name, "hunter2hunter2")
-    assert public("refused: hunter2hunter2") == "refused: [redacted]"
+    assert public("refused: hunter2hunter2") == f"refused: [redacted ${name}]"
 
 
-@pytest.mark.parametrize(("name", "value"), [("TOKENIZER", "bert-base-cased"), ("MAX_TOKENS", "16777216")])
+@pytest.mark.parametrize(("name", "value"), [("TOKENIZER", "gpt2"), ("MAX_TOKENS", "32768")])
 def test_a_tokenizer_and_a_number_of_tokens_are_not_redacted(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     assert public(f"wrong for {value}") == f"wrong for {value}"
