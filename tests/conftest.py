@@ -15,7 +15,7 @@ from reprokit.diagnose.program import examination
 from reprokit.minify.minification import Request
 from reprokit.model.options import Options
 from reprokit.pool.pool import Pool
-from reprokit.protocol.environment import case_env
+from reprokit.protocol.environment import MEMORY_LIMIT, PROGRAM, ROLE, case_env
 from reprokit.protocol.jobs import RunAsMain
 from reprokit.read.target import read_target
 from reprokit.report.progress import Progress
@@ -47,7 +47,7 @@ class WarmPool(Pool):
         if job.confinement or not (self.starts_warm and "runner import main" in job.command[-1]):
             return super().start_program(job, output)
         warm = None if not self.fork_server(case_env()).has_gpu else False
-        worker, _ = self.fork(case_env(), output, warm, {})
+        worker, _ = self.fork(case_env(), output, warm, {ROLE: PROGRAM, MEMORY_LIMIT: ""})
         environment = {**job.environment, "WARM_START_FOLDER": str(job.cwd)}
         del environment["PYTHONPATH"]
         worker.send(RunAsMain(Path(__file__).with_name("warm_start.py"), environment))

@@ -156,7 +156,7 @@ class Pool:
         return worker
 
     def fork(self, env: Env, output: int, warm: bool | None, environment: dict[str, str]) -> tuple[Worker, bool]:
-        environment = {**environment, ROLE: WORKER, MEMORY_LIMIT: str(self._memory_limit or "")}
+        environment = {ROLE: WORKER, MEMORY_LIMIT: str(self._memory_limit or ""), **environment}
         try:
             return self.fork_server(env).fork(output, environment, warm)
         except Died:  # somebody killed the fork server
@@ -225,7 +225,7 @@ class Pool:
             self._idle.remove(lease)
             return lease
 
-    def _new(self, key: Fit, inductor: bool, own: Confinement | None) -> Lease:
+    def _new(self, key: Fit, inductor: bool, own: Confinement | None = None) -> Lease:
         environment = _HIDE_GPUS if key.gpus is None else {}
         with self._lock:
             log = self.scratch / f"worker-{next(self._serials)}.log"

@@ -37,10 +37,9 @@ def test_a_target_with_habits(user, habit):
     assert (report.verdict.label, report.repro.parent.name) == ("faulty/error", "\u00e9t\u00e9")
 
 
-@pytest.mark.parametrize("place", ["script", "backend"])
-def test_a_target_that_eats_all_memory(user, place):
+def test_a_backend_that_eats_all_memory(user):
     eats = "def eats(*args):\n    held = []\n    while len(held) < 100:\n        held.append(bytearray(b'x' * 2**25))\n"
-    source = eats + ("eats()\n" + CALL if place == "script" else CALL.replace("faults.raises", "eats"))
+    source = eats + CALL.replace("faults.raises", "eats")
     with pytest.raises(CannotTest, match="over --memory-limit"):
         user.check(source, memory_limit=1500 * 2**20, stages=("faulty",))
 

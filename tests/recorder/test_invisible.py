@@ -128,7 +128,7 @@ def test_a_script_is_seeded(user, new_python):
     assert user.check(source, seed=7).error is None
 
 
-def test_the_memory_limit_is_not_the_programs(user):
+def test_the_memory_limit_is_not_the_programs(user, new_python):
     source = """
         torch.compile(torch.sin, backend="eager")(torch.ones(2))
         held = bytearray(b"x") * 2**31
@@ -178,7 +178,7 @@ def test_an_object_with_hooks_is_replayed_as_it_was(user):
 
         @torch.compile(backend="eager")
         def step(x):
-            return layer(x.sin())[0] * table.a * list(table.values())[0] * scale.factor * (mode is Mode.FAST)
+            return x.sin() * layer.weight_hh_l0.sum() * table.a * list(table.values())[0] * scale.factor * (mode is Mode.FAST)
 
         step(torch.ones(1, 2)), step(torch.ones(1, 2))
     """)

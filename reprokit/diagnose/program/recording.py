@@ -241,7 +241,7 @@ class Recording:
                 self.not_recorded[call] = reason
             case events.GraphFound(number, call, template, runs_backend):
                 self._found(number, RecordedGraph(self._cleaned(template), call, runs_backend, event.ddp_bucket_bytes))
-            case events.GraphCalled(number, index, call, order, values, exact) if number in self._graphs:
+            case events.GraphCalled(number, index, call, order, values, exact) if self._has_template(number):
                 self._abandon(number, index)
                 made = GraphCall(call, order, graph=number, index=index, values=values, exact=exact)
                 self._graph_calls[number, index] = made
@@ -275,6 +275,9 @@ class Recording:
         self._graphs[number].compilations[number] = graph.template
         if self._graphs[number] is graph:
             self.graphs.append(graph)
+
+    def _has_template(self, number: int) -> bool:
+        return number in self._graphs and isinstance(self._graphs[number].template, Case)
 
     def _abandon(self, number: int, index: int) -> None:
         if call := self._graph_calls.pop((number, index), None):
