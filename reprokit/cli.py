@@ -16,7 +16,7 @@ import click
 from click import option
 
 import reprokit
-from reprokit.report.status import CANNOT_TEST, DIVERGES, INTERRUPTED, NO_DIVERGENCE, NOTHING_TO_MINIFY
+from reprokit.report.status import CANNOT_TEST, EXIT_CODES, INTERRUPTED, NOTHING_TO_MINIFY
 
 if TYPE_CHECKING:
     from reprokit.model.options import Options
@@ -108,9 +108,10 @@ class WithScriptArguments(click.Command):
         return rest
 
     def invoke(self, ctx: click.Context) -> Any:
-        # torchrun starts one reprokit for each rank, and fails if any of them does.
-        if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
-            return click.echo(f"reprokit: rank {os.environ.get('RANK')} is left out; local rank 0 is tested.", err=True)
+        if "TORCHELASTIC_RUN_ID" in os.environ:  # it has started one reprokit for each rank
+            raise click.UsageError(
+                f"put reprokit before torchrun: reprokit {ctx.info_name} -- torchrun ... train.py", ctx
+            )
         return super().invoke(ctx)
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
@@ -192,11 +193,7 @@ def _exit_after(
 
 
 def _check_status(result: Any) -> int:
-    from reprokit.commands.ci import Reports
-
-    if not isinstance(result, Reports):
-        return DIVERGES if result.fails else NO_DIVERGENCE
-    return DIVERGES if result.diverging else CANNOT_TEST if result.untested else NO_DIVERGENCE
+    return EXIT_CODES[result.status]
 
 
 def _checked_options(given: dict[str, Any]) -> Options:
@@ -256,8 +253,13 @@ def main() -> None:
 @option("--expect", type=PATH, metavar="REPORT.json", help="Exit 125 if it fails in another way.")
 @flag("--explain", help="Show where along the graph the error first exceeds rounding.")
 @option("--dump-graphs", type=PATH, metavar="DIR", help="Save each stage's graphs, kernels and logs.")
-@option("--ignore", multiple=True, type=click.Choice(["strides"]), help="Warnings that do not set the exit status.")
-@failing_on
+@option("--ignore", multiple=True, type=click.Choice(["strides"]), help="Warnings that never set the exit status.")
+@option(
+    "--fail-on",
+    multiple=True,
+    type=click.Choice([*COST_KIND.choices, "warning"]),
+    help="A cost of this kind, or a warning, is a failure. Repeatable.",
+)
 @option("--baseline", type=PATH, metavar="FILE", help="Known costs, which do not fail.")
 @flag("--update-baseline", help="Write this run's costs into the baseline.")
 @option("--junit", type=PATH, metavar="FILE", help="Write the results as JUnit XML.")
@@ -383,7 +385,7 @@ def sweep(as_json: bool, **given: Any) -> None:
         raise click.UsageError("--update-baseline needs --baseline FILE")
     _exit_after(
         lambda progress: sweep(api.current_pool(), options, request, progress),
-        lambda report: DIVERGES if report.new and not request.update_baseline else NO_DIVERGENCE,
+        _check_status,
         as_json,
         blank=SweepReport,
     )

@@ -85,7 +85,7 @@ def assert_consistent(model: Any, args: Any = (), kwargs: Mapping[str, Any] | No
     """`check`, raising AssertionError with the report if a stage diverges."""
     __tracebackhide__ = True
     report = check(model, args, kwargs, **options)
-    if report.fails:
+    if report.status == "diverges":
         raise AssertionError(redact(f"{report.verdict or report.failing_costs[0].message}") + f"\n\n{report}")
     if not report.compared:
         raise CannotTest("there is no CUDA device, so nothing real was compared.", report)

@@ -18,9 +18,11 @@ from reprokit.model.error_table import ErrorTable
 from reprokit.model.errors import CannotTest
 from reprokit.model.options import OWN_PREDICATE, Options
 from reprokit.model.outcome import COST, NAN, PREDICATE, Across, Divergence, Kind, same_failure
+from reprokit.model.reasons import Omission, Reason
 from reprokit.pool.client import Client
 from reprokit.pool.pool import Pool
 from reprokit.read.target import Target
+from reprokit.report.ledger import WHOLE_RUN, Ledger, why_not_healthy
 from reprokit.report.progress import Progress
 from reprokit.report.report import SCHEMA, Report
 
@@ -41,12 +43,17 @@ def check(pool: Pool, target: Target, options: Options, progress: Progress, extr
         dump.check_folder(extras.dump_graphs)
     with tempfile.TemporaryDirectory(dir=pool.scratch) as folder:
         client = client_for(pool, target, options, Path(folder))
+        if expected:
+            client.options = replace(client.options, own_warning=expected.label)
         client.lists_costs = True
         diagnosis = diagnose(client, target, progress, every_stage=True, patience=CHECKING_PATIENCE)
         if known is not None and extras.baseline:
             diagnosis.costs = cost_baseline.with_known_marked(diagnosis.costs, known, extras.baseline)
         report = report_of(client, diagnosis)
-        report.graph_at_fault = find_graph_at_fault(client, diagnosis.table)
+        try:
+            report.graph_at_fault = find_graph_at_fault(client, diagnosis.table)
+        except (CannotTest, RuntimeError) as error:  # the finding stands
+            report.notes.append(f"which graph is at fault is not known: {Omission.of(error, Reason.UNSUPPORTED).text}")
         if extras.explain and report.verdict:
             progress.step("measuring the error along the graph")
             errors = errors_along_graph(client, diagnosis.table)
@@ -56,9 +63,14 @@ def check(pool: Pool, target: Target, options: Options, progress: Progress, extr
             progress.step(f"saving each stage's graphs in {extras.dump_graphs}")
             dump.dump_graphs(client, diagnosis.cases, extras.dump_graphs)
             report.notes.append(f"what each stage made of {len(diagnosis.cases)} graph(s) is in {extras.dump_graphs}")
-    if expected and not (report.verdict or report.error):
+    if expected and not (report.fails or report.error):
         report.error = diagnosis.incomplete  # the expected failure may lie in what did not run
-    if expected and (verdict := report.verdict) and not same_failure(verdict, expected, Across.COMPILERS):
+    if (
+        expected
+        and report.fails
+        and (verdict := report.verdict)
+        and not same_failure(verdict, expected, Across.COMPILERS)
+    ):
         wanted = f"{expected.label} {expected.exception}".strip()
         report.error = f"it fails in another way than {expect} says: {verdict.label} {verdict.exception}, not {wanted}."
     report.seconds = time.monotonic() - start
@@ -72,6 +84,7 @@ def client_for(pool: Pool, target: Target, options: Options, folder: Path) -> Cl
         dynamic = True if options.dynamic is None and repro.dynamic_fakes else options.dynamic
         fallback_kernels = options.fallback_kernels and repro.fallback_kernels
         options = replace(options, repeat=repeat, dynamic=dynamic, fallback_kernels=fallback_kernels)
+        options = replace(options, own_warning=f"{repro.stage}/{repro.kind}")
         if repro.stage == COST and not (options.fake or options.stages or options.judge or options.device):
             options = replace(options, fail_on=options.fail_on or (repro.kind,))
         elif not (options.fake or options.stages or options.judge):
@@ -92,14 +105,19 @@ def report_of(client: Client, diagnosis: Diagnosis) -> Report:
         client.machine,
         coverage=diagnosis.coverage,
         blame=diagnosis.table.blame,
-        ignored=client.options.ignore,
         costs=diagnosis.costs,
         compile_times=diagnosis.compile_times,
         fail_on=client.options.fail_on,
     )
-    if not report.fails:
-        report.error = diagnosis.unanswered
-    if report.findings and not report.verdict:
+    ledger = diagnosis.ledger or Ledger()
+    costs = [cost.as_divergence() for cost in report.failing_costs]
+    for found in [*costs, *(() if diagnosis.ledger else diagnosis.table.findings)]:
+        ledger.found(WHOLE_RUN, found)
+    report.sites, report.remarks = ledger.sites(client.options.is_failure), ledger.remarks
+    if report.status == "cannot_test":
+        report.error = why_not_healthy(ledger, report.sites)
+    report.notes += [remark for remark in report.remarks if remark != report.error]
+    if report.fails and report.findings and not report.verdict:
         first = report.findings[0]
         report.error = f"it diverges, but not as --match says: {first}"
     return report

@@ -16,6 +16,7 @@ from reprokit.commands import cost_baseline
 from reprokit.commands.running import reported
 from reprokit.model.errors import CannotTest
 from reprokit.model.header import REPRO_MARK
+from reprokit.model.reasons import Check
 from reprokit.protocol.redaction import redact
 from reprokit.protocol.store import write_atomically
 from reprokit.read.documents import read_file
@@ -23,12 +24,13 @@ from reprokit.render import repro as render
 from reprokit.render.text import one_line
 from reprokit.report.progress import Progress
 from reprokit.report.report import SCHEMA, Report
+from reprokit.report.status import Entry, Site, status_of
 
-_IS_A_TARGET = re.compile(
-    r"torch\.compile\b|(?<!\bre)\.compile\(|\.optimize\(|torch\.export\.export\("
-    r"|^def get_inputs|^(model, *)?(inputs|args) *=",
-    re.M,
+_COMPILES = re.compile(
+    r"(?<!\bre)(?<!\bregex)\.compile\b|\.optimize\(|\btorch_compile\b|\bexport\.export\b"
+    r"|\bfrom torch[\w.]* import (\([^)]*|[^\n]*)\b(compile|optimize|export|aoti_compile_and_package)\b"
 )
+_IS_A_MODEL_FILE = re.compile(r"^def get_inputs|^(model, *)?(inputs|args) *=", re.M)
 _NOT_IN_XML = re.compile("[^\t\n\r -\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 _BESIDE_A_REPRO = ("test_repro.py", "unverified_repro.py", "conftest.py", "setup.py")
 
@@ -46,9 +48,18 @@ def targets_in(spec: str) -> list[str]:
             document = None if is_dump else read_file(path, str(path))
             if document and document.is_generated:
                 generated.append(str(path))
-            elif document and (REPRO_MARK in document.source or _IS_A_TARGET.search(document.code or document.source)):
+            elif document and (REPRO_MARK in document.source or _is_a_target(path, document.code or document.source)):
                 scripts.append(str(path))
     return sorted(scripts + generated) if scripts else [spec]
+
+
+def _is_a_target(path: Path, source: str) -> bool:
+    """Tell whether a file may compile: itself, or as the script that runs a module beside it which does."""
+    if _COMPILES.search(source) or _IS_A_MODEL_FILE.search(source):
+        return True
+    imported = re.findall(r"(?m)^\s*(?:from|import) +([\w.]+)", source) if "__main__" in source else []
+    siblings = (path.parent / f"{name.strip('.').replace('.', '/')}.py" for name in imported)
+    return any(file.is_file() and _COMPILES.search(file.read_text(errors="replace")) for file in siblings)
 
 
 def _is_foreign(folder: Path) -> bool:
@@ -63,18 +74,27 @@ class Reports:
     interrupted: bool = False
 
     @property
+    def status(self) -> str:
+        """A target that cannot be tested is one more site that has not run."""
+        tested = [site for report in self.by_target.values() if not report.error for site in report.sites]
+        not_run = [Site(name, None, "program", 0, (Entry(Check.RUN),)) for name in self.untested]
+        return status_of([*tested, *not_run], self.error, self.interrupted)
+
+    @property
     def diverging(self) -> list[str]:
-        return [name for name, report in self.by_target.items() if report.fails and not report.error]
+        return [name for name, report in self.by_target.items() if report.status == "diverges"]
 
     @property
     def untested(self) -> list[str]:
-        return [name for name, report in self.by_target.items() if report.error]
+        return [name for name, report in self.by_target.items() if report.status == "cannot_test"]
 
     def as_json(self) -> dict[str, Any]:
         targets = [{"target": name, **report.as_json()} for name, report in self.by_target.items()]
         first = next((target for target in targets if target["target"] in self.diverging), None)
         return {
             "schema": SCHEMA,
+            "status": self.status,
+            "sites": [site for target in targets for site in target["sites"]],
             "verdict": first and first["verdict"],
             "stages": first["stages"] if first else [],
             "findings": [{"target": each["target"], **finding} for each in targets for finding in each["findings"]],

@@ -89,6 +89,7 @@ def minify_diagnosis(
     progress: Progress,
     start: float | None = None,
 ) -> Report:
+    client.options = replace(client.options, fail_on_warning=True)  # a warning is reduced like any finding
     report, start = report_of(client, diagnosis), start or time.monotonic()
     if report.verdict and diagnosis.table.case:
         minification = Minification(client, output, request, progress, report, start)
@@ -156,9 +157,10 @@ def _render_healthy(client: Client, output: Output, report: Report) -> None:
         raise CannotTest("nothing diverges, and there is no compiled graph to write out. Leave out --fake and --stage.")
     case = replace(case, calls=case.calls[:1])
     narrow = case.settings.autocast or any(tensor.dtype in ("float16", "bfloat16") for _, tensor in case.all_tensors())
-    tolerance = (client.options.rtol or (5e-2 if narrow else 1e-3), client.options.atol or (5e-2 if narrow else 1e-3))
+    usual = 5e-2 if narrow else 1e-3
+    rtol, atol = (usual if given is None else given for given in (client.options.rtol, client.options.atol))
     message = "no divergence was seen when this was written"
-    nothing = Divergence(stage, Kind.VALUES, message, probe=Probe("outputs", tolerance))
+    nothing = Divergence(stage, Kind.VALUES, message, probe=Probe("outputs", (rtol, atol)))
     nothing = replace(nothing, aligned_rng=report.table.outcome(EAGER).uses_rng)
     if report.table.outcome(stage).message == OTHER_NUMBERS:
         nothing = Divergence(stage, Kind.METADATA, message, probe=Probe(_SHAPES_AND_DTYPES))

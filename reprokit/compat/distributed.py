@@ -97,7 +97,7 @@ def is_distributed(target: str) -> bool:
 
 def group_position(target: str) -> int | None:
     """For a collective that can be replayed, return which of its arguments names the group."""
-    _, _, namespace, name, *_ = (*target.split("."), "", "")
+    _, _, namespace, name, *_ = (*target.split("."), "", "", "")
     if namespace not in _NAMESPACES or not _KINDS.match(name):
         return None
     return [argument.name for argument in _operator(namespace, name)._schema.arguments].index("group_name")

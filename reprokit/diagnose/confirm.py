@@ -15,6 +15,7 @@ from reprokit.model.cut import closure, keep
 from reprokit.model.errors import Unsupported
 from reprokit.model.graph import Graph, Ref
 from reprokit.model.outcome import EAGER, NUMERIC_KINDS, is_compiling
+from reprokit.model.reasons import Reason
 from reprokit.pool.client import Client
 from reprokit.pool.recorder import ValueRecorder
 
@@ -99,6 +100,7 @@ def _explain(findings: Findings, case: Case, suspect: Blame) -> None:
     at = next((case.graph.nodes[n].location for n in suspect.lines if n < len(case.graph.nodes)), None)
     text = f"{suspect}{f' at {at.file}:{at.line}' if at else ''} changes values by {suspect.error:.1e} of their norm"
     if suspect.is_clear and not suspect.precedes_inductor:
-        findings.doubt(f"{text}, which is more than rounding, but its ops do not fail alone and the results agree.")
+        text += ", which is more than rounding, but its ops do not fail alone and the results agree."
+        findings.ledger.omit_run(Reason.UNEXPLAINED, text)
     elif not suspect.is_in_a_kernel:
         findings.note(f"{text}. Alone, its ops agree with eager up to rounding, so this is an approximation by design")

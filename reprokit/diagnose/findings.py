@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reprokit.model.blame import Inspection
 from reprokit.model.case import Case
 from reprokit.model.classification import Classification, Diagnosis, merged, precedence
-from reprokit.model.outcome import Kind
+from reprokit.model.outcome import Divergence, Kind
+from reprokit.model.reasons import Check, Omission, Reason
 from reprokit.protocol.events import CallRef
+from reprokit.report.ledger import Ledger
 
 _MOST_CASES = 256  # of healthy tables, kept for --dump-graphs and render
 
@@ -23,11 +26,23 @@ class Tested:
     size: dict[str, int] | None = None  # of the call's graph, where the case is only one function of it
 
 
+def site_of(position: Any) -> str:
+    return position[0].where if isinstance(position, tuple) else f"graph {position}"
+
+
+def hidden_by_rounding(where: str, stage: str, what: str) -> Omission:
+    return Omission(
+        Reason.ROUNDING,
+        f"in {where}, {what} of {stage} is far from eager's, but rounding alone moves it as far, so a fault "
+        "would not be seen. Test it on better conditioned inputs, or give --rtol and --atol.",
+    )
+
+
 @dataclass
 class Findings:
     tested: list[Tested] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)  # each is a reason not to call the target healthy
+    ledger: Ledger = field(default_factory=Ledger)
     cut_from: dict[str, Case] = field(default_factory=dict)  # by a case's digest, the graph that it is a part of
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -41,9 +56,17 @@ class Findings:
         if table.case and (table.case.is_snapshot or not (table.findings or len(self.tested) < _MOST_CASES)):
             table = replace(table, case=None)
         for outcome in (outcome for outcome in table.outcomes if outcome.sensitive):
-            self.doubt_rounding(where, outcome.stage, "an output")
+            self.ledger.omit(site_of(position), [Check.OUTPUTS], hidden_by_rounding(where, outcome.stage, "an output"))
         with self._lock:
             self.tested.append(Tested(position, where, table, size))
+
+    def demote(self, position: Any, is_spared: Callable[[Divergence], bool]) -> None:
+        """Make warnings of one call's findings that the program has turned out not to meet."""
+        with self._lock:
+            self.tested[:] = [
+                replace(entry, table=entry.table.as_latent(is_spared)) if entry.position == position else entry
+                for entry in self.tested
+            ]
 
     def _whole_graph(self, table: Classification) -> Case | None:
         return self.cut_from.get(table.case.digest) if table.case else None
@@ -51,16 +74,6 @@ class Findings:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
-
-    def doubt(self, text: str) -> None:
-        if text not in self.doubts:
-            self.doubts.append(text)
-
-    def doubt_rounding(self, where: str, stage: str, what: str) -> None:
-        self.doubt(
-            f"in {where}, {what} of {stage} is far from eager's, but rounding alone moves it as far, so a fault "
-            "would not be seen. Test it on better conditioned inputs, or give --rtol and --atol."
-        )
 
     @property
     def first(self) -> Tested | None:
@@ -79,21 +92,27 @@ class Findings:
     def blames_compiler(self, up_to: Any = None) -> bool:
         return any(e.table.blames_compiler and (up_to is None or e.position <= up_to) for e in list(self.tested))
 
+    def shows_in(self, stage: str) -> bool:
+        return any(d.stage == stage for entry in list(self.tested) for d in entry.table.findings)
+
     def shows(self, *kinds: Kind) -> bool:
         return any(d.kind in kinds for entry in list(self.tested) for d in entry.table.findings)
 
     def diagnosis(self, calls: int, graphs: int) -> Diagnosis:
         first, entries = self.first, sorted(self.tested, key=lambda entry: entry.position)
         tables = [entry.table for entry in sorted(entries, key=lambda entry: entry.table.case is None)]
+        for entry in entries:
+            for divergence in entry.table.findings:
+                self.ledger.found(site_of(entry.position), divergence)
         return Diagnosis(
             first.table if first else merged(tables),
             first.where if first else None,
             calls,
             graphs,
-            [*self.notes, *self.doubts[0 if first else 1 :]],
+            list(self.notes),
             first.size if first else None,
             [entry.table for entry in entries if entry is not first and entry.table.findings],
             [table.case for table in ([first.table] if first else tables) if table.case],
-            unanswered=next(iter(self.doubts), None),
+            ledger=self.ledger,
             whole_graph=self._whole_graph(first.table) if first else None,
         )

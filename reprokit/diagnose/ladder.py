@@ -11,7 +11,9 @@ from dataclasses import replace
 from reprokit.model.case import Case
 from reprokit.model.classification import Classification
 from reprokit.model.errors import Cancelled, CannotTest
+from reprokit.model.options import Options
 from reprokit.model.outcome import EAGER, EXPORTING, Kind, Outcome, uses_dynamo
+from reprokit.model.reasons import Omission, Reason
 from reprokit.model.tensors import Filled
 from reprokit.pool.client import Client, Query, unrolling, usual_timeout
 from reprokit.protocol.jobs import PropagateFakes
@@ -51,7 +53,7 @@ def classify(
         try:
             for trial in range(client.options.repeat or 1):
                 outcome = client.run(case, stage, eager, Query(fresh=trial > 0, cancelled=unwanted, exact=exact))
-                if not all(divergence.is_warning for divergence in outcome.divergences):
+                if not all(divergence.is_about_strides for divergence in outcome.divergences):
                     break
         except Cancelled:
             if client.cancelled():
@@ -88,6 +90,14 @@ def propagated(client: Client, case: Case) -> Classification:
             f"({outcome.message if outcome else 'it crashed'}). Use --device cpu, or a machine with a GPU."
         )
     return untested(client, case, case.settings.backend).with_outcome(outcome)
+
+
+def without_results(options: Options, table: Classification) -> Omission:
+    """Say why no stage has compiled a case."""
+    if table.outcome(EAGER).status == "skipped" and not options.only_fake:
+        text = "there is no CUDA device, so nothing can be compared. Use --device cpu, or a machine with a GPU."
+        return Omission(Reason.MACHINE, text)
+    return Omission(Reason.AFTER_FINDING if table.outcome(EAGER).divergence else Reason.NOT_SELECTED)
 
 
 def retry_if_healthy(client: Client, table: Classification, seconds: float) -> Classification:

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from reprokit.diagnose.confirm import confirm_suspects
-from reprokit.diagnose.findings import Findings
+from reprokit.diagnose.findings import Findings, site_of
 from reprokit.diagnose.ladder import classify, retry_if_healthy
 from reprokit.diagnose.repeats import REPEAT_NOTE, classify_with_repeats
 from reprokit.model.case import Case
 from reprokit.model.classification import Classification
 from reprokit.model.errors import Unsupported
 from reprokit.model.outcome import EAGER, Divergence, Outcome
+from reprokit.model.reasons import Check, Reason
 from reprokit.pool.client import Client
 from reprokit.report.progress import Progress
 
@@ -71,5 +72,6 @@ class Tester:
         entries = [entry for entry in self.findings.tested if entry.table.case]
         for entry in entries:
             if not self.findings.first:
-                table = retry_if_healthy(self.client, entry.table, self.patience / len(entries))
-                self.findings.tested[self.findings.tested.index(entry)] = replace(entry, table=table)
+                with self.findings.ledger.attempt(site_of(entry.position), [Check.STAGES], Reason.NOT_RECOMPILABLE):
+                    table = retry_if_healthy(self.client, entry.table, self.patience / len(entries))
+                    self.findings.tested[self.findings.tested.index(entry)] = replace(entry, table=table)

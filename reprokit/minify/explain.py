@@ -38,6 +38,13 @@ def explain(reducer: Reducer, ask_more: bool) -> Explanation:
     case, needs = reducer.best, list(reducer.needs)
     topics = [topic for step in reducer.history for topic in (step.topic or "").split(", ") if topic]
     probes = [probe for probe in _probes(reducer) if probe[0] not in topics] if ask_more else []
+    if len(case.calls) > 1 and case.settings.dynamic is None and "dynamic shapes" in topics + [p[0] for p in probes]:
+        # Nothing marks a size as dynamic, and yet Dynamo makes it so once it has changed.
+        static = reducer.ask([case.with_settings(dynamic=False)])[0] if ask_more else None
+        if static is not Answer.FAILS:
+            needs += ["automatic dynamic shapes"] if static is Answer.PASSES else []
+            topics = [topic for topic in topics if topic != "dynamic shapes"]
+            probes = [probe for probe in probes if probe[0] != "dynamic shapes"]
     for (topic, needed, _), answer in zip(probes, reducer.ask([probe[2] for probe in probes]), strict=True):
         if answer is Answer.FAILS:
             topics.append(topic)

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from reprokit.model.reasons import Omission
+
 PASS, DECOMPOSITION, LOWERING, KERNEL = "pass", "decomposition", "lowering", "kernel"
 AOT_AUTOGRAD = "AOTAutograd"
 
@@ -45,6 +47,7 @@ class Inspection:
     suspects: tuple[Blame, ...] = ()
     graphs_left_out: tuple[tuple[str, int], ...] = ()  # each reason, with its count
     buffers_left_out: tuple[tuple[str, int], ...] = ()
+    faults: tuple[Omission, ...] = ()  # of the comparisons themselves
 
     @staticmethod
     def total(parts: Iterable[Inspection]) -> Inspection:
@@ -55,6 +58,7 @@ class Inspection:
             tuple(suspect for part in parts for suspect in part.suspects),
             _summed(part.graphs_left_out for part in parts),
             _summed(part.buffers_left_out for part in parts),
+            tuple(dict.fromkeys(fault for part in parts for fault in part.faults)),
         )
 
     def as_json(self) -> dict[str, object]:

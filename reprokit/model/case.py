@@ -85,6 +85,7 @@ class Settings:
     # These are not in the repr: see Case.digest.
     graph_caches: bool = field(default=False, repr=False)  # they are on, and start empty
     keeps_outputs: bool = field(default=False, repr=False)  # each result is read only after one more call
+    checkpointed: bool = field(default=False, repr=False)  # earlier calls are recomputed after each one
     cotangent_scale: float | None = field(default=None, repr=False)
     saved_tensor_hooks: str | None = field(default=None, repr=False)  # the pack and the unpack hook, as arguments
     retained: tuple[str, ...] = field(default=(), repr=False)  # outputs whose own gradient the target reads
@@ -95,7 +96,8 @@ class Settings:
     @property
     def beyond_repr(self) -> tuple[Any, ...]:
         around = self.graph_caches, self.keeps_outputs, self.cotangent_scale, self.saved_tensor_hooks, self.retained
-        return *around, self.world, self.ddp_bucket_bytes, self.goal
+        later = (self.checkpointed,) if self.checkpointed else ()  # so that stored digests still hold
+        return *around, self.world, self.ddp_bucket_bytes, self.goal, *later
 
     @property
     def complexity(self) -> int:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from reprokit.model.blame import Blame, Inspection
 from reprokit.model.case import Case
@@ -11,9 +13,16 @@ from reprokit.model.costs import CompileTime, Cost
 from reprokit.model.graph import Graph, Node
 from reprokit.model.outcome import BUILTIN_STAGES, DYNAMO, EAGER, FAKE, NUMERIC_KINDS, Divergence, Outcome
 
+if TYPE_CHECKING:
+    from reprokit.report.ledger import Ledger
 
-def precedence(divergence: Divergence) -> tuple[bool, int]:
-    return divergence.is_warning, {EAGER: 1, FAKE: 2}.get(divergence.stage, 0)
+
+def precedence(divergence: Divergence) -> tuple[bool, bool, int]:
+    return divergence.is_warning, divergence.is_about_strides, {EAGER: 1, FAKE: 2}.get(divergence.stage, 0)
+
+
+def _is_latent(outcome: Outcome) -> bool:
+    return any(divergence.is_latent for divergence in outcome.divergences)
 
 
 @dataclass(frozen=True)
@@ -30,14 +39,14 @@ class Classification:
     @property
     def verdict(self) -> Divergence | None:
         """The first error, else the first warning. Compiling stages come first, then eager, then the fake stage."""
-        heads = [d for o in self.outcomes for d in (o.divergences if o.stage == FAKE else o.divergences[:1])]
+        heads = [d for o in self.outcomes for d in o.divergences[: None if o.stage == FAKE or _is_latent(o) else 1]]
         heads.sort(key=precedence)
         return self.pinned or next((divergence for divergence in heads if divergence.matches(self.match)), None)
 
     @property
     def blames_compiler(self) -> bool:
         """Tell whether the verdict is an error of a compiling stage, so that nothing later can take its place."""
-        return self.verdict is not None and precedence(self.verdict) == (False, 0)
+        return self.verdict is not None and precedence(self.verdict) == (False, False, 0)
 
     @property
     def inspection(self) -> Inspection:
@@ -63,6 +72,14 @@ class Classification:
     def with_inspection(self, inspection: Inspection) -> Classification:
         *earlier, last = (replace(outcome, inspection=None) for outcome in self.outcomes)
         return replace(self, outcomes=(*earlier, replace(last, inspection=inspection)))
+
+    def as_latent(self, is_spared: Callable[[Divergence], bool]) -> Classification:
+        """Make warnings of the findings that the program's own run does not meet."""
+        outcomes = (
+            replace(o, divergences=tuple(replace(d, is_latent=d.is_latent or is_spared(d)) for d in o.divergences))
+            for o in self.outcomes
+        )
+        return replace(self, outcomes=tuple(outcomes))
 
     def on_rank(self, rank: int | None) -> Classification:
         outcomes = (replace(o, divergences=tuple(replace(d, rank=rank) for d in o.divergences)) for o in self.outcomes)
@@ -100,7 +117,7 @@ class Diagnosis:
     incomplete: str | None = None  # why the target stopped before its end
     opened: set[Path] = field(default_factory=set)  # files with the names of output files, which the target opened
     coverage: Coverage | None = None
-    unanswered: str | None = None  # why it cannot be called healthy, though nothing may have been found
+    ledger: Ledger | None = None  # none for a run that is resumed
     costs: list[Cost] = field(default_factory=list)
     compile_times: list[CompileTime] = field(default_factory=list)
     whole_graph: Case | None = None  # where the verdict is of a few ops that were cut from it

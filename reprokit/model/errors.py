@@ -26,6 +26,10 @@ class NeedsRanks(Unsupported):
     """Without the other ranks, not even the call's source can be tested."""
 
 
+class Mishandled(Unsupported):
+    """reprokit's own code has failed on a case. That spoils a candidate of a reduction, and is never healthy."""
+
+
 class Unreadable(CannotTest):
     """A generated file cannot be taken as data. Running it might work, which only the user may decide."""
 

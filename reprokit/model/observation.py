@@ -55,6 +55,8 @@ class Observation:
     changes: dict[str, Change] = field(default_factory=dict)  # of Python's objects
     facts: dict[str, Any] = field(default_factory=dict)  # all about them, where the observation stays in its process
     backward_is_seen: bool = False  # by hooks or retained gradients
+    written: frozenset[str] | None = None  # of a real call: the input tensors whose memory it changed
+    is_contended: bool = False  # another thread ran meanwhile, or another process can write an input
     rng_before: RngState = field(default=(), repr=False)
     rng_after: RngState = field(default=(), repr=False)
 
@@ -79,6 +81,7 @@ class Snapshot:
     exact: bool  # False if it was taken once the call had begun
     # The ids that the objects had, by their place in the pickle's memo; those of tensors by ~position.
     addresses: dict[int, int] = field(default_factory=dict, repr=False, compare=False)
+    variables: tuple[tuple[str, str | None], ...] = field(default=(), repr=False)  # that the program has set or unset
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ import re
 from dataclasses import dataclass
 
 from reprokit.model.costs import COST_KINDS
-from reprokit.model.outcome import COST, EAGER, EXPORTING, FAKE, INDUCTOR, NAN, PREDICATE, STRIDES, ladder
+from reprokit.model.outcome import COST, EAGER, EXPORTING, FAKE, INDUCTOR, NAN, PREDICATE, STRIDES, Divergence, ladder
 
+WARNING = "warning"
 OWN_PREDICATE = "<its own>"  # the predicate is no module:function, but comes with the repro or the live model
 
 
@@ -37,6 +38,8 @@ class Options:
     rerun: bool = False
     ignore: tuple[str, ...] = ()  # sorts of warnings
     fail_on: tuple[str, ...] = ()  # kinds of costs
+    fail_on_warning: bool = False
+    own_warning: str | None = None  # the stage and kind that the target, a repro, was made for
     reduce_for: str | None = None  # a kind of cost
     # For printed graphs.
     graph: int | None = None
@@ -45,6 +48,9 @@ class Options:
     inputs: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        if WARNING in self.fail_on:  # the other words of --fail-on are costs
+            object.__setattr__(self, "fail_on", tuple(kind for kind in self.fail_on if kind != WARNING))
+            object.__setattr__(self, "fail_on_warning", True)
         if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
             raise ValueError("the device must be cpu, cuda or cuda:N")
         if unknown := set(self.ignore) - {STRIDES}:
@@ -59,6 +65,13 @@ class Options:
             )
         if sum(map(bool, (self.nan, self.predicate, self.fake or self.stages))) > 1:
             raise ValueError("--nan and --predicate replace the stages: give one of them, without --fake and --stage")
+
+    def is_failure(self, found: Divergence) -> bool:
+        """Tell whether a finding sets the status. A warning does only where it is what the user asks about."""
+        if found.is_about_strides and STRIDES in self.ignore:
+            return False
+        is_asked_for = self.fail_on_warning or self.fake or FAKE in self.stages or found.label == self.own_warning
+        return is_asked_for or not found.is_warning
 
     @property
     def only_fake(self) -> bool:

@@ -18,9 +18,10 @@ COST = "cost"  # measures a case, in place of the ladder
 OTHER_NUMBERS = "draws other random numbers than eager; what depends on them was not compared"
 ON_PURPOSE = "is_compiling"  # the gist of a difference that the code itself asks for
 FROZEN = "frozen random numbers"  # the gist of a result that no seed changes
+STUCK = "stuck generator"  # the gist of random numbers that every call draws again
 PYTHON_STATE = "Python state"  # the gist of a difference in objects, containers and variables
 FROZEN_SEEDS = 24
-STRIDES = "strides"  # the one sort of warning
+STRIDES = "strides"  # the sort of warning that --ignore takes
 MEAN_MAGNITUDE = ".double().abs().nan_to_num(0, 0, 0).mean()"  # a probe ends so to see a bias
 
 # A corrupt heap ends in any of these, by chance.
@@ -119,6 +120,7 @@ class Divergence:
     raising_line: str = ""  # by which a repro knows an exception that has no message
     where: str | None = field(default=None, compare=False)  # the call or the printed graph
     rank: int | None = field(default=None, compare=False)
+    is_latent: bool = field(default=False, compare=False)  # only a worker meets it, and the program's run does not
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "kind", Kind(self.kind))  # stored formats hold the string
@@ -137,7 +139,11 @@ class Divergence:
 
     @property
     def is_warning(self) -> bool:
-        """Tell whether strides are all that differs."""
+        """Tell whether it leaves the results of the program's own run as they should be."""
+        return self.is_about_strides or self.is_latent or self.stage == FAKE
+
+    @property
+    def is_about_strides(self) -> bool:
         return self.kind is Kind.METADATA and self.gist.rpartition(" ")[2] == "stride"
 
     @property
@@ -200,8 +206,8 @@ class Outcome:
 
 
 def is_as_grave(found: Divergence, failure: Divergence) -> bool:
-    """An error always counts against a run, and a warning only if the failure is one too."""
-    return failure.is_warning or not found.is_warning
+    """Other strides count against a run only if the failure is about strides too."""
+    return failure.is_about_strides or not found.is_about_strides
 
 
 def ladder(backend: str) -> tuple[str, ...]:

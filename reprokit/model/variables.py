@@ -148,3 +148,9 @@ ONLY_TOOLING = _names(
         WINDOWS_CUDA_HOME XLA_HLO_DEBUG
     """,
 )
+
+
+def is_the_programs(name: str) -> bool:
+    """Tell whether a variable is neither torch's, Python's nor reprokit's."""
+    is_ours = name in CHANGES_RESULTS or name in ONLY_TOOLING or name.startswith(("REPROKIT_", "PYTHON"))
+    return not (is_ours or name == "TMPDIR")

@@ -37,6 +37,7 @@ from reprokit.model.outcome import (
     Outcome,
     Signature,
 )
+from reprokit.model.reasons import Omission, Reason
 from reprokit.pool.pool import Lease, Pool, in_background
 from reprokit.pool.process import Died, TimedOut
 from reprokit.pool.turns import Turns
@@ -48,7 +49,6 @@ from reprokit.protocol.jobs import (
     CollectEnv,
     CompilerChange,
     DescribeDefaults,
-    DescribeImportPath,
     DescribeMachine,
     DescribeValues,
     FailsOnFakes,
@@ -157,10 +157,6 @@ class Client:
     def default_state(self) -> frozenset[Statement]:
         return self.job(DescribeDefaults())
 
-    @cached_property
-    def installed_path(self) -> list[str]:
-        return self.job(DescribeImportPath())
-
     def environment(self) -> str:
         """Return what torch's collect_env says, or nothing if it fails."""
         with suppress(CannotTest, RuntimeError):
@@ -264,7 +260,7 @@ class Client:
         outcome = self._run_once(case, stage, eager, replace(query, on_event=events.append), alone)
         if [event for event in events if isinstance(event, Inspecting)][-1:] != [Inspecting.BEGINS]:
             return outcome
-        gap = Inspection(graphs_left_out=((f"its run in float64 did not end well ({outcome.message})", 1),))
+        gap = Inspection(faults=(Omission(Reason.REPLAY_CRASHED, f"a run in float64 ended badly: {outcome.message}"),))
         return replace(self._run_once(case, stage, eager, replace(query, exact=False), alone), inspection=gap)
 
     def _run_once(self, case: Case, stage: str, eager: Outcome | None, query: Query, alone: bool) -> Outcome:

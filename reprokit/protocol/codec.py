@@ -14,6 +14,7 @@ from reprokit.model.graph import Build, Code, Device, Graph, Location, Node, Ref
 from reprokit.model.guards import FailedGuard
 from reprokit.model.observation import Change, Observation, SameAs, Snapshot
 from reprokit.model.outcome import Divergence, FakeRun, Outcome, Probe
+from reprokit.model.reasons import Omission
 from reprokit.model.tensors import Filled, Literal, Mark, Random, Recorded, Tensor
 from reprokit.protocol import events
 
@@ -23,7 +24,7 @@ _CLASSES: dict[str, Any] = {
         *(Case, Settings, Source, Statement, Build, Code, Device, Graph, Location, Node, Ref, Subclass),
         *(FailedGuard, Goal, World, Collective, Exchange, Turn, Change, Observation, SameAs, Snapshot),
         *(cls for cls in vars(events).values() if getattr(cls, "__module__", None) == events.__name__),
-        *(Blame, Inspection, Divergence, Outcome, Probe, Filled, Literal, Mark, Random, Recorded, Tensor),
+        *(Blame, Inspection, Omission, Divergence, Outcome, Probe, Filled, Literal, Mark, Random, Recorded, Tensor),
     )
 }
 

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import json
 import math
 import mmap
 import os
 import re
 import signal
+import subprocess
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -26,6 +30,8 @@ REDIRECT = "REPROKIT_REDIRECT"
 # What people and schedulers send to a job. The first four ask it to end.
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 OUTSIDE_SIGNALS = (*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU)
+
+COMPILER_OFF = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
 
 # Code that runs again leaves the job's shape profile, its logs and the remote caches alone.
 _OF_THE_JOB = ("TORCH_COMPILE_JOB_ID", "TORCH_TRACE", "TORCH_DTRACE", "TORCH_LOGS_OUT", "TORCH_COMPILE_DEBUG")
@@ -71,8 +77,8 @@ def apart_from_the_job(environment: Mapping[str, str]) -> dict[str, str]:
 def plain_environment(env: Env = ()) -> dict[str, str]:
     """The user's environment for workers and repros, with `env` in place of the variables that belong to a case."""
     environment = apart_from_the_job({n: value for n, value in os.environ.items() if not belongs_to_case(n, value)})
-    # PyTorch's own minifier would break healthy code, and suppressing errors would hide a failure.
-    for name in ("TORCHDYNAMO_REPRO_AFTER", "TORCHDYNAMO_SUPPRESS_ERRORS", INBOX):
+    # PyTorch's own minifier would break healthy code. The others would let a compiler that is off pass for healthy.
+    for name in (*COMPILER_OFF, "TORCHDYNAMO_REPRO_AFTER", "TORCHDYNAMO_SUPPRESS_ERRORS", INBOX):
         environment.pop(name, None)
     if paths := environment.get("PYTHONPATH"):
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
@@ -88,6 +94,15 @@ def worker_environment(env: Env) -> dict[str, str]:
         "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
         "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
     }
+
+
+@functools.cache
+def installed_path() -> list[str]:
+    """Return the sys.path that a repro starts with."""
+    command = [sys.executable, "-c", "import json, sys; print(); print(json.dumps([*filter(None, sys.path)]))"]
+    return json.loads(
+        subprocess.check_output(command, env=plain_environment(), stdin=subprocess.DEVNULL).splitlines()[-1]
+    )
 
 
 def available_cores() -> int:
@@ -113,3 +128,8 @@ def own_memory(pid: int) -> int:
         _, resident, shared, *_ = map(int, numbers.read().split())
         return (resident - shared) * mmap.PAGESIZE
     return 0
+
+
+def why_compiler_is_off() -> str | None:
+    switch = next((name for name in COMPILER_OFF if os.environ.get(name) == "1"), None)
+    return switch and f"{switch}=1 turns torch.compile off, so nothing was compiled. Unset it."

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from reprokit.model.case import Call, Case
+from reprokit.model.case import Call, Case, Statement
 from reprokit.model.collectives import Collective, Exchange, Turn, World
 from reprokit.model.graph import Location
 from reprokit.model.guards import FailedGuard
 from reprokit.model.observation import Observation, RngState, Snapshot
 from reprokit.model.outcome import Divergence
+from reprokit.model.reasons import Reason
 from reprokit.model.tensors import Tensor
 
 
@@ -23,8 +24,23 @@ class CallRef:
     where: str
     rank: int | None = None
 
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.process, self.number
+
     def __str__(self) -> str:
         return f"call {self.number + 1}{'' if self.rank is None else f' of rank {self.rank}'}, at {self.where}"
+
+
+@dataclass(frozen=True)
+class SiteFound:
+    """A line makes its first compiled call."""
+
+    call: CallRef
+    file: str
+    line: int | None  # None where reprokit calls a model itself
+    entry: str
+    counter: int | None  # the place of its number of calls among the process's counts
 
 
 # Whole calls
@@ -48,6 +64,7 @@ class CallEnded:
     graph_break: str | None  # the reason for its first
     suppresses_errors: bool  # where Dynamo fails, the call runs uncompiled
     torch_layer: str | None  # the layer of torch's own whose `.compile()` was called
+    graph_ids: frozenset[int] = frozenset()  # of those that it ran
 
 
 @dataclass(frozen=True)
@@ -78,6 +95,7 @@ class GraphCalled:
     order: int  # among the graphs of that call, from 1
     values: Call
     exact: bool  # False if they were taken after the call, which may have changed them
+    setup: tuple[Statement, ...] | None = None  # if what its custom ops read has changed since the compilation
 
 
 @dataclass(frozen=True)
@@ -208,8 +226,9 @@ class Note:
 
 @dataclass(frozen=True)
 class NotRecorded:
-    call: CallRef
+    call: CallRef | None
     reason: str
+    code: str = Reason.NOT_RECORDED
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 plan.pickle     what to record
 closed          there once nothing more is to be recorded
 status-PID      a few numbers that the process keeps up to date; it holds a lock on the file while it lives
+counts-PID      more of them: serials, faults of the recorder, and the calls of each site
 files-PID       the files that it changes, and those with the name of an output file that it opens
 rank-PID        its rank, and then what it has raised; it holds a lock on this file too
 parcel-PID-N/   one event and the tensors that it names; renamed into place once it is whole
@@ -10,8 +11,12 @@ parcel-PID-N/   one event and the tensors that it names; renamed into place once
 
 from __future__ import annotations
 
+import contextlib
+import shutil
 import struct
-from dataclasses import dataclass
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
@@ -39,7 +44,7 @@ class Plan:
     setup: CaptureSetup
     torch_folder: str | None  # of the workers, which a process must share for its recordings to mean anything
     python_path: tuple[str, ...] = ()  # PYTHONPATH as workers and repros have it
-    visible_gpus: str | None = None
+    environment: dict[str, str] = field(default_factory=dict)  # that the program and the workers start with
     script: Script | None = None
     runs_backends: bool = True  # False: graphs run uncompiled, and only workers compile them
     focus: frozenset[int] = frozenset()  # calls to record whatever the sampling says
@@ -65,6 +70,23 @@ class Status(NamedTuple):
 
 
 STATUS = struct.Struct("<qqqd?")
+
+
+SERIALS, FAULTS, FIRST_SITE, COUNTS = 0, 1, 2, 2048  # places among a process's counts, and their number
+
+
+def take_parcels(inbox: Path) -> Iterator[Path]:
+    """Yield each parcel that its sender does not withdraw first, and then remove it."""
+    for parcel in [*inbox.glob("taken-*"), *sorted(inbox.glob("parcel-*"))]:
+        with contextlib.suppress(FileNotFoundError):
+            parcel = parcel.rename(parcel.with_name(parcel.name.replace("parcel-", "taken-")))
+        if parcel.exists():
+            yield parcel
+            shutil.rmtree(parcel)
+
+
+def read_counts(inbox: Path) -> dict[int, list[int]]:
+    return {int(file.name.partition("-")[2]): list(array("q", file.read_bytes())) for file in inbox.glob("counts-*")}
 
 
 def read_statuses(inbox: Path) -> dict[int, Status]:

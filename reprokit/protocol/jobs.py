@@ -124,10 +124,6 @@ class DescribeDefaults(Job[frozenset[Statement]]):
     """Give the global state that a new process, and so a repro, starts with."""
 
 
-class DescribeImportPath(Job[list[str]]):
-    """Give the sys.path that a repro starts with."""
-
-
 @dataclass(frozen=True)
 class DescribeConfig(Job[dict[str, object]]):
     """Give the default of each of these settings that this torch has, if that is a plain constant."""

@@ -8,10 +8,9 @@ from reprokit.model.case import Case
 from reprokit.model.collectives import Turn
 from reprokit.model.observation import Observation
 from reprokit.model.outcome import Divergence
+from reprokit.model.reasons import Omission
 from reprokit.model.tensors import Tensor
 from reprokit.protocol.jobs import CaseJob
-
-OTHER_RANDOM_NUMBERS = "the compiler draws other random numbers than eager"
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,9 @@ class RealResult:
 @dataclass(frozen=True)
 class Compared:
     divergences: tuple[Divergence, ...] = ()
-    doubt: str | None = None  # why the values could not be compared
+    omission: Omission | None = None  # why the values could not be compared
+    is_contended: bool = False  # there is evidence that something else wrote the inputs during the call
+    has_gradients: bool = False  # real ones were compared
     excused: str | None = None  # an output that is far off, and that rounding alone moves as far
     has_non_finite_inputs: bool = False
     backward_hooks: tuple[tuple[str, int], ...] = ()  # of the modules that it reaches. No result shows them.
@@ -34,8 +35,8 @@ class Compared:
 
 
 @dataclass(frozen=True)
-class CompareWithEager(CaseJob[list[Compared]]):
-    """Run each call of the case in eager, and compare that with what it really gave."""
+class CompareWithEager(CaseJob[bool]):
+    """Run each call of the case in eager, and emit how that compares with what it really gave."""
 
     results: tuple[RealResult, ...]
 

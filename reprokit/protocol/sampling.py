@@ -5,7 +5,7 @@ from __future__ import annotations
 FIRST_CALLS = 3  # are recorded whatever they cost
 _DENSE_BUDGET = 512  # up to this total cost, so is every further call
 _BUDGET_PER_STRETCH = 256  # what is then spent each time that the run grows by a factor of e
-_CLOSEST_GAP = 1 / 32
+_CLOSEST_GAP, _WIDEST_GAP = 1 / 32, 1 / 3  # of the run so far: its last quarter always has a sampled call
 
 
 def cost_of_graph(ops: int, input_bytes: int) -> float:
@@ -32,7 +32,10 @@ class Sampler:
         if self.seen < FIRST_CALLS or self.seen * cost < _DENSE_BUDGET:
             self._next = self.seen
         else:
-            self._next = self.seen + int(self.seen * min(max(cost / _BUDGET_PER_STRETCH, _CLOSEST_GAP), 1))
+            self._next = self.seen + int(self.seen * min(max(cost / _BUDGET_PER_STRETCH, _CLOSEST_GAP), _WIDEST_GAP))
+
+    def take_next(self) -> None:
+        self._next = min(self._next, self.seen)
 
 
 class Backoff:

@@ -142,7 +142,9 @@ class BackwardWatch:
 
         with self._recorder.guarded():
             self._recorder.costs.in_backward_of(None)
-            self._recorder.outbox.post_with_data(event, sum(total.nbytes for total in sums.values()))
+            self._recorder.outbox.post_with_data(
+                event, sum(total.nbytes for total in sums.values()), (self._graph, self._index)
+            )
 
 
 def _unless_traced(hook: Any, *args: Any) -> None:

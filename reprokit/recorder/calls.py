@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import time
 import types
 from collections.abc import Callable
@@ -55,7 +56,7 @@ class Subject:
         name = getattr(callee, "__qualname__", type(callee).__qualname__)
         key = (getattr(callee, "__code__", type(callee)), name, variant)
         self.function = recorder.functions.setdefault(
-            key, Function(f"{name} {len(recorder.functions)}", Sampler(recorder.plan.first_calls_only))
+            key, Function(f"{name} {time.monotonic_ns()}", Sampler(recorder.plan.first_calls_only))
         )
         self.export: Any = None  # goes into each snapshot, for an export
         self._template: Case | str | None = None
@@ -96,17 +97,17 @@ class WatchedFunction(Subject):
             compiled = self.callee
         if thread.call:
             return recorder.calling(self, compiled, args, kwargs)
-        with recorder.new_call() as call:
+        with recorder.new_call("torch.compile") as call:
             return call.run(self, lambda: recorder.calling(self, compiled, args, kwargs), args, kwargs)
 
 
 class ActiveCall:
     """The outermost compiled call of a thread, while it runs."""
 
-    def __init__(self, recorder: Recorder, number: int) -> None:
-        self.recorder, self.number, self._started = recorder, number, time.monotonic()
+    def __init__(self, recorder: Recorder, number: int, where: str) -> None:
+        self.recorder, self.number, self._where, self._started = recorder, number, where, time.monotonic()
         self.wanted = recorder.options.every_call or number in recorder.plan.focus
-        self.graphs = 0
+        self.graphs, self.graph_ids = 0, set[int]()
         self.graph_breaks: list[str] = []
         self.modes = Settings()  # at the start of the frame that Dynamo is tracing
         self.compiled = self._announced = False
@@ -114,12 +115,9 @@ class ActiveCall:
 
     @cached_property
     def ref(self) -> events.CallRef:
-        return self.ref_at(self.recorder.describer.running_line())
-
-    def ref_at(self, where: str) -> events.CallRef:
         world = compat.distributed.current_world()
         rank = world.rank if world and world.size > 1 else None
-        return events.CallRef(self._started, self.recorder.outbox.process, self.number, where, rank)
+        return events.CallRef(self._started, self.recorder.outbox.process, self.number, self._where, rank)
 
     def run(self, subject: Subject, action: Callable[[], Any], args: Any, kwargs: Any, observed: bool = True) -> Any:
         self._subject, self._args, self._kwargs = subject, args, kwargs
@@ -154,6 +152,8 @@ class ActiveCall:
             and (function.compilations <= _EVERY_COMPILATION or function.rare_events.allows())
         ):
             self._announce(exact=False)
+        if first and self._watch is None:  # so that a snapshot soon shows what this compilation should give
+            function.sampler.take_next()
 
     def _announce(self, exact: bool) -> None:
         subject, function, outbox = self._subject, self._subject.function, self.recorder.outbox
@@ -167,19 +167,22 @@ class ActiveCall:
             is_private = self.recorder.tell_surroundings()
             pickled = PickledCall(self.recorder.describer, callee, args, self._kwargs, subject.export, is_private)
         except Exception as error:
+            if not isinstance(error, Unsupported | pickle.PicklingError | RecursionError):
+                self.recorder.report_trouble(error, self)
             function.too_large = reason = exceptions.as_reason(error)
             function.sampler.recorded(float("inf"))
             return outbox.post(events.CallStarted(self.ref, function.name, template, reason))
         rng, world = rng_state(), compat.distributed.current_world()
 
         def event(store: Store) -> events.CallStarted:
-            return events.CallStarted(self.ref, function.name, template, pickled.save(store, rng, exact), world)
+            snapshot = replace(pickled.save(store, rng, exact), variables=self.recorder.changed_variables())
+            return events.CallStarted(self.ref, function.name, template, snapshot, world)
 
         # Where the result is not observed, a snapshot serves only to trace the call again.
         function.sampler.recorded(cost_of_snapshot(pickled.nbytes) if callee is subject.callee else float("inf"))
-        outbox.post_with_data(event, pickled.nbytes)
         if exact and callee is subject.callee:
             self._watch = ResultWatch([subject.callee, self._args, self._kwargs, pickled.tensors], rng, with_state=True)
+        outbox.post_with_data(event, pickled.nbytes)
         return None
 
     def _report_failure(self, error: Exception) -> None:
@@ -218,4 +221,5 @@ class ActiveCall:
             next(iter(self.graph_breaks), None),
             compat.config.suppresses_errors(),
             compat.modules.torch_layer_compiled_in_place(self._subject.callee),
+            frozenset(self.graph_ids),
         )

@@ -47,7 +47,8 @@ class Describer(Protocol):
     def cells(self) -> list[str]:
         """Return the names of a notebook's cells."""
 
-    def running_line(self) -> str: ...
+    def running_line(self) -> tuple[str, int | None]:
+        """Return the file and the line that makes the current call."""
 
     def running_scopes(self) -> Any:
         """Return what `site` needs to know of the place where torch.compile is being called."""

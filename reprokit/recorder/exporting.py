@@ -82,7 +82,7 @@ class Exports:
         with self.recorder.guarded():
             if (made := self._export_of(args[0])) and self._is_the_users():
                 # Each graph module has a class of its own, and gets a new __call__ when its graph is changed.
-                self._watch_calls(type(module), made)
+                self._watch_calls(type(module), made, "ExportedProgram.module")
         return module
 
     def _around_load(self, load: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -90,23 +90,25 @@ class Exports:
         with self.recorder.guarded():
             if isinstance(path, str | os.PathLike) and (made := self._packages.get(os.path.abspath(path))):
                 model.__class__ = type(type(model).__name__, (type(model),), {})
-                self._watch_calls(type(model), made)
+                self._watch_calls(type(model), made, "aoti_load_package")
         return model
 
-    def _watch_calls(self, owner: Any, made: Export) -> None:
+    def _watch_calls(self, owner: Any, made: Export, entry: str) -> None:
         call_it, subject, recorder = owner.__call__, self._subject(made, "calls"), self.recorder
 
         def watched(instance: Any, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or recorder.thread.call:
                 return call_it(instance, *args, **kwargs)
-            with recorder.new_call() as call:
+            with recorder.new_call(entry) as call:
                 return call.run(subject, partial(call_it, instance, *args, **kwargs), args, kwargs)
 
         owner.__call__ = watched
 
     def _compiling(self, made: Export, action: Callable[[], Any]) -> Any:
         self.recorder.compiled_anything = True
-        with self.recorder.new_call() as call:
+        with self.recorder.new_call(
+            "torch.export" if made.inductor_configs is None else "aoti_compile_and_package"
+        ) as call:
             call.wanted = call.compiled = True
             return call.run(self._subject(made, "exports"), action, made.args, made.kwargs, observed=False)
 

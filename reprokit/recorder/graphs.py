@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-import os
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -13,17 +12,18 @@ import torch
 from torch import fx
 
 from reprokit import compat
-from reprokit.model.case import Case
-from reprokit.model.errors import NeedsRanks
+from reprokit.model.case import Case, Statement
+from reprokit.model.errors import NeedsRanks, Unsupported
 from reprokit.protocol import events
 from reprokit.protocol.inbox import Phase
-from reprokit.protocol.sampling import Backoff, Sampler, cost_of_graph
+from reprokit.protocol.sampling import Backoff, Sampler, cost_of_graph, cost_of_snapshot
 from reprokit.protocol.store import Store
 from reprokit.recorder.backward import BackwardWatch
 from reprokit.recorder.calls import ActiveCall, WatchedFunction
 from reprokit.recorder.collectives import CollectiveLog
 from reprokit.recorder.describing import DescribedGraph
 from reprokit.recorder.nan_watch import are_finite, sums_of
+from reprokit.recorder.outbox import Outbox
 from reprokit.recorder.results import ResultWatch, ReuseWatch, is_capturing, nbytes
 from reprokit.recorder.values import exceptions
 from reprokit.recorder.values.observe import rng_state
@@ -31,8 +31,15 @@ from reprokit.recorder.values.observe import rng_state
 if TYPE_CHECKING:
     from reprokit.recorder.recorder import Recorder
 
-_serials = itertools.count(1)
 _CALLS_WATCHED_FOR_REUSE = 8
+
+
+def _definitions_in(case: Case) -> tuple[Statement, ...]:
+    return tuple(statement for statement in case.setup if statement.role == "definition")
+
+
+def _new_id(outbox: Outbox) -> int:
+    return outbox.process << 24 | outbox.next_serial()
 
 
 class WatchedGraph:
@@ -45,7 +52,8 @@ class WatchedGraph:
         module: fx.GraphModule,
         inputs: Any,
     ) -> None:
-        self.recorder, self.id = recorder, os.getpid() << 24 | next(_serials)
+        self.recorder, self._outbox, self.id = recorder, recorder.outbox, _new_id(recorder.outbox)
+        self._watched, self._definitions = watched, tuple[Statement, ...]()
         site = watched.site_with(compat.watching.backend_of_graph(output_graph))
         self.stage, self.runs_backend = site.stage, recorder.runs_backend(site)
         self.converted: DescribedGraph | None = None
@@ -53,10 +61,13 @@ class WatchedGraph:
         self._reuse: ReuseWatch | None = None
         self._was_finite, self._has_turned, self._mutates = True, False, False
         self._first_inputs: list[Any] | None = None
+        self._beyond_the_room: int | None = None  # the latest call that was recorded although the outbox was crowded
         template: Case | str
         try:
             # Now, since a backend may change the graph, and Dynamo then clears its metadata.
             self.converted, template = site.graph_template(module, inputs)
+            if self.converted.graph.has_foreign_ops:
+                self._definitions = _definitions_in(site.call_template())
             if self.converted.is_distributed:
                 recorder.collectives.install()
             template = template.with_settings(grad_mode=call.modes.grad_mode, autocast=call.modes.autocast)
@@ -67,6 +78,8 @@ class WatchedGraph:
             self.converted, template = None, exceptions.as_reason(error)
             if isinstance(error, NeedsRanks):
                 recorder.outbox.post(events.CallRefused(call.ref, template))
+            elif not isinstance(error, Unsupported):
+                recorder.report_trouble(error, call)
         bucket_bytes = compat.distributed.ddp_bucket_bytes(output_graph)
         if not self.runs_backend:
             compat.graphs.checkpoint_as_eager_does(module)
@@ -74,7 +87,6 @@ class WatchedGraph:
         elif site.overridden:
             compat.watching.use_backend(output_graph, site.backend)
         self._found = events.GraphFound(self.id, call.ref, template, self.runs_backend, bucket_bytes)
-        self._inbox = recorder.outbox.folder
         recorder.outbox.post(self._found)
         # Before the backend sees them, so that a crash or a hang leaves a case.
         with recorder.guarded(call):
@@ -104,10 +116,11 @@ class WatchedGraph:
         recorder, call = self.recorder, self.recorder.thread.call
         if call is None or is_capturing():
             return compiled(*args)
-        call.graphs += 1
-        if self._inbox != recorder.outbox.folder:
+        if self._outbox is not recorder.outbox:
             with recorder.guarded(call):
                 self._start_over(call)
+        call.graphs += 1
+        call.graph_ids.add(self.id)
         index, watch, backward = self._sampler.seen, None, None
         if (self._sampler.wants_next() or call.wanted or self._has_turned) and self.converted:
             self._has_turned = False
@@ -132,10 +145,11 @@ class WatchedGraph:
         return outputs
 
     def _start_over(self, call: ActiveCall) -> None:
-        """Tell a new inbox of this graph, which an earlier test has compiled."""
-        self._inbox, self._first_inputs, self._was_finite = self.recorder.outbox.folder, None, True
-        self._sampler, self._rare_events = Sampler(), Backoff()
-        self.recorder.outbox.post(replace(self._found, call=call.ref))
+        """Report a graph anew that an earlier test has compiled, or the process of which this one is a fork."""
+        self._outbox, self._first_inputs, self._was_finite = self.recorder.outbox, None, True
+        self._sampler, self._rare_events = Sampler(self.recorder.plan.first_calls_only), Backoff()
+        self.id, self._beyond_the_room = _new_id(self._outbox), None
+        self._outbox.post(replace(self._found, graph=self.id, call=call.ref))
 
     def _before_recorded_call(
         self, call: ActiveCall, index: int, args: Any
@@ -143,22 +157,40 @@ class WatchedGraph:
         assert self.converted
         inputs = self.converted.arguments(args)
         if index > 0 and not self.recorder.has_room():
-            return None, None
-        self._sampler.recorded(cost_of_graph(self.converted.graph.ops, nbytes(inputs)))
-        if index > 0 or self._first_inputs != self.converted.identities(args):
+            if self._outbox.is_unwanted():
+                return None, None
+            # The sample must reach the end of the run, so one call at a time may go beyond the room.
+            if self._beyond_the_room is not None and not call.wanted:
+                self._outbox.withdraw((self.id, self._beyond_the_room))
+            self._beyond_the_room = None if call.wanted else index
+        cost = cost_of_graph(self.converted.graph.ops, nbytes(inputs))
+        self._sampler.recorded(cost + (cost_of_snapshot(0) if self._definitions else 0))
+        watch = ResultWatch(inputs, rng_state())
+        # Another thread may have written them while the graph was compiled.
+        if index > 0 or self._first_inputs != self.converted.identities(args) or threading.active_count() > 1:
             self._post_inputs(call, index, call.graphs, args, exact=True)
         if self._reuse:
             self._reuse.before_call()
-        return ResultWatch(inputs, rng_state()), BackwardWatch(self.recorder, self.id, index, inputs)
+        return watch, BackwardWatch(self.recorder, self.id, index, inputs)
 
     def _post_inputs(self, call: ActiveCall, index: int, order: int, args: Any, exact: bool) -> None:
-        converted = self.converted
+        converted, setup = self.converted, self._changed_setup() if index > 0 else None
         assert converted
 
         def event(store: Store) -> events.GraphCalled:
-            return events.GraphCalled(self.id, index, call.ref, order, converted.call(args, store), exact)
+            return events.GraphCalled(self.id, index, call.ref, order, converted.call(args, store), exact, setup)
 
-        self.recorder.outbox.post_with_data(event, nbytes(converted.arguments(args)))
+        self.recorder.outbox.post_with_data(event, nbytes(converted.arguments(args)), (self.id, index))
+
+    def _changed_setup(self) -> tuple[Statement, ...] | None:
+        """No guard covers the globals and variables that a custom op reads, so they are read again for each call."""
+        if not (self._definitions and isinstance(template := self._found.template, Case)):
+            return None
+        now = self._watched.site_with().call_template()
+        if _definitions_in(now) == self._definitions:
+            return None
+        rest = (statement for statement in template.setup if statement not in self._definitions)
+        return tuple(dict.fromkeys([*(statement for statement in now.setup if statement.role != "config"), *rest]))
 
     def _after_failure(self, call: ActiveCall, index: int, args: Any, error: Exception, recorded: bool) -> None:
         self.recorder.outbox.set_status(Phase.FORWARD)
@@ -191,10 +223,10 @@ class WatchedGraph:
             if any(total.is_cuda for total in sums):
                 late.deliver(wait=watch is not None)
                 if watch is None:
-                    return late.ask(sums, partial(self._on_late_answer, call.ref_at(self._found.call.where)))
+                    return late.ask(sums, partial(self._on_late_answer, call.ref))
                 late.prepare()
             was_finite, self._was_finite = self._was_finite, are_finite(sums)
-        except RuntimeError as error:  # a device-side assert, which the program has yet to meet
+        except torch.AcceleratorError as error:  # a device-side assert, which the program has yet to meet
             return self._after_failure(call, index, args, error, recorded=watch is not None)
         turned = was_finite and not self._was_finite
         if watch is None and turned and self._rare_events.allows():
@@ -234,6 +266,7 @@ class WatchedGraph:
                         returned, result=watch.observe(outputs, store), exchanges=log.close(store) if log else ()
                     ),
                     watch.nbytes(outputs),
+                    (self.id, index),
                 )
         except Exception:
             self.recorder.outbox.post(returned)

@@ -17,7 +17,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 from reprokit.protocol import events, redaction
-from reprokit.protocol.inbox import CLOSED, EVENT, MOST_UNTESTED_BYTES, STATUS, Phase
+from reprokit.protocol.inbox import (
+    CLOSED,
+    COUNTS,
+    EVENT,
+    FIRST_SITE,
+    MOST_UNTESTED_BYTES,
+    SERIALS,
+    STATUS,
+    Phase,
+    Status,
+)
 from reprokit.protocol.store import Store
 
 _MOST_PARCELS = 4000
@@ -28,18 +38,39 @@ class Outbox:
     def __init__(self, folder: Path) -> None:
         self.folder, self.process = folder, os.getpid()
         self.calls, self.graph, self.phase, self.disk_full = 0, 0, Phase.OUTSIDE, False
+        self.counts = memoryview(bytearray(8 * COUNTS)).cast("q")
+        self.sites: dict[str, int | None] = {}  # each with the place of its count
+        self.is_open = False
         self._status: mmap.mmap | None = None
         self._surroundings: events.Surroundings | None = None
-        self._serials = itertools.count()
-        self._waiting: deque[tuple[Path, int]] = deque()  # parcels that the supervisor may not have taken yet
+        self._serials = itertools.count(time.monotonic_ns())
+        self._waiting: deque[tuple[Path, int, object]] = deque()  # parcels that the supervisor may not have taken yet
 
     def open(self) -> None:
-        """Make the status file, before the first call."""
-        if self._status is None:
-            with (self.folder / f"status-{os.getpid()}").open("w+b", buffering=0) as file:
+        """Map the files of numbers, before the first call. After an exec, which keeps the process id, they go on."""
+        self.is_open = True
+        self._status = self._mapped("status", STATUS.size)
+        self.calls = Status(*STATUS.unpack(self._status)).calls
+        self.counts = memoryview(self._mapped("counts", 8 * COUNTS)).cast("q")
+
+    def _mapped(self, name: str, size: int) -> mmap.mmap:
+        with (self.folder / f"{name}-{os.getpid()}").open("a+b", buffering=0) as file:
+            if name == "status":
                 fcntl.flock(file, fcntl.LOCK_EX)  # the mapping keeps it
-                file.write(bytes(STATUS.size))
-                self._status = mmap.mmap(file.fileno(), STATUS.size)
+            file.write(bytes(size - file.tell()))
+            return mmap.mmap(file.fileno(), size)
+
+    def next_serial(self) -> int:
+        self.counts[SERIALS] += 1
+        return self.counts[SERIALS]
+
+    def count_call(self, site: str) -> bool:
+        """Count a call, and tell whether it is the site's first."""
+        if is_new := site not in self.sites:
+            self.sites[site] = next((at for at in range(FIRST_SITE, COUNTS) if not self.counts[at]), None)
+        if (at := self.sites[site]) is not None:
+            self.counts[at] += 1
+        return is_new
 
     def close(self) -> None:
         if self._status is not None:
@@ -51,8 +82,8 @@ class Outbox:
         if self._status is not None:
             STATUS.pack_into(self._status, 0, self.calls, graph, phase, time.monotonic(), self.disk_full)
 
-    def post(self, event: object) -> None:
-        self.post_with_data(lambda store: event)
+    def post(self, event: object, tag: object = None) -> None:
+        self.post_with_data(lambda store: event, tag=tag)
 
     def post_surroundings(self, sources: tuple[str, ...] = ()) -> None:
         """A launcher or the program itself may have set variables that the supervisor lacks."""
@@ -61,15 +92,15 @@ class Outbox:
             self.post(event)
             self._surroundings = event
 
-    def post_with_data(self, make: Callable[[Store], object], expected_bytes: int = 0) -> None:
+    def post_with_data(self, make: Callable[[Store], object], expected_bytes: int = 0, tag: object = None) -> None:
         """Post the event that `make` returns, with the tensors that it has put in the store."""
-        name = f"parcel-{os.getpid()}-{next(self._serials):012}"
+        name = f"parcel-{os.getpid()}-{next(self._serials):020}"
         partial = self.folder / f".{name}"
         try:
             self._check_room(expected_bytes)
             partial.mkdir()
             (partial / EVENT).write_bytes(pickle.dumps(make(Store(partial))))
-            self._waiting.append((partial.rename(self.folder / name), expected_bytes))
+            self._waiting.append((partial.rename(self.folder / name), expected_bytes, tag))
         except BaseException as error:
             shutil.rmtree(partial, ignore_errors=True)
             self.disk_full |= getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
@@ -80,6 +111,15 @@ class Outbox:
         if disk.free - wanted < min(_SPARED_BYTES, disk.total * _SPARED_SHARE):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
+    def withdraw(self, tag: object) -> None:
+        """Take back the parcels with this tag, unless the supervisor has begun on them."""
+        for entry in [entry for entry in list(self._waiting) if entry[2] == tag]:
+            try:
+                shutil.rmtree(entry[0].rename(entry[0].with_name(f".{entry[0].name}")))
+            except FileNotFoundError:
+                return
+            self._waiting.remove(entry)
+
     def is_unwanted(self) -> bool:
         return (self.folder / CLOSED).exists()
 
@@ -89,4 +129,4 @@ class Outbox:
             while not self._waiting[0][0].exists():
                 self._waiting.popleft()
         waiting = list(self._waiting)
-        return len(waiting) > _MOST_PARCELS or sum(size for _, size in waiting) > MOST_UNTESTED_BYTES
+        return len(waiting) > _MOST_PARCELS or sum(size for _, size, _ in waiting) > MOST_UNTESTED_BYTES

@@ -19,8 +19,10 @@ from reprokit import compat
 from reprokit.model.collectives import is_about_a_peer
 from reprokit.model.errors import CannotTest, Unsupported
 from reprokit.model.outcome import EAGER, Divergence
+from reprokit.model.reasons import Omission, Reason
+from reprokit.model.variables import is_the_programs
 from reprokit.protocol import events, redaction
-from reprokit.protocol.inbox import Phase, Plan
+from reprokit.protocol.inbox import FAULTS, Phase, Plan
 from reprokit.recorder.calls import ActiveCall, WatchedFunction
 from reprokit.recorder.collectives import CollectiveWatch
 from reprokit.recorder.costs import CostWatch
@@ -61,7 +63,6 @@ class Recorder:
         self.compiled_anything = self.has_seen_an_error = self._saw_backward = False
         self._lock = threading.Lock()
         self._active_calls = self._backward_passes = 0
-        self._visible_gpus = plan.visible_gpus
 
     def start_anew_in_fork(self) -> None:
         self.outbox.close()
@@ -111,11 +112,19 @@ class Recorder:
             with compat.modes.unobserved(), _syncs_allowed() if may_wait else contextlib.nullcontext():
                 yield
         except Exception as error:
-            with contextlib.suppress(Exception):
-                if isinstance(error, CannotTest) and not isinstance(error, Unsupported):
-                    self.outbox.post(events.GaveUp(str(error)))
-                elif call:
-                    self.outbox.post(events.NotRecorded(call.ref, exceptions.as_reason(error)))
+            self.report_trouble(error, call)
+
+    def report_trouble(self, error: Exception, call: ActiveCall | None) -> None:
+        """Unless it is foreseen, it is counted too, since there may be no room for an event."""
+        code = Omission.of(error, Reason.CALL_UNSUPPORTED).reason
+        self.outbox.counts[FAULTS] += code is not Reason.CALL_UNSUPPORTED
+        with contextlib.suppress(Exception):
+            if isinstance(error, CannotTest) and not isinstance(error, Unsupported):
+                return self.outbox.post(events.GaveUp(str(error)))
+            lacks_room = isinstance(error, MemoryError | OSError) or "memory" in str(error)
+            call, code = call or self.thread.call, Reason.NOT_RECORDED if lacks_room else code
+            self.outbox.post(events.NotRecorded(call.ref if call else None, exceptions.as_reason(error), code))
+        return None
 
     def site(self, backend: Any, options: dict[str, Any], scopes: Any = None) -> Site:
         return self.describer.site(backend, options, scopes, lambda text: self.outbox.post(events.Note(text)))
@@ -157,18 +166,31 @@ class Recorder:
         return not (self.outbox.is_crowded() or self.outbox.is_unwanted())
 
     @contextlib.contextmanager
-    def new_call(self) -> Iterator[ActiveCall]:
+    def new_call(self, entry: str) -> Iterator[ActiveCall]:
+        file, line, outbox = "the call", None, self.outbox
+        try:
+            with self._lock:
+                if not outbox.is_open:
+                    outbox.open()
+            file, line = self.describer.running_line()
+        except Exception as error:
+            self.report_trouble(error, None)
+        where = file if line is None else f"{os.path.basename(file)}:{line}"
         with self._lock:
-            number, self._active_calls = self.outbox.calls, self._active_calls + 1
-            if self.plan.last_call is None or number <= self.plan.last_call:
-                self.outbox.calls += 1
-        if number == 0 or number == self.outbox.calls:
+            number, self._active_calls = outbox.calls, self._active_calls + 1
+            is_wanted = self.plan.last_call is None or number <= self.plan.last_call
+            outbox.calls += is_wanted
+            is_new = is_wanted and outbox.count_call(where)
+        call = self.thread.call = ActiveCall(self, number, where)
+        if is_new or not is_wanted:
+            call.wanted = True
             with self.guarded():
-                self._before_call(number)
-        elif number.bit_count() == 1:
+                if not is_wanted:
+                    self._stop()
+                self._before_first_call(call, file, line, entry)
+        if number.bit_count() == 1:
             with self.guarded():
                 self.costs.look_at_memory(number)
-        call = self.thread.call = ActiveCall(self, number)
         self.outbox.set_status(Phase.FORWARD)
         try:
             yield call
@@ -178,13 +200,22 @@ class Recorder:
                 self._active_calls -= 1
             self._set_idle_status()
 
-    def _before_call(self, number: int) -> None:
-        self.outbox.open()
-        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) != self._visible_gpus and visible:
+    def _before_first_call(self, call: ActiveCall, file: str, line: int | None, entry: str) -> None:
+        self.outbox.post(events.SiteFound(call.ref, file, line, entry, self.outbox.sites[call.ref.where]))
+        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) != self.plan.environment.get(
+            "CUDA_VISIBLE_DEVICES"
+        ) and visible:
             self.outbox.post(events.GpusChosen(visible))
-        if number == self.outbox.calls:  # it is one too many
-            self.outbox.post(events.Stopped())
-            threading.Event().wait()
+
+    def _stop(self) -> None:
+        self.outbox.post(events.Stopped())
+        threading.Event().wait()
+
+    def changed_variables(self) -> tuple[tuple[str, str | None], ...]:
+        """Return those that the program has set or unset, without torch's own, which a case carries."""
+        now, before = dict(os.environ), self.plan.environment
+        names = sorted(name for name in now.keys() | before.keys() if now.get(name) != before.get(name))
+        return tuple((name, now.get(name)) for name in names if is_the_programs(name))
 
     def _set_idle_status(self) -> None:
         inside = Phase.FORWARD if self._active_calls > 0 else Phase.BACKWARD if self._backward_passes else Phase.OUTSIDE
@@ -258,4 +289,4 @@ class Recorder:
     def _report_backward_failure(self, error: Exception) -> None:
         with self.guarded():
             if failure := self.describe(error, EAGER, "backward"):
-                self.outbox.post(events.BackwardFailed(failure, self.describer.running_line()))
+                self.outbox.post(events.BackwardFailed(failure, "the backward pass"))

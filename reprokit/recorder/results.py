@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+import threading
+import time
 import weakref
 from typing import Any
 
@@ -13,7 +16,7 @@ from reprokit.model.observation import Observation, RngState
 from reprokit.protocol.store import Store
 from reprokit.recorder.values.observe import observe, tensors_in
 from reprokit.recorder.values.python_state import StateWatch
-from reprokit.recorder.values.snapshot import LARGE_TENSOR, freeze, unsupported_kind
+from reprokit.recorder.values.snapshot import LARGE_TENSOR, checksum, freeze, unsupported_kind
 from reprokit.recorder.values.subclasses import inner_tensors
 
 
@@ -27,17 +30,42 @@ def nbytes(values: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors if not unsupported_kind(tensor))
 
 
+def _other_threads() -> dict[int, int]:
+    """Return the CPU time of each of Python's other threads."""
+    times = {}
+    for thread in threading.enumerate() if sys.platform == "linux" else ():
+        if thread.native_id and thread is not threading.current_thread():
+            with contextlib.suppress(OSError):  # it has ended, on which pthread_getcpuclockid would crash
+                times[thread.native_id] = time.clock_gettime_ns(~thread.native_id << 3 | 6)
+    return times
+
+
 class ResultWatch:
-    """Made before a call, so that it can tell afterwards which inputs the call has changed."""
+    """Made before a call's inputs are copied, so that it can tell afterwards which of them have changed."""
 
     def __init__(self, args: list[Any], rng: RngState, with_state: bool = False) -> None:
-        self.args, self.rng = args, rng
+        self.args, self.rng, self._threads = args, rng, _other_threads()
         self._state = StateWatch(args) if with_state else None
-        tensors = [each for t in tensors_in("", args).values() for each in (t, *inner_tensors(t).values())]
-        self._versions = {id(tensor): compat.tensors.version_of(tensor) for tensor in tensors}
+        tensors = {id(each): each for t in tensors_in("", args).values() for each in (t, *inner_tensors(t).values())}
+        self._versions = {key: compat.tensors.version_of(tensor) for key, tensor in tensors.items()}
+        self._checksums = {key: checksum(tensor) for key, tensor in tensors.items() if not unsupported_kind(tensor)}
+        self._has_changed: dict[int, bool] = {}
 
     def has_changed(self, tensor: torch.Tensor) -> bool:
-        return compat.tensors.version_of(tensor) != self._versions.get(id(tensor))
+        """Ask only once the call has returned."""
+        if (key := id(tensor)) not in self._has_changed:
+            before = self._checksums.pop(key, None)
+            self._has_changed[key] = compat.tensors.version_of(tensor) != self._versions.get(key) or (
+                before is not None and not unsupported_kind(tensor) and not _are_equal(before, checksum(tensor))
+            )
+        return self._has_changed[key]
+
+    def written(self) -> set[str]:
+        return {path for path, tensor in tensors_in("args", self.args).items() if self.has_changed(tensor)}
+
+    def _is_contended(self) -> bool:
+        plain = (tensor for tensor in tensors_in("", self.args).values() if not unsupported_kind(tensor))
+        return _other_threads() != self._threads or any(tensor.is_cpu and tensor.is_shared() for tensor in plain)
 
     def nbytes(self, outputs: Any) -> int:
         return nbytes([outputs, [tensor for tensor in tensors_in("", self.args).values() if self.has_changed(tensor)]])
@@ -53,6 +81,7 @@ class ResultWatch:
             return frozen.get(id(tensor))
 
         seen = observe(self.args, outputs, self.rng, keep_input, lambda tensor: freeze(tensor, store))
+        seen.written, seen.is_contended = frozenset(self.written()), self._is_contended()
         if self._state:
             self._state.observe(seen, outputs, lambda tensor: freeze(tensor, store))
         return seen
@@ -87,6 +116,10 @@ class ReuseWatch:
         if self._by_design:
             return any(count > self._held_before.get(address, count) for address, count in held.items())
         return bool(held)
+
+
+def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.device == second.device and torch.equal(first, second)
 
 
 def _address(value: Any) -> int | None:

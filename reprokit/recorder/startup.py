@@ -9,6 +9,7 @@ import contextlib
 import fcntl
 import functools
 import importlib.util
+import mmap
 import os
 import sys
 import time
@@ -26,6 +27,7 @@ _LOAD_THE_COMPILER_LATE = (("torch.export", "export"), ("torch._inductor", "aoti
 
 installed_path: list[str] = []  # sys.path before the program adds to it
 _inbox = ""
+_marks: list[mmap.mmap] = []
 _noted: set[str] = set()
 _rank_files: dict[int, int] = {}  # the descriptor, by process
 
@@ -40,6 +42,9 @@ def start(make: Callable[[str, list[str]], Recorder]) -> None:
         from reprokit.recorder import redirect
 
         redirect.install()
+    with contextlib.suppress(OSError, ValueError), open(os.path.join(inbox, "plan.pickle"), "rb") as plan:
+        # The supervisor tells an observed process by this mapping, which a fork keeps and an exec does not.
+        _marks.append(mmap.mmap(plan.fileno(), 1, access=mmap.ACCESS_READ))
     sys.addaudithook(_audit)
     if writable := os.environ.get(WRITABLE):
         _as_a_second_run(writable)

@@ -181,6 +181,7 @@ def compile_call(case: Case, stage: str) -> str:
     if case.is_scenario:
         return f"Repro(lambda function: {Expressions().call('torch.compile', (Code('function'),), kwargs)})"
     compiled = Expressions().call("torch.compile", (Code("Repro()"),), kwargs)
+    compiled = f"checkpointed({compiled})" if settings.checkpointed else compiled
     return f"then_called_again({compiled})" if settings.keeps_outputs else compiled
 
 
@@ -335,6 +336,7 @@ def _program(case: Case, probe: Probe | None, stage: str, starts_ranks: bool) ->
         has_dims=any(mark.function == EXPORT_DIM for _, tensor in case.all_tensors() for mark in tensor.marks),
         held=[name for name, value in zip(names, case.calls[0], strict=True) if type(value) in (Build, Code)],
         keeps_outputs=settings.keeps_outputs and uses_dynamo(stage),
+        checkpointed=settings.checkpointed and uses_dynamo(stage),
         cotangent_scale=settings.cotangent_scale,
         result=probe.expression if probe else "outputs",
     )

@@ -11,13 +11,17 @@ from typing import Any
 import reprokit
 from reprokit.model.blame import Blame
 from reprokit.model.case import Case, Source
-from reprokit.model.classification import Classification, Coverage, GraphAtFault
+from reprokit.model.classification import Classification, Coverage, GraphAtFault, precedence
 from reprokit.model.costs import CompileTime, Cost
 from reprokit.model.error_table import ErrorTable
+from reprokit.model.errors import CannotTest
 from reprokit.model.graph import Location, Node
 from reprokit.model.machine import Machine
-from reprokit.model.outcome import COST, EAGER, FAKE, STRIDES, Divergence, FakeRun, Outcome, is_compiling
+from reprokit.model.outcome import COST, EAGER, FAKE, Divergence, FakeRun, Outcome, is_compiling
+from reprokit.model.reasons import Check
 from reprokit.protocol.redaction import redact_all
+from reprokit.report.ledger import Ledger
+from reprokit.report.status import FAILED, Site, status_of
 
 SCHEMA = 1
 
@@ -69,7 +73,8 @@ class Report:
     error: str | None = None  # why the status is 125
     interrupted: bool = False
     coverage: Coverage | None = None
-    ignored: tuple[str, ...] = ()  # sorts of warnings
+    sites: tuple[Site, ...] = ()
+    remarks: list[str] = field(default_factory=list)  # the notes that say what was not tested
     blame: Blame | None = None
     costs: list[Cost] = field(default_factory=list)
     compile_times: list[CompileTime] = field(default_factory=list)
@@ -84,8 +89,13 @@ class Report:
         return self.tested_workaround.line if self.tested_workaround else None
 
     @property
+    def status(self) -> str:
+        """Return healthy, diverges, cannot_test or interrupted."""
+        return status_of(self.sites, self.error, self.interrupted)
+
+    @property
     def fails(self) -> bool:
-        return self.diverges or bool(self.failing_costs)
+        return status_of(self.sites) == "diverges"
 
     @property
     def failing_costs(self) -> list[Cost]:
@@ -93,8 +103,8 @@ class Report:
 
     @property
     def diverges(self) -> bool:
-        """Tell whether there is a verdict that the user has not chosen to ignore."""
-        return self.verdict is not None and not (self.verdict.is_warning and STRIDES in self.ignored)
+        """Tell whether something else than a cost has failed."""
+        return any(e.result == FAILED and e.check is not Check.COSTS for site in self.sites for e in site.checks)
 
     @property
     def stages(self) -> tuple[Outcome, ...]:
@@ -124,7 +134,8 @@ class Report:
     def findings(self) -> list[Divergence]:
         own = [replace(d, where=d.where or self.where) for d in (self.table.findings if self.table else ())]
         found = sorted(
-            (d for d in [*own, *self.other_findings] if d.stage != COST), key=lambda divergence: divergence.is_warning
+            (d for d in [*own, *self.other_findings] if d.stage != COST),
+            key=lambda divergence: precedence(divergence)[:2],
         )
         return list({divergence.signature: divergence for divergence in reversed(found)}.values())[::-1]
 
@@ -151,6 +162,8 @@ class Report:
         verdict, outcomes = self.verdict, self.table.outcomes if self.table else ()
         result: dict[str, Any] = {
             "schema": SCHEMA,
+            "status": self.status,
+            "sites": [site.as_json() for site in self.sites],
             "verdict": verdict and {**finding_as_json(verdict), "where": self.where},
             "stages": [
                 {"stage": o.stage, "status": o.status, "kind": o.divergence and o.divergence.kind, "message": o.message}
@@ -196,6 +209,11 @@ class Report:
                 "other_failures": list(map(finding_as_json, reduction.other_failures)),
             }
         return redact_all(result)
+
+
+def untestable(message: str, ledger: Ledger) -> CannotTest:
+    """Return the error for a target without a verdict, with the table of what did run."""
+    return CannotTest(message, Report(error=message, sites=ledger.sites()))
 
 
 def finding_as_json(divergence: Divergence) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import io
 import math
 import sys
 import time
+from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from rich.text import Text
 from reprokit.model.error_table import ErrorTable
 from reprokit.model.outcome import COST, Divergence, Outcome
 from reprokit.model.paths import near
+from reprokit.model.reasons import Reason
 from reprokit.protocol.redaction import redact
 from reprokit.render.text import one_line
 from reprokit.report.progress import Progress
@@ -144,14 +146,13 @@ def show(report: Report, console: Console | None = None) -> None:
     if reduction := report.reduction:
         for label, text in _facts(reduction, report.seconds):
             say(label, text)
-    if (coverage := report.coverage) and coverage.not_compared and not report.reduction:
-        rest = "; ".join(f"{calls:,}: {reason}" for reason, calls in coverage.not_compared)
-        say("Coverage:", f"{coverage.compared:,} of {counted(coverage.calls, 'call')} compared ({rest})")
-    for reason, graphs in coverage.inspection.graphs_left_out if coverage and not report.reduction else ():
-        say("Coverage:", f"{counted(graphs, 'graph')} not compared in float64: {reason}")
+    if report.sites and not report.reduction:
+        for label, text in _what_was_tested(report):
+            say(label, text)
     _show_costs(console, report)
     for note in report.notes:
-        say("Note:", note, "yellow")
+        if note != report.error and (note not in report.remarks or not report.fails):
+            say("Note:", note, "yellow")
     if reduction:
         if reduction.text.count("\n") <= _LONGEST_SHOWN_REPRO and not report.error:
             console.print()
@@ -171,6 +172,23 @@ def show(report: Report, console: Console | None = None) -> None:
     if workaround := report.tested_workaround:
         say("Workaround:", workaround.line, "bold green")
         console.print(Text(f"  {one_line(workaround.use, 2000)}"), soft_wrap=True)
+
+
+def _what_was_tested(report: Report) -> list[tuple[str, str]]:
+    sites = [site for site in report.sites if site.calls]
+    passed = Counter[str]()
+    missing: dict[str, dict[str, None]] = {}
+    for entry in (entry for site in report.sites for entry in site.checks):
+        passed[entry.check] += entry.calls
+        if entry.reason and entry.reason is not Reason.NOT_APPLICABLE:
+            missing.setdefault(entry.reason.in_words, {})[entry.check] = None
+    of = f"{counted(sum(site.calls for site in sites), 'call')} at {counted(len(sites), 'site')}"
+    lines = [("Tested:", f"of {of}: " + ", ".join(f"{check} {calls:,}" for check, calls in (+passed).items()))]
+    gaps = [f"{', '.join(checks)} ({why})" for why, checks in missing.items()]
+    if coverage := report.coverage:
+        gaps += [f"{counted(calls, 'call')} ({why})" for why, calls in coverage.not_compared]
+        gaps += [f"{counted(count, 'graph')} in float64 ({why})" for why, count in coverage.inspection.graphs_left_out]
+    return [*(lines if +passed else ()), *([("Not tested:", "; ".join(gaps))] if gaps else ())]
 
 
 def _show_costs(console: Console, report: Report) -> None:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 from reprokit.model.errors import CannotTest
-from reprokit.protocol.jobs import BecomeProgram, Confine, DescribeImportPath, RunAsMain, Running, RunProcess
+from reprokit.protocol.jobs import BecomeProgram, Confine, RunAsMain, Running, RunProcess
 from reprokit.recorder import private_copies
 from reprokit.worker import channel
 
@@ -62,8 +62,3 @@ def become_program(job: BecomeProgram) -> None:
         os.execvpe(job.command[0], job.command, job.environment)
     except OSError as error:
         raise CannotTest(f"{job.command[0]} cannot be started: {error.strerror}.") from None
-
-
-@DescribeImportPath.handler
-def describe_import_path(job: DescribeImportPath) -> list[str]:
-    return sys.path

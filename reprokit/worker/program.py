@@ -17,13 +17,20 @@ from typing import Any
 
 import torch
 
-from reprokit.model.errors import Unsupported
+from reprokit.model.errors import Mishandled, Unsupported
 from reprokit.model.observation import Observation
 from reprokit.model.outcome import Divergence
 from reprokit.protocol.confinement import is_refusal
 from reprokit.protocol.jobs import FindFunction, Function, StageRun
 from reprokit.recorder.values import exceptions
-from reprokit.recorder.values.observe import observe, observe_gradients, restore_rng, rng_state, tensors_in
+from reprokit.recorder.values.observe import (
+    observe,
+    observe_gradients,
+    observe_iterators,
+    restore_rng,
+    rng_state,
+    tensors_in,
+)
 from reprokit.recorder.values.python_state import Facts, StateWatch, facts_of, has_changed, in_brief
 from reprokit.recorder.values.rebuild import LeftOut
 from reprokit.recorder.values.snapshot import StoredData
@@ -74,7 +81,7 @@ class Program:
         if runnable.has_subgraphs:  # in eager too, cond and scan go through Dynamo, which remembers earlier cases
             torch.compiler.reset()
         self.namespace = vars(_module_with(runnable.setup))
-        self.namespace["DATA"] = StoredData(store)
+        self.namespace["DATA"] = StoredData(store, is_resized="resize_" in runnable.body)
         try:
             self.filename = _execute(runnable.body, self.namespace)
         except SyntaxError as error:
@@ -174,9 +181,7 @@ class Program:
             if is_refusal(str(error)) or LeftOut.__name__ in str(error):
                 raise Unsupported(f"it cannot be run outside the program ({exceptions.as_reason(error)})") from None
             if phase is None:
-                raise Unsupported(
-                    f"its inputs or results cannot be handled ({type(error).__name__}: {error})"
-                ) from None
+                raise Mishandled(f"its inputs or results cannot be handled ({type(error).__name__}: {error})") from None
             raise RunFailed(error, phase) from None
         ((observation, args, outputs, watch, midway),) = seen
         facts = watch.observe(observation, outputs, torch.Tensor.detach) if watch else {}
@@ -184,6 +189,8 @@ class Program:
         observation.backward_is_seen = bool(midway) and has_changed(midway, facts)
         retained = {path: out for path, out in tensors_in("outputs", outputs).items() if out.retains_grad}
         observe_gradients(observation, tensors_in("args", args) | retained | facts)
+        if watch:
+            observe_iterators(observation, outputs)
         for at, (sent, in_backward) in self.conversation.sent.items():
             (observation.gradients if in_backward else observation.outputs)[peers.path_of(self.exchanges[call], at)] = (
                 sent

@@ -7,6 +7,7 @@ import importlib
 import io
 import linecache
 import marshal
+import os
 import pickle
 import random
 import sys
@@ -98,6 +99,7 @@ def load_call(snapshot: Snapshot, store: Store, compiler: Callable[[Any], Any]) 
     for identity, callables, modules in names:
         loaded = {name: sys.modules[module] for name, module in modules.items() if module in sys.modules}
         vars(local_module(*identity)).update(loaded | callables)
+    _set_variables(snapshot)
     random.setstate(python_state)
     if numpy_state:
         importlib.import_module("numpy.random").set_state(numpy_state)
@@ -105,6 +107,19 @@ def load_call(snapshot: Snapshot, store: Store, compiler: Callable[[Any], Any]) 
     addresses = {id(made[at]): address for at, address in snapshot.addresses.items() if at in made}
     addresses.update((id(tensor), snapshot.addresses.get(~at, 0)) for at, tensor in enumerate(tensors))
     return LoadedCall(callee, args, kwargs, export, tensors, leaves, addresses, list(made.values()))
+
+
+_replaced_variables: dict[str, str | None] = {}  # as they were before the last snapshot
+
+
+def _set_variables(snapshot: Snapshot) -> None:
+    for name, _ in snapshot.variables:
+        _replaced_variables.setdefault(name, os.environ.get(name))
+    for name, value in (_replaced_variables | dict(snapshot.variables)).items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def _restored(spec: Tensor, storages: dict[str | None, torch.Tensor], store: Store) -> torch.Tensor:

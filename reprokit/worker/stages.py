@@ -28,6 +28,7 @@ from reprokit.model.outcome import (
     ON_PURPOSE,
     OTHER_NUMBERS,
     PYTHON_STATE,
+    STUCK,
     Divergence,
     Kind,
     Outcome,
@@ -41,11 +42,13 @@ from reprokit.worker.costs import suspected_costs
 from reprokit.worker.numerics.compare import Comparison
 from reprokit.worker.numerics.exact.inspection import inspect
 from reprokit.worker.numerics.exact.recording import Recording
-from reprokit.worker.numerics.repeatability import frozen_random_numbers, keep_what_repeats
+from reprokit.worker.numerics.repeatability import follows_the_seed, frozen_random_numbers, keep_what_repeats
 from reprokit.worker.numerics.reruns import measure_noise
 from reprokit.worker.numerics.rounding import Tolerance, count_non_finite
 from reprokit.worker.program import Program, RunFailed
 
+_DISTURBED = "the compiled call changes the state of the random number generator; eager draws no numbers"
+_NOT_ADVANCED = "the compiled call does not advance the random number generator, so every call draws the same numbers"
 _DRAW_AS_EAGER = (DYNAMO, "aot_eager", EXPORT)
 
 
@@ -94,7 +97,11 @@ def _run_compiled(job: StageRun) -> Outcome:
     outcome = Outcome(job.stage, "ok")
     if not needs_aligning or job.only_kind not in NUMERIC_KINDS:
         outcome = _Run(job, program, numeric=not needs_aligning).outcome()
-    if needs_aligning and all(d.is_warning for d in outcome.divergences) and job.only_kind in (None, *NUMERIC_KINDS):
+    if (
+        needs_aligning
+        and all(d.is_about_strides for d in outcome.divergences)
+        and job.only_kind in (None, *NUMERIC_KINDS)
+    ):
         warnings = outcome.divergences
         with compat.config.eager_random_numbers():
             outcome = _Run(job, program, numeric=True).outcome()
@@ -136,8 +143,8 @@ class _Run:
             ):
                 for call in range(self.job.runnable.calls):
                     found = [replace(divergence, call=call) for divergence in self._call(compiled, call)]
-                    warnings = warnings or [divergence for divergence in found if divergence.is_warning]
-                    if errors := [divergence for divergence in found if not divergence.is_warning]:
+                    warnings = warnings or [divergence for divergence in found if divergence.is_about_strides]
+                    if errors := [divergence for divergence in found if not divergence.is_about_strides]:
                         return Outcome.diverged(*errors, *warnings)
                     if self.job.eager.divergence and self.job.eager.divergence.call == call:
                         break
@@ -181,7 +188,9 @@ class _Run:
             raise Unsupported(f"eager runs it only sometimes ({type(failure.error).__name__})") from None
         other_numbers = expected.uses_rng and not same_state(expected.rng_after, actual.rng_after)
         # Numbers that were drawn while compiling, and are the same in every call, are no other random numbers.
-        other_numbers = other_numbers and (actual.uses_rng or not self._repeats(compiled, call, actual))
+        # Inductor's own random ops take their seed as an input, which eager ignores.
+        takes_seeds = "prims.inductor_rand" in self.job.runnable.body
+        other_numbers = other_numbers and (actual.uses_rng or takes_seeds or not self._repeats(compiled, call, actual))
         if self.numeric and other_numbers:
             self.note = OTHER_NUMBERS
         # Only AOTAutograd gives a recomputation the same random numbers, so that is no fault where it will follow.
@@ -199,11 +208,13 @@ class _Run:
         if found and self.job.runnable.is_source and differs_on_purpose(self.job, self.program, call):
             # Libraries often keep other books while they are compiled.
             return [_on_purpose(divergence) for divergence in found if not is_bookkeeping(divergence)]
-        if all(divergence.is_warning for divergence in found):
+        if all(divergence.is_about_strides for divergence in found):
             if actual.uses_rng and not expected.uses_rng:
-                return [_disturbed_generator(stage, expected, actual), *found]
-            if expected.uses_rng and call == self.job.runnable.calls - 1 and uses_dynamo(stage):
-                return [*frozen_random_numbers(self.program, compiled, call, stage), *found]
+                return [_generator_finding(stage, expected, actual, _DISTURBED, "rng"), *found]
+            if expected.uses_rng and call == self.job.runnable.calls - 1 and uses_dynamo(stage) and not takes_seeds:
+                is_stuck = not actual.uses_rng and follows_the_seed(self.program, compiled, call)
+                stuck = [_generator_finding(stage, expected, actual, _NOT_ADVANCED, STUCK)] if is_stuck else []
+                return [*(stuck or frozen_random_numbers(self.program, compiled, call, stage)), *found]
         return found
 
     def _note_excused(self, other_numbers: bool, path: str, is_gross: bool) -> None:
@@ -240,11 +251,10 @@ def _on_purpose(divergence: Divergence) -> Divergence:
     return replace(divergence, message=message, gist=ON_PURPOSE)
 
 
-def _disturbed_generator(stage: str, expected: Observation, actual: Observation) -> Divergence:
+def _generator_finding(stage: str, expected: Observation, actual: Observation, message: str, gist: str) -> Divergence:
     owner = "torch" if expected.rng_after[0] != actual.rng_after[0] else "torch.cuda"
-    message = "the compiled call changes the state of the random number generator; eager draws no numbers"
     return Divergence(
-        stage, Kind.MUTATION, message, gist="rng", probe=Probe(f"hash(tuple({owner}.get_rng_state().tolist()))")
+        stage, Kind.MUTATION, message, gist=gist, probe=Probe(f"hash(tuple({owner}.get_rng_state().tolist()))")
     )
 
 

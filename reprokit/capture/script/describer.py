@@ -29,7 +29,7 @@ class ProgramDescriber:
     def cells(self) -> list[str]:
         return cells()
 
-    def running_line(self) -> str:
+    def running_line(self) -> tuple[str, int | None]:
         return self._project.running_line(self._plan.script.name if self._plan.script else None)
 
     def running_scopes(self) -> list[Scope]:

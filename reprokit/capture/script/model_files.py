@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 
 from reprokit import compat
 from reprokit.model.errors import CannotTest
+from reprokit.protocol.environment import why_compiler_is_off
 from reprokit.protocol.inbox import Script
 from reprokit.recorder import startup
 from reprokit.recorder.values.observe import tensors_in
@@ -87,8 +87,8 @@ def _call(compiler: Compiler, model: Any, inputs: Any) -> None:
 def why_nothing_compiled(script: Script) -> str:
     if script.factory:
         return f"{script.name} has no function {script.factory}. Name one that returns (model, inputs)."
-    if os.environ.get("TORCHDYNAMO_DISABLE") == "1":
-        return "TORCHDYNAMO_DISABLE=1 turns torch.compile off. Unset it."
+    if why := why_compiler_is_off():
+        return why
     if (recorder := startup.recorder()) and recorder.compiled_anything:
         return f"{script.name} uses torch.compile but never calls the result. Call it."
     return f"{script.name} has nothing to compile. {_MODEL_FILES}"

@@ -229,6 +229,7 @@ class Project:
             "__main__"
         }
         self._installed: dict[str, bool] = {}
+        self._is_users_file: dict[tuple[str, Any], bool] = {}
 
     def is_local(self, module_name: str | None) -> bool:
         if (
@@ -269,20 +270,20 @@ class Project:
             frame = frame.f_back
         return scopes
 
-    def running_line(self, otherwise: str | None) -> str:
-        """Name the innermost running line of a local file, else `otherwise`, else the library's line."""
-        frame, foreign = inspect.currentframe(), None
-        while frame:
-            name, place = (
-                frame.f_globals.get("__name__"),
-                f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}",
-            )
-            if self.is_local(name) and is_readable(frame.f_code.co_filename):
-                return place
-            if str(name).partition(".")[0] not in _NEVER_LOCAL:
-                foreign = foreign or place
+    def running_line(self, otherwise: str | None) -> tuple[str, int | None]:
+        """Return the innermost running line of a local file, else `otherwise`, else the library's line."""
+        frame, foreign = sys._getframe(1), None
+        while True:
+            file, name = frame.f_code.co_filename, frame.f_globals.get("__name__")
+            if (key := (file, name)) not in self._is_users_file:
+                self._is_users_file[key] = self.is_local(name) and is_readable(file)
+            if self._is_users_file[key]:
+                return file, frame.f_lineno
+            if not foreign and str(name).partition(".")[0] not in _NEVER_LOCAL:
+                foreign = file, frame.f_lineno
+            if frame.f_back is None:
+                return (otherwise, None) if otherwise else foreign or ("the call", None)
             frame = frame.f_back
-        return otherwise or foreign or "the call"
 
 
 def is_readable(file: str) -> bool:

@@ -16,7 +16,7 @@ from reprokit.commands.bisect.history import History, reporting
 from reprokit.commands.bisect.repository import Repository, git_environment
 from reprokit.commands.bisect.result import BisectReport
 from reprokit.commands.bisect.search import Mark
-from reprokit.commands.check import client_for
+from reprokit.commands.check import client_for, report_of
 from reprokit.diagnose.driver import CHECKING_PATIENCE, diagnose
 from reprokit.model.costs import Cost
 from reprokit.model.errors import CannotTest
@@ -116,6 +116,7 @@ class _Tester:
                 client = client_for(pool, target, _narrowed(self.options, pinned), pool.scratch / "data")
                 client.lists_costs = bool(client.options.fail_on)
                 diagnosis = diagnose(client, target, Progress(), every_stage=True, patience=CHECKING_PATIENCE)
+                untested = report_of(client, replace(diagnosis, costs=[])).error
         tables = (diagnosis.table, *diagnosis.other_findings)
         found = [divergence for table in tables for divergence in table.findings]
         if not (pinned and pinned.stage == FAKE):
@@ -123,7 +124,7 @@ class _Tester:
         costs = list(map(self._in_users_tree, diagnosis.costs))
         costs = cost_baseline.with_known_marked(costs, self.known_costs, self.baseline or Path())
         found += [cost.as_divergence() for cost in costs if cost.kind in client.options.fail_on and not cost.is_known]
-        if (doubt := diagnosis.unanswered or diagnosis.incomplete) and not found:
+        if not found and (doubt := untested or diagnosis.incomplete):
             raise CannotTest(doubt)
         return found
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from reprokit.commands.bisect.external import private_caches
@@ -29,6 +30,7 @@ def bisect_passes_in(pool: Pool, target: Target, options: Options, progress: Pro
     with reporting(report), tempfile.TemporaryDirectory(dir=pool.scratch) as folder:
         client = client_for(pool, target, options, Path(folder))
         diagnosis = diagnose(client, target, progress, every_stage=False, patience=HUNTING_PATIENCE)
+        client.options = replace(client.options, fail_on_warning=True)
         table, error = diagnosis.table, report_of(client, diagnosis).error
         if error or (table.verdict and not table.case):
             raise CannotTest(error or "the failure shows only in the whole script, whose passes cannot be searched.")

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Generator
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from reprokit.model.outcome import Divergence, Kind
 from reprokit.model.paths import INBOX
 from reprokit.pool.client import MAX_JOBS, Client
 from reprokit.pool.pool import Pool
-from reprokit.protocol.environment import available_cores
+from reprokit.protocol.environment import available_cores, installed_path
 from reprokit.protocol.redaction import redact
 from reprokit.protocol.store import key_of
 from reprokit.read.target import Target
@@ -48,16 +48,13 @@ class SuiteChecks:
         self._problem: str | None = None
         self._folders: Counter[str] = Counter()
         self._calls_outside = 0
+        self._pool = Pool()
+        self._inbox = self._new_inbox()  # now, so that a fork which is the first to compile reports there too
         startup.watch_the_compiler(self._make_recorder, partial(setattr, self, "_problem"))
-
-    @cached_property
-    def _pool(self) -> Pool:
-        return Pool()
 
     def close(self) -> None:
         startup.stop_watching()
-        if "_pool" in vars(self):
-            self._pool.close()
+        self._pool.close()
 
     def _new_inbox(self) -> Path:
         return Path(tempfile.mkdtemp(prefix="inbox-", dir=self._pool.scratch))
@@ -66,16 +63,17 @@ class SuiteChecks:
         return Target(self._cwd / "<test>", name, None, (), self._cwd, name, inbox=inbox)
 
     def _make_recorder(self) -> Any:
-        client, inbox = Client.set_up(self._pool, self._pool.scratch, Options()), self._new_inbox()
-        return recorder_for_plan(plan_for(client, self._target("pytest", inbox)), inbox, client.installed_path)
+        plan = plan_for(Client.set_up(self._pool, self._pool.scratch, Options()), self._target("pytest", self._inbox))
+        return recorder_for_plan(plan, self._inbox, installed_path())
 
     def _take_calls(self) -> tuple[Path, bool] | None:
-        """Return the inbox with the calls since the last time, and whether any of them raised."""
+        """Return the inbox with the calls of this process and its forks since the last time, and whether any raised."""
         recorder = startup.recorder()
-        if not (recorder and recorder.outbox.calls):
+        if not (any(self._inbox.glob("status-*")) or (recorder and recorder.outbox.calls)):
             return None
-        taken = recorder.outbox.folder, recorder.has_seen_an_error
-        recorder.start_over(self._new_inbox())
+        taken, self._inbox = (self._inbox, bool(recorder and recorder.has_seen_an_error)), self._new_inbox()
+        if recorder:
+            recorder.start_over(self._inbox)
         return taken
 
     def _drop_calls(self) -> bool:
@@ -138,10 +136,10 @@ class SuiteChecks:
 
     def _judge(self, test: pytest.TestReport, result: Report) -> None:
         verdict = result.verdict
-        if verdict is None:
-            return note_on(test, NOT_CHECKED, result.error) if result.error else note_on(test, HEALTHY)
-        if verdict.is_warning and test.passed:
-            return note_on(test, WARNING, str(verdict))
+        if not (verdict and result.fails):
+            if result.status != "healthy":
+                return note_on(test, NOT_CHECKED, result.error or "")
+            return note_on(test, WARNING, str(verdict)) if verdict else note_on(test, HEALTHY)
         repro = os.path.relpath(result.repro, self._cwd) if result.repro else "with no repro"
         note_on(test, DIVERGES, f"{verdict.label}, {repro}")
         if hasattr(test.longrepr, "addsection"):

@@ -14,10 +14,12 @@ import reprokit
 from reprokit.commands.sweep.baseline import Entry
 from reprokit.model.machine import Machine
 from reprokit.model.outcome import EAGER, Outcome
+from reprokit.model.reasons import Check, Reason
 from reprokit.protocol.sweep_jobs import Found, Swept, Unit
 from reprokit.render.text import one_line
-from reprokit.report import terminal
+from reprokit.report import status, terminal
 from reprokit.report.report import SCHEMA, finding_as_json
+from reprokit.report.status import FAILED, PASSED
 
 
 @dataclass
@@ -44,6 +46,7 @@ class SweepReport:
     seconds: float = 0.0
     error: str | None = None
     interrupted: bool = False
+    updates_baseline: bool = False
 
     @property
     def new(self) -> list[Group]:
@@ -54,6 +57,19 @@ class SweepReport:
         """Return the operators of which no sample ran, each with the commonest reason."""
         idle = (swept for swept in self.swept if not (swept.tested or swept.found))
         return {s.unit.operator: max(s.skipped, key=s.skipped.__getitem__, default="it has no samples") for s in idle}
+
+    @property
+    def status(self) -> str:
+        """Each operator is a site. PyTorch's database has operators without a sample, and a shard may be empty."""
+        failing = set() if self.updates_baseline else {unit for group in self.new for unit in group.units}
+
+        def entry(swept: Swept) -> status.Entry:
+            if swept.unit in failing or swept.tested or swept.found:
+                return status.Entry(Check.STAGES, FAILED if swept.unit in failing else PASSED, swept.tested, None)
+            return status.Entry(Check.STAGES, reason=Reason.NOT_APPLICABLE)
+
+        entries = list(map(entry, self.swept)) or [status.Entry(Check.STAGES, PASSED, 0, None)]
+        return status.status_of([status.Site("", None, "sweep", 0, tuple(entries))], self.error, self.interrupted)
 
     @property
     def outcomes(self) -> tuple[Outcome, ...]:
@@ -79,6 +95,7 @@ class SweepReport:
         kinds = {group.example.divergence.stage: group.example.divergence.kind for group in reversed(self.groups)}
         return {
             "schema": SCHEMA,
+            "status": self.status,
             "verdict": finding(self.new[0]) if self.new else None,
             "stages": [
                 {"stage": o.stage, "status": o.status, "kind": kinds.get(o.stage), "message": o.message}

@@ -76,6 +76,7 @@ def sweep(pool: Pool, options: Options, request: SweepRequest, progress: Progres
             raise CannotTest(f"loading the operators ended the process with {death.cause}.") from None
         untested(client, None, backend)  # refuses a stage that does not exist
         report = SweepReport(options.shown(backend), options.selected(backend), machine=client.machine)
+        report.updates_baseline = request.update_baseline
         try:
             _sweep_all(client, setup, _chosen(units, request), backend, journal, report, progress)
             _compare(report, known, options, request)

@@ -57,7 +57,8 @@ def static_shapes(smallest: Case) -> Iterator[Setting]:
     def static(case: Case) -> Case:
         return case.map_tensors(lambda _, tensor: replace(tensor, dynamic_dims=())).with_settings(dynamic=False)
 
-    if smallest.settings.dynamic or any(tensor.dynamic_dims for _, tensor in smallest.all_tensors()):
+    may_turn_dynamic = smallest.settings.dynamic is None and len(smallest.calls) > 1
+    if smallest.settings.dynamic or may_turn_dynamic or any(t.dynamic_dims for _, t in smallest.all_tensors()):
         yield Setting("torch.compile(..., dynamic=False)", f"{IN_THE_CALL} Each new shape is then compiled.", static)
 
 

@@ -20,6 +20,7 @@ from reprokit.model.costs import COUNTED, MEASURED, CompileTime, Cost, Goal, Mea
 from reprokit.model.errors import CannotTest, Unsupported
 from reprokit.model.graph import Location
 from reprokit.model.outcome import COST, DYNAMO, EAGER, Kind, Outcome, ladder
+from reprokit.model.reasons import Check, Omission, Reason
 from reprokit.protocol import events
 
 _MOST_REMEDIED = 4
@@ -83,6 +84,7 @@ class CostChecks:
 
     def _measured(self, graph: RecordedGraph, kind: Kind) -> tuple[Case, Measurement] | None:
         calls, client = [call for call in graph.calls if call.exact and not call.failure], self.tester.client
+        ledger, where = self.tester.findings.ledger, graph.found_in.where
         self.tester.progress.step(f"measuring a graph of {_ops(graph)} ops for {kind}")
         try:
             if not (calls and isinstance(graph.template, Case)):
@@ -93,8 +95,10 @@ class CostChecks:
             measurement = client.measure(case)
         except Unsupported as error:
             if kind in (*client.options.fail_on, client.options.reduce_for):
-                self.tester.findings.doubt(f"a graph of the call at {graph.found_in.where} was not measured: {error}")
+                why = Omission(Reason.UNSUPPORTED, f"a graph of the call at {where} was not measured: {error}")
+                ledger.omit(where, [Check.COSTS], why)
             return None
+        ledger.passed(where, [Check.COSTS], graph.found_in.key)
         return (case, measurement) if measurement.is_a_cost else None
 
     def _as_cost(self, graph: RecordedGraph, case: Case, measurement: Measurement) -> Cost:

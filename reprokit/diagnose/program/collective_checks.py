@@ -11,6 +11,7 @@ from reprokit.model.case import Case
 from reprokit.model.collectives import Collective, Turn
 from reprokit.model.errors import Unsupported
 from reprokit.model.outcome import EAGER, Divergence, Kind
+from reprokit.model.reasons import Reason
 from reprokit.protocol.events import Issued
 
 _GIST = "collectives"
@@ -44,8 +45,8 @@ class CollectiveChecks:
         for call, issued in sides:
             if (graph := self.recording.graph_with_id(call.graph)) and self._differs_from_eager(graph, call, issued):
                 return self._add(graph, call, f"{text}. In eager, rank {call.call.rank} does not", issued.phase)
-        return self.tester.findings.doubt(
-            f"{text}. Their graphs do so in eager too, so the program itself is at fault."
+        return self.tester.findings.ledger.omit_run(
+            Reason.UNEXPLAINED, f"{text}. Their graphs do so in eager too, so the program itself is at fault."
         )
 
     def _differs_from_eager(self, graph: RecordedGraph, call: GraphCall, issued: Issued) -> bool:

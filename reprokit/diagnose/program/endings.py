@@ -15,11 +15,12 @@ from reprokit.diagnose.program.second_runs import ANOTHER_WAY, REFUSED, run_agai
 from reprokit.diagnose.tester import Tester
 from reprokit.model.case import Case
 from reprokit.model.errors import Cancelled, CannotTest
-from reprokit.model.outcome import COST, EAGER, Divergence, Kind
+from reprokit.model.outcome import COST, DYNAMO, EAGER, EXPORTING, Divergence, Kind, Outcome, is_compiling, ladder
+from reprokit.model.reasons import Reason
 from reprokit.pool.client import FIRST_TIMEOUT, death_as_divergence
 from reprokit.protocol import events
 from reprokit.protocol.confinement import Confinement
-from reprokit.protocol.inbox import Phase, Status
+from reprokit.protocol.inbox import Phase, Plan, Status
 
 START_UP = 120  # seconds that a script may take to its next compiled call, beyond the timeout
 _PATIENCE_BY_DEFAULT = 6  # timeouts, where the user has set none
@@ -28,9 +29,10 @@ _PATIENCE_BY_DEFAULT = 6  # timeouts, where the user has set none
 class Endings:
     def __init__(self, tester: Tester, launch: Launch, recording: Recording) -> None:
         self.tester, self.launch, self.recording = tester, launch, recording
+        self.ledger = tester.findings.ledger
         self.missed_call: int | None = None  # in which the program died, unrecorded
         self._silence: Divergence | None = None
-        self._fails_uncompiled = False
+        self._failed_again = False  # in the latest second run
         self._stalled: str | None = None  # says which rank the others wait for
         self._overdue: set[tuple[int, float]] = set()
         self._backward_failures: list[tuple[GraphCall, Divergence]] = []
@@ -72,7 +74,7 @@ class Endings:
     def _give_up_on_ranks(self, waited: float, first: Status) -> None:
         timeout = self.tester.client.options.timeout
         if timeout and waited > timeout + FIRST_TIMEOUT and first.phase in (Phase.OUTSIDE, Phase.WAITING):
-            self.tester.findings.doubt(f"the job hangs: {self._stalled}.")
+            self.ledger.omit_run(Reason.UNEXPLAINED, f"the job hangs: {self._stalled}.")
             self.launch.stop()
 
     def account_for_backward_failures(self) -> None:
@@ -116,12 +118,13 @@ class Endings:
         if ending.killed_from_outside and not launch.was_stopped:
             raise CannotTest(f"{launch.target.name} was ended by {ending.cause}. If memory ran out, free some.")
         if problem := self.recording.event(events.MachineProblem):
-            self.tester.findings.doubt(problem.message)
+            self.ledger.omit_run(Reason.MACHINE, problem.message)
         ranks, statuses = launch.ranks(), self.recording.statuses()
         if launch.target.recording and launch.was_stopped and len(ranks) > 1:  # as by its scheduler
             first = first_to_stall(ranks, statuses)
-            self.tester.findings.doubt(
-                f"the job did not end: {_describe_stall(ranks[first], statuses.get(first, Status()))}."
+            self.ledger.omit_run(
+                Reason.UNEXPLAINED,
+                f"the job did not end: {_describe_stall(ranks[first], statuses.get(first, Status()))}.",
             )
         elif self._stalled and (ending.status or launch.was_stopped):
             self.tester.findings.note(self._stalled)
@@ -154,6 +157,11 @@ class Endings:
             return Divergence(EAGER, Kind.CRASH, message, exception=launch.ending.cause), launch.target.name
         return None
 
+    def last_words(self) -> str | None:
+        """Return what the program said as it failed, if it did."""
+        failed = self._failure(self.launch, self.recording)
+        return "".join([*self.launch.last_lines, failed[0].detail]) if failed else None
+
     def early_end(self) -> str | None:
         failure, where = self._failure(self.launch, self.recording) or (self._silence, self.launch.target.name)
         if failure is None:
@@ -169,14 +177,18 @@ class Endings:
         early = self.early_end()
         first = findings.first
         is_explained = first and first.table.verdict and not first.table.verdict.is_warning
-        if not failed or is_explained or findings.doubts or self._was_outside_the_options():
+        if not failed or is_explained or self.ledger.obstacle or self._was_outside_the_options():
             return early
         fails = f"{where} fails ({failure.message}), though no call that was compared diverges"
-        attempt = partial(self._run_uncompiled, failure, where)
+        attempt = partial(self._run_again, replace(self.launch.plan, all_uncompiled=True), failure, where)
         if problem := run_again(self.tester, self.launch, "whether it also fails without the compiler", attempt):
-            findings.doubt(f"{fails}. Whether it does without the compiler is not known: {problem}.")
-        elif not self._fails_uncompiled:
-            self._blame_the_compiler(f"{fails}, and it does not without the compiler. --every-call compares all calls.")
+            self.ledger.omit_run(
+                Reason.UNEXPLAINED, f"{fails}. Whether it does without the compiler is not known: {problem}."
+            )
+        elif not self._failed_again:
+            self._blame_the_compiler(
+                failure, where, f"{fails}, and it does not without the compiler. --every-call compares all calls."
+            )
         return early
 
     def _was_outside_the_options(self) -> bool:
@@ -189,19 +201,33 @@ class Endings:
             and (self.tester.client.options.only_fake or bool(self.tester.client.options.judge))
         )
 
-    def _run_uncompiled(self, failure: Divergence, where: str, confinement: Confinement | None) -> str | None:
-        """Learn whether the program fails without the compiler too, or return why that could not be learnt."""
-        client, first = self.tester.client, self.launch
-        plan = replace(first.plan, all_uncompiled=True, last_call=None)
+    def _earliest_stage(self, backend: str, failure: Divergence, where: str) -> str:
+        """Run the program with each earlier stage as its backend, until one fails as it did."""
+        plan = self.launch.plan
+        for stage in filter(is_compiling, ladder(backend)[:-1]) if backend not in EXPORTING else ():
+            options = replace(plan.setup.options, backend="eager" if stage == DYNAMO else stage)
+            attempt = partial(
+                self._run_again, replace(plan, setup=replace(plan.setup, options=options)), failure, where
+            )
+            if run_again(self.tester, self.launch, f"whether it fails with {stage} too", attempt):
+                break
+            if self._failed_again:
+                return stage
+        return backend
+
+    def _run_again(self, plan: Plan, failure: Divergence, where: str, confinement: Confinement | None) -> str | None:
+        """Learn whether the program fails under this plan too, or return why that could not be learnt."""
+        client, first, plan = self.tester.client, self.launch, replace(plan, last_call=None)
         with type(first)(client, first.target, plan, None, confinement) as launch:
             recording = Recording(client, launch.inbox)
+            launch.stop_recording()
             deadline = time.monotonic() + FIRST_TIMEOUT + 10 * first.seconds
             while not launch.has_ended(0.1) and time.monotonic() < deadline:
                 if client.cancelled():
                     raise Cancelled
         recording.take_parcels()
         again = self._failure(launch, recording)
-        self._fails_uncompiled = again is not None
+        self._failed_again = again is not None
         if again is None:
             return None if recording.calls >= self.recording.calls else ANOTHER_WAY
         if was_refused(first, launch):
@@ -210,19 +236,21 @@ class Endings:
         is_same_place = again[1] == where and (not first.target.command or recording.calls == self.recording.calls)
         return None if again[0].exception == failure.exception and is_same_place else ANOTHER_WAY
 
-    def _blame_the_compiler(self, otherwise: str) -> None:
+    def _blame_the_compiler(self, ending: Divergence, where: str, otherwise: str) -> None:
         graphs = {call: graph for graph, call in self.recording.graph_calls()}
         for call, failure in self._backward_failures[-1:]:
             if (graph := graphs.get(call)) and graph.runs_backend and isinstance(graph.template, Case):
-                stage = graph.template.settings.backend
-                table = bare_finding(self.tester, stage, replace(failure, stage=stage))
+                backend = graph.template.settings.backend
+                earliest = replace(failure, stage=self._earliest_stage(backend, ending, where), line=None)
+                table = bare_finding(self.tester, backend, replace(failure, stage=backend))
+                table = table.with_outcome(Outcome.diverged(earliest))
                 return self.tester.findings.add(call.position, str(call.call), table)
-        return self.tester.findings.doubt(otherwise)
+        return self.ledger.omit_run(Reason.UNEXPLAINED, otherwise)
 
     def why_no_call(self) -> str:
         name, failed = self.launch.target.name, self._failure(self.launch, self.recording)
         has_gpu = self.tester.client.has_gpu  # which raises if torch itself is the problem
-        if problems := self.launch.noted("problem"):
+        if problems := self.launch.problems():
             return problems[0]
         failure, where = failed or (self._silence, name)
         if failure is None and self.launch.target.command:
@@ -235,7 +263,7 @@ class Endings:
         if not has_gpu and any(word in failure.message for word in ("CUDA", "NVIDIA")):
             return f"{text} It needs a CUDA device and this machine has none: run it on one that has."
         if re.search(r"\b(LOCAL_)?RANK\b|\bWORLD_SIZE\b", failure.message):
-            return f"{text} If it is a script for torchrun, use: torchrun --nproc-per-node N -m reprokit ..."
+            return f"{text} If it is a script for torchrun, use: reprokit check -- torchrun --nproc-per-node N ..."
         if failure.exception == "EOFError":
             return f"{text} It gets no standard input: let it read a file."
         if failure.exception == "SystemExit":

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from reprokit.diagnose.costs.listing import CostChecks
 from reprokit.diagnose.findings import Findings
-from reprokit.diagnose.program.call_checks import CallChecks
+from reprokit.diagnose.program import closing
 from reprokit.diagnose.program.collective_checks import CollectiveChecks
-from reprokit.diagnose.program.coverage import Ledger
 from reprokit.diagnose.program.endings import Endings
-from reprokit.diagnose.program.graph_checks import GraphChecks
+from reprokit.diagnose.program.functions import Functions
+from reprokit.diagnose.program.graphs import Graph
 from reprokit.diagnose.program.launch import InProcessLaunch, Launch, plan_for
 from reprokit.diagnose.program.recording import RecordedGraph, Recording, WholeCall
 from reprokit.diagnose.program.second_runs import ANOTHER_WAY, REFUSED, run_again, was_refused
@@ -23,20 +23,22 @@ from reprokit.diagnose.program.stored import StoredLaunch
 from reprokit.diagnose.tester import Tester
 from reprokit.model.case import Case
 from reprokit.model.classification import Diagnosis
-from reprokit.model.errors import FULL_DISK, Cancelled, CannotTest, Unsupported
-from reprokit.model.outcome import EXPORTING, Kind, is_compiling
+from reprokit.model.errors import FULL_DISK, Cancelled, CannotTest
+from reprokit.model.outcome import EAGER, EXPORTING, Kind, is_compiling
+from reprokit.model.reasons import Check, Omission, Reason
 from reprokit.pool.client import MAX_JOBS
 from reprokit.protocol import events
 from reprokit.protocol.confinement import Confinement
-from reprokit.protocol.environment import available_cores, available_memory
+from reprokit.protocol.environment import available_cores, available_memory, why_compiler_is_off
 from reprokit.protocol.inbox import MOST_UNTESTED_BYTES, Plan
 from reprokit.protocol.jobs import DescribeMachine
 from reprokit.read.target import Target
+from reprokit.report.ledger import WHOLE_RUN, Ledger
+from reprokit.report.report import untestable
 
 SECONDS_TO_FINISH = 45  # that a script which has changed no file gets, once its verdict is known
 _POLL_SECONDS = 0.1
 _SECONDS_BETWEEN_ROUNDS = 2
-_OVERWRITTEN = "overwritten by a subsequent run"  # as torch refuses an old output of a CUDA graph
 
 
 def examine_program(tester: Tester, target: Target) -> Diagnosis:
@@ -70,7 +72,8 @@ def _with_missed_calls(first: _Examination, numbers: frozenset[int], question: s
         return None
 
     if problem := run_again(tester, first.launch, question, attempt):
-        (tester.findings.doubt if first.unseen_nan else tester.findings.note)(f"it is not known {question}: {problem}")
+        reason = Reason.UNEXPLAINED if first.unseen_nan else Reason.ENDED_EARLY
+        tester.findings.ledger.omit_run(reason, f"it is not known {question}: {problem}")
     return runs[-1]
 
 
@@ -86,11 +89,11 @@ class _Examination:
         self.tester, self.client, self.target = tester, tester.client, target
         kind = StoredLaunch if target.recording else InProcessLaunch if target.live or target.inbox else Launch
         self.launch = kind(self.client, target, plan, None if is_second else tester.progress, confinement)
-        self.recording, self.ledger = Recording(self.client, self.launch.inbox), Ledger()
+        self.recording, self.ledger = Recording(self.client, self.launch.inbox), tester.findings.ledger
         self.endings = Endings(tester, self.launch, self.recording)
-        self.whole_calls = CallChecks(tester, self.recording, self.ledger)
+        self.functions = Functions(tester, self.recording)
         self.collectives = CollectiveChecks(tester, self.recording)
-        self.graphs: dict[RecordedGraph, GraphChecks] = {}
+        self.graphs: dict[RecordedGraph, Graph] = {}
         self._verdict_since: float | None = None
         self._gpu_is_free: bool | None = None
         self._last_round = 0.0
@@ -109,7 +112,10 @@ class _Examination:
                     self._give_up(error)
                 self._stop_if_pointless()
         if self._trouble:
-            raise self._trouble
+            if not self.tester.findings.blames_compiler():
+                raise self._trouble
+            self.ledger.omit(WHOLE_RUN, [Check.RUN], Omission.of(self._trouble, Reason.UNSUPPORTED))
+            return self
         self._take_news()
         self.endings.account_for_the_end()
         self._test(final=True)
@@ -173,18 +179,20 @@ class _Examination:
             return False
         for graph in self.recording.graphs:
             if isinstance(graph.template, Case) and graph.calls and graph not in self.graphs:
-                self.graphs[graph] = GraphChecks(self.tester, graph, self.ledger, self.whole_calls)
+                self.graphs[graph] = Graph(self.tester, graph, self.functions, self._is_a_programs(graph))
                 if not self.client.options.device:
                     self.tester.warm_up_workers(graph.case(graph.calls[:1]))  # while the program compiles it
         graphs = [checks for checks in self.graphs.values() if checks.has_work(final)]
         self._side_by_side([partial(self._check_graph, checks, final) for checks in graphs])
-        self.collectives.check()
+        with self.ledger.attempt(WHOLE_RUN, [Check.RUN]):
+            self.collectives.check()
         functions: dict[str, list[WholeCall]] = {}
         waiting = {call.call for _, call in self.recording.graph_calls() if not call.tested}
         for call in self.recording.whole_calls.values():
             if not call.tested and (final or (call.ended and call.call not in waiting)):
+                call.tested = True
                 functions.setdefault(call.function, []).append(call)
-        self._side_by_side([partial(self.whole_calls.check, calls) for calls in functions.values()])
+        self._side_by_side([partial(self.functions.check, calls) for calls in functions.values()])
         if (graphs or functions) and not final:
             findings = self.tester.findings
             cases = [*(entry.table.case for entry in findings.tested), *findings.cut_from.values()]
@@ -192,15 +200,20 @@ class _Examination:
             self.recording.forget_tested({key for case in cases if case for key in case.data_keys()})
         return bool(graphs or functions)
 
-    def _check_graph(self, checks: GraphChecks, final: bool) -> None:
+    def _is_a_programs(self, graph: RecordedGraph) -> bool:
+        """Tell whether the graph is called by a program that has chosen its backend, and not by reprokit."""
+        is_called_by_us = any(site.line is None and site.call.where in graph.sites for site in self.recording.sites)
+        return not (self.target.repro or self.target.live or is_called_by_us)
+
+    def _check_graph(self, checks: Graph, final: bool) -> None:
         graph, tester = checks.graph, self.tester
         if not tester.every_stage and tester.findings.blames_compiler(up_to=graph.calls[0].position):
             for call in graph.calls:
                 call.tested = True
             return
-        if not checks.is_compared:
+        if not (checks.tables or checks.was_compared):
             tester.progress.step(f"checking graph {list(self.graphs).index(graph) + 1} of {len(self.graphs)}")
-        checks.check(final)
+        checks.check_what_is_ready(final)
 
     def _side_by_side(self, tasks: list[Callable[[], None]]) -> None:
         # Each task runs several stages at once itself.
@@ -217,28 +230,18 @@ class _Examination:
 
     def _test_what_graphs_lack(self) -> None:
         findings, recording = self.tester.findings, self.recording
-        was_refused = any(_OVERWRITTEN in line for line in self.launch.last_lines)
+        for graph, checks in self.graphs.items():
+            if not findings.blames_compiler():
+                with self.ledger.attempt(graph.found_in.where, [Check.OUTPUTS], Reason.CALL_UNSUPPORTED):
+                    checks.check_reuse(self.endings.last_words())
+        closing.enter_recording(self.ledger, recording)
         for graph in recording.graphs:
-            checks = self.graphs.get(graph)
-            if checks and not findings.blames_compiler():
-                checks.check_reuse(was_refused)
-            reason = graph.template if isinstance(graph.template, str) else checks and checks.unsupported
-            if not reason and graph.was_called and not (checks and checks.is_compared):
-                reason = recording.not_recorded.get(graph.found_in, "none of its calls could be recorded")
-            if reason and graph.found_in not in recording.refused and not findings.blames_compiler():
-                self._test_through_its_call(graph, reason, bool(checks and checks.is_compared))
-        for call, reason in recording.refused.items():
-            findings.doubt(f"the call at {call.where} cannot be tested: {reason}")
+            closing.close_graph(self.tester, self.functions, graph, self.graphs.get(graph))
+        closing.close_sites_without_graphs(self.ledger, recording)
+        for site in recording.sites:  # a snapshot is passed over while the outbox is crowded
+            if site.call.where not in recording.first_calls:
+                self.ledger.omit(site.call.where, [Check.PYTHON_STATE], Reason.NO_SNAPSHOT)
         self.tester.look_for_rare_failures()
-
-    def _test_through_its_call(self, graph: RecordedGraph, reason: str, is_compared: bool) -> None:
-        try:
-            self.whole_calls.in_place_of_graph(graph.found_in, reason)
-        except Unsupported:
-            if is_compared or (graph.runs_backend and graph.found_in in self.whole_calls.covered):
-                self.whole_calls.count_as_healthy(graph, reason)
-            else:
-                self.tester.findings.doubt(f"the call at {graph.found_in.where} cannot be tested: {reason}")
 
     # Concluding
 
@@ -276,37 +279,49 @@ class _Examination:
             raise CannotTest(self.endings.why_no_call())
         if any(status.disk_full for status in statuses) and not findings.first:
             raise CannotTest(FULL_DISK)
-        for problem in self.launch.noted("problem"):
-            findings.doubt(problem)
+        for problem in self.launch.problems():
+            self.ledger.omit_run(Reason.NOT_OBSERVED, problem)
         cost_checks = CostChecks(self.tester, recording)
         if options.reduce_for:
-            table, where = cost_checks.worst(Kind(options.reduce_for))
-            doubt = next(iter(findings.doubts), self.endings.early_end())
-            return Diagnosis(table, where, calls, len(recording.graphs), opened=self._opened(), unanswered=doubt)
+            return self._worst_cost(cost_checks, calls)
         incomplete = self.endings.judge_failure()
         compiles = any(is_compiling(stage) for backend in self._backends() for stage in options.selected(backend))
-        if not findings.first and findings.doubts and not findings.tested:
-            raise CannotTest(findings.doubts[0])
+        if not findings.tested and (obstacle := self.ledger.obstacle):
+            raise untestable(obstacle, self.ledger)
         has_graphs = recording.graphs or self._backends() & set(EXPORTING)
-        if not findings.tested or (compiles and not findings.first and not has_graphs):
-            raise CannotTest(self._why_no_graph())
+        if not findings.tested or (
+            compiles and not findings.blames_compiler() and not has_graphs and not findings.shows_in(EAGER)
+        ):
+            raise untestable(self._why_no_graph(), self.ledger)
         findings.notes[:0] = [event.text for event in recording.others if isinstance(event, events.Note)]
-        if not findings.first:
+        if not findings.blames_compiler():
             self._note_limits(calls, incomplete)
-        for call, reason in recording.not_recorded.items():
-            self.ledger.left_out(call, reason)
-        costs = cost_checks.costs() if self.client.lists_costs else []
+        costs = []
+        with self.ledger.attempt(WHOLE_RUN, [Check.COSTS]):
+            costs = cost_checks.costs() if self.client.lists_costs else []
         return replace(
             findings.diagnosis(calls, sum(graph.was_called or bool(graph.calls) for graph in recording.graphs) or 1),
             incomplete=incomplete,
             opened=self._opened(),
             costs=costs,
-            whole_call=self.whole_calls.as_recorded(findings.first.position[0]) if findings.first else None,
+            whole_call=self.functions.as_recorded(findings.first.position[0]) if findings.first else None,
             compile_times=cost_checks.compile_times(),
             coverage=replace(self.ledger.coverage(calls), inspection=self.tester.findings.inspection),
         )
 
+    def _worst_cost(self, cost_checks: CostChecks, calls: int) -> Diagnosis:
+        table, where = cost_checks.worst(Kind(self.client.options.reduce_for))
+        ledger = Ledger()  # nothing else was to be tested
+        ledger.passed(WHOLE_RUN, [Check.COSTS], None)
+        if problem := self.ledger.obstacle or self.endings.early_end():
+            ledger.omit_run(Reason.UNEXPLAINED, problem)
+        for found in table.findings:
+            ledger.found(WHOLE_RUN, found)
+        return Diagnosis(table, where, calls, len(self.recording.graphs), opened=self._opened(), ledger=ledger)
+
     def _why_no_graph(self) -> str:
+        if why := why_compiler_is_off():
+            return why
         graph_break, layer = self.recording.graph_break, self.recording.skipped_layer
         reason, advice = f" ({graph_break[1]})" if graph_break else "", "TORCH_LOGS=graph_breaks tells more."
         if layer and not graph_break:
@@ -319,13 +334,11 @@ class _Examination:
     def _note_limits(self, calls: int, incomplete: str | None) -> None:
         findings, recording = self.tester.findings, self.recording
         if recording.event(events.Stopped):
-            findings.note(f"calls after the first {calls} were not tested")
+            self.ledger.omit_run(Reason.ENDED_EARLY, f"calls after the first {calls} were not tested")
         if incomplete:
-            findings.note(incomplete)
+            self.ledger.omit_run(Reason.ENDED_EARLY, incomplete)
         if recording.graph_break:
             findings.note(
                 f"the call at {recording.graph_break[0].where} has a graph break ({recording.graph_break[1]}); "
                 "what Dynamo leaves out of its graphs runs uncompiled"
             )
-        if self.client.options.backward is None and not recording.saw_backward:
-            findings.note("the target runs no backward pass, so gradients were not tested; --backward adds one")

@@ -53,7 +53,7 @@ def first_that_shows(
             continue
         tried.add(case.digest)
         found = tester.run(case, seen.stage, eager_fails)
-        if found is None or found.is_warning != seen.is_warning:
+        if found is None or found.is_about_strides != seen.is_about_strides:
             continue
         if found.gist == ON_PURPOSE:
             # A helper that only passes the answer on, as a bool, shows nothing.
@@ -87,6 +87,7 @@ def variants_of_graph(graph: RecordedGraph, call: GraphCall, seen: Divergence) -
     yield history
     if seen.phase == "backward" and seen.kind in FAILURES:  # as for a gradient penalty
         yield from (alone.with_settings(second_backward=how) for how in KEEPS_THE_GRAPH)
+        yield graph.case([other for other in graph.calls if other.exact][:8]).with_settings(checkpointed=True)
     data = [cotangent.data for cotangent in call.cotangents.values() if isinstance(cotangent.data, Recorded)]
     if seen.kind == Kind.GRADIENTS and (scale := float(f"{max((max(d.high, -d.low) for d in data), default=0):.1g}")):
         yield from (alone.with_settings(cotangent_scale=signed) for signed in (scale, -scale))

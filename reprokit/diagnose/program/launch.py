@@ -18,12 +18,13 @@ from collections import deque
 from pathlib import Path
 
 from reprokit.diagnose.program.ranks import Rank, RankWatch
+from reprokit.diagnose.program.unobserved import UnobservedWatch
 from reprokit.model.paths import INBOX, WRITABLE, belongs_to_a_tool
 from reprokit.pool.client import Client
 from reprokit.pool.process import Died, Worker
 from reprokit.pool.signals import Relay
 from reprokit.protocol.confinement import Confinement
-from reprokit.protocol.environment import PACKAGE_FOLDER, apart_from_the_job, plain_environment
+from reprokit.protocol.environment import PACKAGE_FOLDER, apart_from_the_job, installed_path, plain_environment
 from reprokit.protocol.inbox import CLOSED, PLAN, Plan, Script
 from reprokit.protocol.jobs import BecomeProgram, CaptureSetup
 from reprokit.read.target import OWN_PYTHON, Target
@@ -51,7 +52,7 @@ def plan_for(client: Client, target: Target) -> Plan:
         CaptureSetup(options, client.store, target.cwd, target.repro),
         os.path.dirname(torch.origin) if torch and torch.origin else None,
         tuple(environment.get("PYTHONPATH", "").split(os.pathsep)),
-        environment.get("CUDA_VISIBLE_DEVICES"),
+        {**os.environ, **client.pool.environment},
         script if is_file else None,
         last_call=options.max_calls and options.max_calls - 1,
     )
@@ -78,6 +79,7 @@ class Launch:
         self.last_lines: deque[str] = deque(maxlen=40)
         self._progress = progress or Progress()
         self._rank_watch = RankWatch(self.inbox)
+        self._unobserved = UnobservedWatch(self.inbox)
         self._worker: Worker | None = None
         self._pump: threading.Thread | None = None
         self._relay: Relay | None = None
@@ -93,6 +95,7 @@ class Launch:
             os.close(output)
         self._relay = Relay(self._worker, self.pid)
         self._rank_watch.start()
+        self._unobserved.start(self._worker.monitor_pid or self.pid)
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
@@ -102,6 +105,7 @@ class Launch:
         finally:
             self.stop()
             self._rank_watch.close()
+            self._unobserved.close()
             if self._relay:
                 self._relay.close()
 
@@ -176,6 +180,13 @@ class Launch:
     def ranks(self) -> dict[int, Rank]:
         return self._rank_watch.ranks()
 
+    def problems(self) -> list[str]:
+        """Say which processes were not observed, and why."""
+        why = "A Python is not seen with -I, -E or -S, or if PYTHONPATH is replaced: add to that variable instead."
+        return self.noted("problem") + [
+            f"`{command}` uses torch, and was not observed. {why}" for command in self._unobserved.commands
+        ]
+
     def noted(self, what: str) -> list[str]:
         """Return the entries of one sort that the program's processes have written down."""
         entries = (entry for log in self.inbox.glob("files-*") for entry in log.read_bytes().split(b"\0"))
@@ -198,7 +209,7 @@ class InProcessLaunch(Launch):
 
     def __enter__(self) -> InProcessLaunch:
         live = self.target.live
-        self.ending = Died(live.run(self.plan, self.inbox, self.client.installed_path) if live else 0, None)
+        self.ending = Died(live.run(self.plan, self.inbox, installed_path()) if live else 0, None)
         return self
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from reprokit.diagnose.program.second_runs import UNCONFINED
-from reprokit.model.case import Call, Case, reachable
+from reprokit.model.case import Call, Case, Statement, reachable
 from reprokit.model.collectives import Exchange, Turn, World
 from reprokit.model.graph import Ref, leaves
 from reprokit.model.observation import Observation, Snapshot
@@ -21,7 +21,7 @@ from reprokit.model.tensors import Recorded, Tensor
 from reprokit.pool.client import Client
 from reprokit.protocol import events, redaction
 from reprokit.protocol.events import CallRef
-from reprokit.protocol.inbox import EVENT, Status, read_statuses
+from reprokit.protocol.inbox import EVENT, Status, read_statuses, take_parcels
 from reprokit.protocol.replay_jobs import RealResult
 
 _FIRST_KEPT, _LAST_KEPT = 3, 2  # calls that stay at hand once they are tested, for failures that need a history
@@ -45,6 +45,10 @@ class Item:
         return self.call, self.order
 
     @property
+    def real(self) -> RealResult | None:
+        return RealResult(self.result) if isinstance(self.result, Observation) else None
+
+    @property
     def failure(self) -> Divergence | None:
         return self.result if isinstance(self.result, Divergence) else None
 
@@ -58,6 +62,7 @@ class GraphCall(Item):
     index: int
     values: Call
     exact: bool
+    setup: tuple[Statement, ...] | None = None  # in place of the graph's
     turned_non_finite: bool = False
     awaits_backward: bool = False
     in_backward: bool = False
@@ -89,6 +94,7 @@ class WholeCall(Item):
     compiled: bool = False
     suppresses_errors: bool = False
     graphs: int = 0
+    graph_ids: frozenset[int] = frozenset()
     graph_break: str | None = None
 
     @property
@@ -122,12 +128,14 @@ class RecordedGraph:
     retained: set[int] = field(default_factory=set)  # outputs whose gradient the program reads
     reuses_outputs: bool = False
     was_called: bool = False
+    sites: dict[str, CallRef] = field(default_factory=dict)  # that have run it, each with a call
     suspected_costs: set[Kind] = field(default_factory=set)
 
     def case(self, calls: list[GraphCall]) -> Case:
         template = self.compilations[calls[0].graph] if calls else self.template
         assert isinstance(template, Case)
         graph = template.graph
+        template = replace(template, setup=calls[-1].setup) if calls and calls[-1].setup else template
         unreached = {graph.outputs[index] for index in self.differentiable - self.reached if self.reached}
         case = template.with_calls([call.values for call in calls]).with_settings(
             backward=bool(self.reached),
@@ -145,8 +153,10 @@ class Recording:
         self.client, self.inbox = client, inbox
         self.graphs: list[RecordedGraph] = []
         self.whole_calls: dict[CallRef, WholeCall] = {}
+        self.first_calls: dict[str, WholeCall] = {}  # by site
         self.refused: dict[CallRef, str] = {}
-        self.not_recorded: dict[CallRef, str] = {}
+        self.not_recorded: list[events.NotRecorded] = []
+        self.sites: list[events.SiteFound] = []
         self.graph_break: tuple[CallRef, str] | None = None
         self.skipped_layer: str | None = None  # of torch's own, which `.compile()` has left as it was
         self.others: list[Any] = []  # events about the program as a whole
@@ -161,13 +171,12 @@ class Recording:
 
     def take_parcels(self) -> None:
         self.client.store.folder.mkdir(parents=True, exist_ok=True)
-        for parcel in sorted(self.inbox.glob("parcel-*")):
+        for parcel in take_parcels(self.inbox):
             event = pickle.loads((parcel / EVENT).read_bytes())
             for file in (file for file in parcel.iterdir() if file.name != EVENT):
                 if not (kept := self.client.store.path(file.name)).exists():
                     self.untested_bytes += file.stat().st_size
                     shutil.move(file, kept)
-            shutil.rmtree(parcel)
             self.last_heard = time.monotonic()
             self._take(event)
 
@@ -226,6 +235,7 @@ class Recording:
                 self.whole_calls[call] = WholeCall(
                     call, 0, function=function, template=template, snapshot=snapshot, world=world
                 )
+                self.first_calls.setdefault(call.where, self.whole_calls[call])
             case events.CallEnded(call, result, compiled, graphs, graph_break):
                 self.graph_break = self.graph_break or (graph_break and (call, graph_break)) or None
                 if not graphs:
@@ -234,16 +244,20 @@ class Recording:
                     whole.result, whole.ended, whole.is_presumed, whole.tested = result, time.monotonic(), False, False
                     whole.compiled, whole.graphs, whole.graph_break = compiled, graphs, graph_break
                     whole.suppresses_errors = event.suppresses_errors
+                    whole.graph_ids = event.graph_ids
             case events.CallRefused(call, reason):
-                if reason not in self.refused.values():
-                    self.refused[call] = reason
-            case events.NotRecorded(call, reason):
-                self.not_recorded[call] = reason
+                self.refused[call] = reason
+            case events.NotRecorded():
+                self.not_recorded.append(event)
+            case events.SiteFound():
+                self.sites.append(event)
             case events.GraphFound(number, call, template, runs_backend):
                 self._found(number, RecordedGraph(self._cleaned(template), call, runs_backend, event.ddp_bucket_bytes))
             case events.GraphCalled(number, index, call, order, values, exact) if self._has_template(number):
                 self._abandon(number, index)
                 made = GraphCall(call, order, graph=number, index=index, values=values, exact=exact)
+                made.setup = event.setup and tuple(s for s in event.setup if s not in self.client.default_state)
+                self._graphs[number].sites.setdefault(call.where, call)
                 self._graph_calls[number, index] = made
                 self._graphs[number].calls.append(made)
             case events.GraphAbandoned(number, index):
@@ -273,6 +287,7 @@ class Recording:
         same = (known for known in self.graphs if isinstance(known.template, Case) and known.template.digest == digest)
         self._graphs[number] = next(same, graph)
         self._graphs[number].compilations[number] = graph.template
+        self._graphs[number].sites.setdefault(graph.found_in.where, graph.found_in)
         if self._graphs[number] is graph:
             self.graphs.append(graph)
 

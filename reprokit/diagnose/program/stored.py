@@ -9,6 +9,7 @@ import platform
 import runpy
 import shutil
 import time
+from array import array
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from reprokit.model.errors import CannotTest
 from reprokit.pool.process import Died
 from reprokit.protocol import events, redaction
 from reprokit.protocol.codec import decode, encode
-from reprokit.protocol.inbox import EVENT, STATUS, Status, read_statuses
+from reprokit.protocol.inbox import COUNTS, EVENT, STATUS, Status, read_counts, read_statuses, take_parcels
 from reprokit.protocol.store import Store, write_atomically
 from reprokit.read.recordings import DATA, EVENTS, FORMAT, MANIFEST, manifest_of
 
@@ -29,7 +30,7 @@ _PROCESS_BITS, _GRAPH_BITS = 22, 46  # what one machine's numbers take
 def store_news(launch: Launch, part: Path) -> None:
     """Move the inbox's parcels into the folder. It is whole after each of them, should the machine be lost."""
     (part / DATA).mkdir(exist_ok=True)
-    for parcel in sorted(launch.inbox.glob("parcel-*")):
+    for parcel in take_parcels(launch.inbox):
         for file in (file for file in parcel.iterdir() if file.name != EVENT):
             if not (part / DATA / file.name).exists():
                 shutil.move(file, part / DATA / file.name)
@@ -38,17 +39,20 @@ def store_news(launch: Launch, part: Path) -> None:
         else:
             with (part / EVENTS).open("a", encoding="ascii") as lines:
                 print(json.dumps(redaction.redact_all(encode(event)), default=repr), file=lines)
-        shutil.rmtree(parcel)
     manifest = {
         "format": FORMAT,
         "versions": _versions(launch),
         "clock": time.time() - time.monotonic(),
         "status": launch.ending.status if launch.ending and not launch.was_stopped else None,
         "statuses": list(read_statuses(launch.inbox).items()),
+        "counts": [
+            (process, [(at, n) for at, n in enumerate(counts) if n])
+            for process, counts in read_counts(launch.inbox).items()
+        ],
         "ranks": [
             (process, rank.number, rank.ended, redaction.redact(rank.error)) for process, rank in launch.ranks().items()
         ],
-        "problems": redaction.redact_all(launch.noted("problem")),
+        "problems": redaction.redact_all(launch.problems()),
     }
     write_atomically(part / MANIFEST, json.dumps(manifest).encode())
 
@@ -85,6 +89,9 @@ class StoredLaunch(Launch):
             status = Status(*values)
             status = status._replace(graph=status.graph and status.graph + graph, since=status.since + clock)
             (self.inbox / f"status-{process + pid}").write_bytes(STATUS.pack(*status))
+        for pid, counted in manifest.get("counts", ()):  # format 1 has none
+            counts = array("q", (dict(counted).get(at, 0) for at in range(COUNTS)))
+            (self.inbox / f"counts-{process + pid}").write_bytes(counts.tobytes())
         os.listdir(part / DATA)  # which says so if it is missing
         self.client.store.include(Store(part / DATA))
         self._problems += manifest["problems"]
@@ -97,7 +104,7 @@ class StoredLaunch(Launch):
         is_foreign = manifest["versions"] != _versions(self)
         stored += [events.Note(f"it was recorded with {manifest['versions']}")] if is_foreign else []
         for serial, event in enumerate(stored):
-            if hasattr(event, "call"):
+            if getattr(event, "call", None):
                 call = replace(event.call, process=event.call.process + process, started=event.call.started + clock)
                 event = replace(event, call=call)
             if hasattr(event, "graph"):
@@ -112,5 +119,5 @@ class StoredLaunch(Launch):
     def ranks(self) -> dict[int, Rank]:
         return self._ranks
 
-    def noted(self, what: str) -> list[str]:
-        return self._problems if what == "problem" else []
+    def problems(self) -> list[str]:
+        return self._problems

@@ -50,6 +50,8 @@ def drop_settings(case: Case, context: Context) -> Iterator[Edit]:
         yield without("the graph caches", graph_caches=False)
     if settings.keeps_outputs:
         yield without("a later call before the result is read", keeps_outputs=False)
+    if settings.checkpointed:
+        yield without("a checkpoint around the compiled call", checkpointed=False)
     if settings.ddp_bucket_bytes:
         yield without("DistributedDataParallel's splitting of the graph", ddp_bucket_bytes=None)
     if settings.autocast:

@@ -13,6 +13,8 @@ import torch
 from reprokit import compat
 from reprokit.model.errors import FULL_DISK, CannotTest, OutOfMemory, is_full_disk
 from reprokit.model.outcome import Divergence, Kind, gist, marker, telling_digits
+from reprokit.model.paths import belongs_to_a_tool
+from reprokit.recorder.values.bytecode import is_installed
 
 _MAX_DETAIL = 8000
 _NO_FRAME = traceback.FrameSummary("", 0, "", line="")
@@ -104,9 +106,16 @@ def _raising_frame(error: BaseException) -> str:
 
 
 def _raising_statement(error: BaseException) -> str:
-    """Return the `assert` or `raise` that a message does not tell from others, without the names in it."""
+    """Return what tells an `assert` or `raise` from others where the gist of its message does not.
+
+    That is the statement without its names if the message has no words, and else the digits that it spells out.
+    """
     frame = next(iter(traceback.extract_tb(error.__traceback__)[::-1]), _NO_FRAME)
-    if re.search(r"[A-Za-z]{2}", gist(headline(error)).replace("NAME", "")) or not frame.line:
+    has_words = re.search(r"[A-Za-z]{2}", gist(headline(error)).replace("NAME", ""))
+    is_generated = frame.filename.startswith("<") or belongs_to_a_tool(frame.filename)  # its digits may be sizes
+    if not frame.line or (
+        has_words and (is_generated or is_installed(frame.filename) or not re.search(r"\d", str(error)))
+    ):
         return ""
     try:
         nodes = ast.walk(ast.parse("".join(linecache.getlines(frame.filename))))
@@ -114,6 +123,9 @@ def _raising_statement(error: BaseException) -> str:
         return ""
     for node in nodes:
         if isinstance(node, ast.Assert | ast.Raise) and node.lineno <= (frame.lineno or 0) <= (node.end_lineno or 0):
+            if has_words:
+                texts = (each.value for each in ast.walk(node) if isinstance(each, ast.Constant))
+                return " ".join(re.findall(r"\d+", " ".join(text for text in texts if isinstance(text, str))))
             for name in (inner for inner in ast.walk(node) if isinstance(inner, ast.Name)):
                 name.id = "_"  # a repro may have to spell it otherwise
             return ast.unparse(node)

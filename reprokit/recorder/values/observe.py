@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dataclasses
 import enum
+import io
+import itertools
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,6 +25,7 @@ from reprokit.render.expressions import quote
 TANGENT = "torch.autograd.forward_ad.unpack_dual({}).tangent"
 
 _MAX_DEPTH = 8
+_MOST_ITEMS = 64
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, torch.Tensor)
 
 
@@ -147,7 +151,11 @@ def _is_numeric_array(value: Any) -> bool:
 def describe_output(seen: Observation, path: str, value: Any) -> None:
     seen.form[f"torch.is_tensor({path})"] = is_a(value, torch.Tensor)
     if not is_a(value, torch.Tensor):
-        seen.form[f"type({path}).__name__"] = type(value).__name__
+        if _is_iterator(value):  # Dynamo makes one of another class
+            seen.form[f'hasattr({path}, "__next__")'] = True
+        else:
+            seen.form[f"type({path}).__name__"] = type(value).__name__
+            seen.form[f'hasattr({path}, "__next__")'] = False
         if is_a(value, (tuple, list, dict)):
             seen.form[f"len({path})"] = len(contents(value))
         # The `__str__` of any other key is the program's code.
@@ -162,6 +170,24 @@ def describe_output(seen: Observation, path: str, value: Any) -> None:
         seen.form[f"{path}.device"] = str(value.device)
         seen.layout.update({f"{path}.stride({dim})": step for dim, step in significant_strides(value).items()})
         seen.layout[f"{path}.requires_grad"] = value.requires_grad
+
+
+def _is_iterator(value: Any) -> bool:
+    return hasattr(type(value), "__next__") and not is_a(value, io.IOBase)
+
+
+def observe_iterators(seen: Observation, outputs: Any) -> None:
+    """Add the first items of the iterators among the results. That uses them up, so only a replay may."""
+    for path, value in list(walk("outputs", outputs)):
+        if _is_iterator(value):
+            items: list[Any] = []
+            with contextlib.suppress(Exception):  # which leaves it shorter
+                items.extend(itertools.islice(value, _MOST_ITEMS))
+            inner, spelled = observe([], items, ()), f"list(itertools.islice({path}, {_MOST_ITEMS}))"
+            for name in ("form", "scalars", "outputs"):
+                getattr(seen, name).update(
+                    {at.replace("outputs", spelled, 1): v for at, v in getattr(inner, name).items()}
+                )
 
 
 def _is_plain_key(key: Any) -> bool:

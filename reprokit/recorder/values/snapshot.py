@@ -20,6 +20,7 @@ _SLACK = 4096
 _ALIGNMENT = 256
 LARGE_TENSOR = 2**20  # bytes
 _MEMORY = ctypes.c_char * 2**48  # one type for all sizes, since only the collector frees a type
+_ROW = 1021  # odd, so that a bit which flips in every element still shows
 FREED = "a tensor whose storage was freed"
 
 
@@ -79,6 +80,21 @@ def load(store: Store, key: str, dtype: str) -> torch.Tensor:
     return torch.from_file(str(path), shared=False, size=numel, dtype=kind) if numel else torch.empty(0, dtype=kind)
 
 
+def checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a few sums, on the tensor's device, that change whenever its memory does or is rearranged.
+
+    A version counter would not do: inference tensors have none, and a kernel need not raise one.
+    """
+    size, start = tensor.element_size(), tensor.storage_offset()
+    end = start + 1 + sum((count - 1) * step for count, step in zip(tensor.shape, tensor.stride(), strict=True))
+    data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+    data = data[start * size // 4 * 4 : end * size if tensor.numel() else 0]
+    if not (whole := len(data) // (4 * _ROW) * 4 * _ROW):
+        return data.clone()
+    rows = data[:whole].view(torch.int32).view(-1, _ROW)
+    return torch.cat([*(rows.sum(dim, dtype=torch.int32).view(torch.uint8) for dim in (0, 1)), data[whole:]])
+
+
 def freeze(tensor: torch.Tensor, store: Store) -> Tensor:
     """The values alone, whatever the layout."""
     shape = tuple(tensor.shape)
@@ -106,10 +122,11 @@ class StoredData:
     """Stands for a repro's inputs.pt, so that a query need not write one."""
 
     store: Store
+    is_resized: bool = False  # which a mapping cannot be
 
     def __getitem__(self, name: str) -> torch.Tensor | _Mapped:
         tensor = load(self.store, *name.split("."))
-        return _Mapped(tensor) if tensor.nbytes >= LARGE_TENSOR else tensor
+        return _Mapped(tensor) if tensor.nbytes >= LARGE_TENSOR and not self.is_resized else tensor
 
 
 @dataclass

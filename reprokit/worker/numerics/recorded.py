@@ -13,11 +13,14 @@ import torch
 from reprokit import compat
 from reprokit.model.errors import Unsupported
 from reprokit.model.observation import Observation, same_state
+from reprokit.model.outcome import Divergence, Kind
+from reprokit.model.reasons import Omission, Reason
 from reprokit.protocol.jobs import Running
-from reprokit.protocol.replay_jobs import OTHER_RANDOM_NUMBERS, Compared, CompareWithEager, RealResult
+from reprokit.protocol.replay_jobs import Compared, CompareWithEager, RealResult
 from reprokit.protocol.store import Store
+from reprokit.recorder.results import ResultWatch
 from reprokit.recorder.values import exceptions
-from reprokit.recorder.values.observe import restore_rng
+from reprokit.recorder.values.observe import restore_rng, tensors_in
 from reprokit.recorder.values.snapshot import thaw
 from reprokit.recorder.values.subclasses import with_values
 from reprokit.worker import channel, peers
@@ -57,29 +60,44 @@ class _AsItWasCalled(Program):
 
 
 @CompareWithEager.handler
-def compare_with_eager(request: CompareWithEager) -> list[Compared]:
+def compare_with_eager(request: CompareWithEager) -> bool:
     job, modes = request.run, compat.modes.mode_state()
     program = _AsItWasCalled(job)
     program.results = request.results
     program.namespace["make_args"] = partial(program.make_args, program.namespace["make_args"])
-    answers = []
     for call in range(len(request.results)):
         channel.emit(Running(call, "forward"))
         try:
-            answers.append(_compare(request, program, call))
+            answer = _compare(request, program, call)
         except RunFailed as failure:
-            answers.append(Compared(doubt=f"it fails when replayed in eager ({exceptions.as_reason(failure.error)})"))
+            answer = _unsupported(f"it fails when replayed in eager ({exceptions.as_reason(failure.error)})")
         except Unsupported as error:
-            answers.append(Compared(doubt=str(error)))
+            answer = Compared(omission=Omission.of(error, Reason.CALL_UNSUPPORTED))
+        channel.emit(answer)
     retire_if_tainted(job, modes)
-    return answers
+    return True
+
+
+def _unsupported(why: str) -> Compared:
+    return Compared(omission=Omission(Reason.CALL_UNSUPPORTED, why))
+
+
+def _in_eager(program: Program, call: int) -> tuple[Observation, set[str]]:
+    """Return what eager does, and the inputs that it writes."""
+    watches: list[ResultWatch] = []
+
+    def watched(args: Any) -> Any:
+        watches.append(ResultWatch(list(args), ()))
+        return args
+
+    return program.observe(program.model(), call, convert=watched), watches[0].written()
 
 
 def _compare(request: CompareWithEager, program: Program, call: int) -> Compared:
-    job, expected = request.run, program.observe(program.model(), call)
+    job, (expected, written) = request.run, _in_eager(program, call)
     conversation, real = program.conversation, request.results[call].seen
     if conversation.unanswered:
-        return Compared(doubt=f"eager's {conversation.unanswered[0].kind} has no counterpart in the compiled call")
+        return _unsupported(f"eager's {conversation.unanswered[0].kind} has no counterpart in the compiled call")
     for at, (_, in_backward) in conversation.sent.items():
         path = peers.path_of(conversation.exchanges, at)
         (real.gradients if in_backward else real.outputs)[path] = conversation.exchanges[at].sent
@@ -93,6 +111,11 @@ def _compare(request: CompareWithEager, program: Program, call: int) -> Compared
         job.stage, Tolerance(job.rtol, job.atol), measure, lambda path, gross: excused.extend([path] if gross else [])
     )
     actual = _thawed(real, expected, job.store)
+    has_gradients = bool(actual.gradients)
+    # A large input that the real call left as it was is not recorded again.
+    if real.written is not None and (unwritten := written - real.written - real.inputs.keys()):
+        before = tensors_in("args", list(program.namespace["make_args"](call)))
+        actual.inputs.update({path: before[path].detach() for path in unwritten if f"{path}.shape" in real.input_form})
     if job.runnable.is_source and keep_what_repeats(expected, program, call):
         expected.aliases = {}
     random = expected.uses_rng
@@ -103,10 +126,31 @@ def _compare(request: CompareWithEager, program: Program, call: int) -> Compared
     hooks = tuple(fact for fact in expected.facts.items() if re.fullmatch(r"len\(.*\._backward_\w*hooks\)", fact[0]))
     # Two generators can move equally far and still give other numbers.
     if random and (not same_draws or any(divergence.severity for divergence in found)):
-        return Compared(tuple(d for d in found if not d.severity), OTHER_RANDOM_NUMBERS, backward_hooks=hooks)
+        others = tuple(divergence for divergence in found if not divergence.severity)
+        return Compared(others, Omission(Reason.RANDOM_NUMBERS), backward_hooks=hooks)
+    is_wrong = not all(divergence.is_about_strides for divergence in found)
+    if is_wrong and not job.runnable.is_source and _eager_varies(program, call, expected, found):
+        return Compared(omission=Omission(Reason.EAGER_VARIES))
+    others_wrote = bool((real.written or frozenset()) - written) or any(d.kind is Kind.MUTATION for d in found)
     return Compared(
-        tuple(found), None, next(iter(excused), None), poisoned, hooks, tuple(conversation.turns), makes_nan
+        tuple(found),
+        is_contended=is_wrong and real.is_contended and others_wrote,
+        has_gradients=has_gradients,
+        excused=next(iter(excused), None),
+        has_non_finite_inputs=poisoned,
+        backward_hooks=hooks,
+        turns=tuple(conversation.turns),
+        makes_nan=makes_nan,
     )
+
+
+def _eager_varies(program: Program, call: int, expected: Observation, found: list[Divergence]) -> bool:
+    """Tell whether a second eager run differs from the first wherever the real call does."""
+    is_numeric = all(divergence.severity or divergence.is_about_strides for divergence in found)
+    if not (is_numeric and keep_what_repeats(expected, program, call)):
+        return False
+    left = [path for tensors in expected.tensors_by_kind().values() for path in tensors]
+    return not any(each.message.startswith((f"{path}:", f"{path} after")) for each in found for path in left)
 
 
 def _has_nan(tensors: dict[str, Any]) -> bool:

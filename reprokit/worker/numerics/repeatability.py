@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,12 +44,24 @@ def keep_what_repeats(expected: Observation, program: Program, call: int) -> boo
     return bool(unsteady)
 
 
+def _seeded_outputs(program: Program, call: int, fn: Callable[..., Any], seed: int) -> dict[str, torch.Tensor]:
+    return program.observe(lambda *args: torch.manual_seed(seed) and fn(*args), call, forward_only=True).outputs
+
+
+def follows_the_seed(program: Program, compiled: Callable[..., Any], call: int) -> bool:
+    """Tell whether the results are the same for one seed, and others for some other seed."""
+    outputs = partial(_seeded_outputs, program, call, compiled)
+    with contextlib.suppress(RunFailed):
+        first, again = outputs(0), outputs(0)
+        steady = {path: tensor for path, tensor in first.items() if _equal(tensor, again.get(path))}
+        others = map(outputs, range(1, 5))
+        return any(not _equal(tensor, other.get(path)) for other in others for path, tensor in steady.items())
+    return False
+
+
 def frozen_random_numbers(program: Program, compiled: Callable[..., Any], call: int, stage: str) -> list[Divergence]:
     """Find an output that most seeds change in eager, and none when compiled."""
-
-    def outputs(fn: Callable[..., Any], seed: int) -> dict[str, torch.Tensor]:
-        return program.observe(lambda *args: torch.manual_seed(seed) and fn(*args), call, forward_only=True).outputs
-
+    outputs = partial(_seeded_outputs, program, call)
     with contextlib.suppress(RunFailed):
         model = program.model()
         first, second = outputs(model, 0), outputs(model, 1)

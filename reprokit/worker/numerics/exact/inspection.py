@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+import traceback
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +16,8 @@ import torch
 from reprokit import compat
 from reprokit.model.blame import Blame, Inspection
 from reprokit.model.graph import Location
-from reprokit.protocol.environment import available_memory
+from reprokit.model.reasons import Omission, Reason
+from reprokit.protocol.environment import PACKAGE_FOLDER, available_memory
 from reprokit.protocol.jobs import Inspecting, Running
 from reprokit.recorder.values import exceptions
 from reprokit.recorder.values.observe import restore_rng, rng_state
@@ -23,6 +25,7 @@ from reprokit.worker import channel
 from reprokit.worker.numerics.estimate import floor_of
 from reprokit.worker.numerics.exact.frozen import FrozenGraph, Op
 from reprokit.worker.numerics.exact.graphs import GraphComparison
+from reprokit.worker.numerics.exact.interpreter import as_it_is
 from reprokit.worker.numerics.exact.kernels import KernelComparison
 from reprokit.worker.numerics.exact.recording import NO_MEMORY, GraphRun, KernelRun, Recording
 from reprokit.worker.numerics.exact.suspects import Suspect
@@ -59,7 +62,12 @@ def inspect(recording: Recording, program: Program, call: int) -> Inspection:
 def compare_exactly(recording: Recording, lines_of: LinesOf = lambda ops: ()) -> Inspection:
     graph_runs, kernel_runs = recording.take()
     if recording.error:
-        return Inspection(graphs_left_out=((_reason(recording.error, "its compilation could not be recorded"), 1),))
+        is_memory = isinstance(recording.error, torch.OutOfMemoryError | MemoryError)
+        return (
+            _without(recording.error)
+            if is_memory
+            else Inspection(faults=(Omission.of(recording.error, Reason.INTERNAL_ERROR),))
+        )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         parts = [_check_kernels(kernel_runs.pop(0), lines_of) for _ in range(len(kernel_runs))]
@@ -70,14 +78,16 @@ def compare_exactly(recording: Recording, lines_of: LinesOf = lambda ops: ()) ->
 
 
 def _check_kernels(run: KernelRun, lines_of: LinesOf) -> Inspection:
-    comparison, suspects = KernelComparison(run), []
+    comparison, suspects, gap = KernelComparison(run), [], Inspection()
     try:
         _require_memory(run.lowered.graph, keeps_all=False)
         suspects = comparison.suspects()
     except Exception as error:
-        comparison.left_out[_reason(error)] += len(run.written) - comparison.compared
+        gap = _without(error)
+        for reason, _ in gap.graphs_left_out:
+            comparison.left_out[reason] += len(run.written) - comparison.compared
     left_out = tuple((+comparison.left_out).items())
-    return Inspection(0, comparison.compared, _blames(suspects, lines_of), (), left_out)
+    return Inspection(0, comparison.compared, _blames(suspects, lines_of), (), left_out, gap.faults)
 
 
 def _check_graph(recording: Recording, run: GraphRun, lines_of: LinesOf) -> Inspection:
@@ -86,18 +96,22 @@ def _check_graph(recording: Recording, run: GraphRun, lines_of: LinesOf) -> Insp
         _require_memory(run.graph, keeps_all=comparison.backward)
         suspects = comparison.suspects()
     except Exception as error:
-        return Inspection(graphs_left_out=((_reason(error), 1),))
+        return _without(error)
     floor = max(map(floor_of, {t.dtype for t in _examples(run.graph) if t.is_floating_point()}), default=1.0)
     is_repeatable = not any(op.is_random for lowered in run.lowered for op in lowered.graph.ops)
     suspects = [replace(one, is_clear=is_repeatable and one.error > _CLEAR * floor) for one in suspects]
     return Inspection(1, 0, _blames(suspects, lines_of))
 
 
-def _reason(error: Exception, what: str = "it does not run in float64") -> str:
+def _without(error: Exception) -> Inspection:
+    """Memory, and a graph that torch will not run in float64, are foreseen. An error of our own code is a fault."""
     _log.info("an exact comparison failed", exc_info=error)
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return NO_MEMORY
-    return f"{what} ({exceptions.as_reason(error)})"
+        return Inspection(graphs_left_out=((NO_MEMORY, 1),))
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if frames[-1].f_code.co_filename.startswith(PACKAGE_FOLDER) and frames[-1].f_code is not as_it_is.__code__:
+        return Inspection(faults=(Omission.of(error, Reason.INTERNAL_ERROR),))
+    return Inspection(graphs_left_out=((f"it does not run in float64 ({exceptions.as_reason(error)})", 1),))
 
 
 def _examples(graph: FrozenGraph) -> list[torch.Tensor]:

@@ -1,23 +1,22 @@
-"""Test whole calls, for what no graph shows: Dynamo's own work, the Python between graphs, and exports."""
+"""Whole calls as a subject of the checks, for what no graph shows: Dynamo, the Python between graphs, and exports."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from reprokit.diagnose.ladder import classify, untested
 from reprokit.diagnose.overrides import apply_overrides
 from reprokit.diagnose.program import explain
-from reprokit.diagnose.program.coverage import Ledger
-from reprokit.diagnose.program.recording import RecordedGraph, Recording, WholeCall
+from reprokit.diagnose.program.checks import Subject
+from reprokit.diagnose.program.recording import Recording, WholeCall
 from reprokit.diagnose.tester import Tester
 from reprokit.model.case import Case
 from reprokit.model.classification import Classification
 from reprokit.model.collectives import World
 from reprokit.model.errors import Unsupported
-from reprokit.model.observation import Observation
 from reprokit.model.outcome import (
     EAGER,
     EXPORTING,
@@ -32,8 +31,10 @@ from reprokit.model.outcome import (
     same_failure,
     uses_dynamo,
 )
+from reprokit.model.reasons import RESULTS, Check, Omission, Reason
 from reprokit.protocol.events import CallRef
-from reprokit.protocol.replay_jobs import Compared, CompareWithEager, RealResult
+from reprokit.protocol.jobs import StageRun
+from reprokit.protocol.replay_jobs import Compared
 from reprokit.render import repro as render
 
 _SHORT_FUNCTION = 10  # ops
@@ -42,48 +43,46 @@ _AOT = "aot_eager"
 _GROSS = 30  # times what rounding explains: a whole call piles up the rounding of all its graphs
 
 
-@dataclass
-class CallChecks:
-    tester: Tester
-    recording: Recording
-    ledger: Ledger
-    covered: set[CallRef] = field(default_factory=set)  # calls whose real results were compared
-    _faithful: set[str] = field(default_factory=set)  # functions of which a replay has matched the real call
-    _unexplained: set[tuple[str, Signature]] = field(default_factory=set)
-    _backward_hooks: dict[str, set[object]] = field(default_factory=dict)  # each function's, as they have been
-    _taped: set[str] = field(default_factory=set)
+class Functions(Subject[WholeCall]):
+    checks, if_unsupported = (Check.PYTHON_STATE,), Reason.NO_SNAPSHOT
 
-    def check(self, calls: list[WholeCall]) -> None:
-        """Test calls of one function."""
-        usable = []
-        for call in calls:
-            call.tested = True
-            if reason := call.why_not_replayable:
-                self.ledger.left_out(call.call, reason)
-                self._not_replayed(call, reason)
-            else:
-                usable.append(call)
-        answers = self._compare([call for call in usable if isinstance(call.result, Observation)])
-        for call in usable:
-            if self.tester.findings.blames_compiler(up_to=(call.call, float("inf"))):
-                break
-            try:
-                if call.failure:
-                    self._check_failure(call, call.failure)
-                elif call.ended:
-                    self._check_result(call, answers.get(call))
-            except Unsupported as error:
-                self._not_replayed(call, str(error))
+    def __init__(self, tester: Tester, recording: Recording) -> None:
+        super().__init__(tester)
+        self.recording = recording
+        self.covered: set[CallRef] = set()  # calls whose real results were compared
+        self._faithful: set[tuple[str, frozenset[int]]] = set()  # functions and graphs whose replay has once matched
+        self._unexplained: set[tuple[str, Signature]] = set()
+        self._backward_hooks: dict[str, set[object]] = {}  # each function's, as they have been
+        self._taped: set[str] = set()
 
-    def _not_replayed(self, call: WholeCall, reason: str) -> None:
-        findings = self.tester.findings
+    def backend(self, call: WholeCall) -> str:
+        return call.case().settings.backend
+
+    def is_settled(self, call: WholeCall) -> bool:
+        return self.findings.blames_compiler(up_to=(call.call, float("inf")))
+
+    def _not_replayed(self, call: WholeCall, why: Omission) -> None:
+        """Only a call that returned, and whose graphs stand in for it, may go without a replay."""
+        where, has_graphs = call.call.where, not (isinstance(call.template, Case) and self.backend(call) in EXPORTING)
         has_graph_failure = any(other.failure and other.call == call.call for _, other in self.recording.graph_calls())
-        if call.failure and not (call.is_presumed or has_graph_failure):
-            findings.doubt(f"{call.call} fails ({call.failure.message}), and cannot be replayed to say why: {reason}")
-        elif isinstance(call.template, Case) and call.template.settings.backend in EXPORTING:
-            findings.doubt(f"the call at {call.call.where} cannot be tested: {reason}")
+        if not (why.reason.is_planned or why.reason.is_of_single_calls):
+            self.omit(call, why)
+        elif call.failure and not (call.is_presumed or has_graph_failure):
+            text = f"{call.call} fails ({call.failure.message}), and cannot be replayed to say why: {why.text}"
+            self.omit(call, Omission(Reason.UNEXPLAINED, text), [Check.OUTPUTS])
+        elif not has_graphs:
+            self.omit(call, Omission(Reason.UNSUPPORTED, f"the call at {where} cannot be tested: {why.text}"), RESULTS)
         elif not call.failure:
-            findings.note(f"the Python around the graphs of the call at {call.call.where} was not tested: {reason}")
+            text = f"the Python around the graphs of the call at {where} was not tested: {why.text}"
+            self.omit(call, Omission(Reason.NO_SNAPSHOT, text))
+
+    def _check_one(self, call: WholeCall, answer: Compared | None) -> None:
+        try:
+            if reason := call.why_not_replayable:
+                raise Unsupported(reason)
+            super()._check_one(call, answer)
+        except Unsupported as error:
+            self._not_replayed(call, Omission.of(error, Reason.NO_SNAPSHOT))
 
     def _case(self, call: WholeCall, with_history: bool = False) -> Case:
         case = call.case(self._history(call)[:-1] if with_history else None)
@@ -115,7 +114,7 @@ class CallChecks:
     def _first_stage(self, case: Case) -> str | None:
         return next(self._wanted(case), None)
 
-    def _add(self, call: WholeCall, table: Classification) -> None:
+    def add(self, call: WholeCall, table: Classification) -> None:
         graphs = (graph.case([other]) for graph, other in self.recording.graph_calls() if other.call == call.call)
         cases = [*graphs, *([table.case] if table.case and not table.case.is_snapshot else [])]
         size = max((case.measure() for case in cases), key=lambda size: size["ops"], default=None)
@@ -142,7 +141,7 @@ class CallChecks:
 
     # Calls that failed
 
-    def _check_failure(self, call: WholeCall, failure: Divergence) -> None:
+    def explain_failure(self, call: WholeCall, failure: Divergence) -> Classification | None:
         tester = self.tester
         verdicts = [entry.table.verdict for entry in list(tester.findings.tested) if entry.position[0] == call.call]
         if any(verdict and verdict.stage != FAKE and verdict.kind in explain.FAILURES for verdict in verdicts):
@@ -155,7 +154,8 @@ class CallChecks:
         if eager.divergence:
             seen = eager.divergence
         elif stage is None:
-            return self._test_ops_between_graphs(call, case, needed=True)
+            self._test_ops_between_graphs(call, case, needed=True)
+            return None
         else:
             seen = replace(failure, stage=stage)
         history = self._case(call, with_history=not eager.divergence).with_settings(backward=case.settings.backward)
@@ -163,13 +163,12 @@ class CallChecks:
         if not (table or eager.divergence) and failure.stage in set(self._wanted(case)) - {seen.stage}:
             # Dynamo refuses some things only when a backend is to follow.
             table = explain.first_that_shows(tester, explain.scenarios(tester, [call], case), failure)
-        self.ledger.compared(call.call)
         if table and table.verdict:
-            self._add(call, table)
-        elif eager.divergence and failure.exception != seen.exception and seen.exception not in failure.detail:
+            return table
+        if eager.divergence and failure.exception != seen.exception and seen.exception not in failure.detail:
             raise Unsupported(f"in eager it fails in another way ({seen.message})")
-        elif not call.is_presumed or self._fails(history, seen.stage, eager):
-            self._add(call, explain.bare_finding(tester, case.settings.backend, seen))
+        if not call.is_presumed or self._fails(history, seen.stage, eager):
+            return explain.bare_finding(tester, case.settings.backend, seen)
         return None
 
     def _fails(self, case: Case, stage: str | None, eager: Outcome) -> Divergence | None:
@@ -179,43 +178,37 @@ class CallChecks:
 
     # Calls that returned
 
-    def _compare(self, calls: list[WholeCall]) -> dict[WholeCall, Compared]:
-        client = self.tester.client
-        answers: dict[WholeCall, Compared] = {}
+    def replays(self, calls: list[WholeCall]) -> Iterator[tuple[list[WholeCall], Case, StageRun]]:
         by_settings: dict[str, list[WholeCall]] = {}
         for call in calls:
-            if self._first_stage(call.case()):
+            if call.is_replayable and self._first_stage(call.case()):
                 by_settings.setdefault(replace(call.case(), calls=()).digest, []).append(call)
         for alike in by_settings.values():
-            case, options = alike[-1].case(alike[:-1]), client.options
-            run = replace(
-                client.stage_run(case), stage=str(self._first_stage(case)), rtol=options.rtol, atol=options.atol
-            )
-            results = tuple(RealResult(call.result) for call in alike if isinstance(call.result, Observation))
-            with contextlib.suppress(Unsupported):
-                answers.update(zip(alike, client.case_job(case, CompareWithEager(run, results)) or (), strict=False))
-        return answers
+            case = alike[-1].case(alike[:-1])
+            yield alike, case, replace(self.client.stage_run(case), stage=str(self._first_stage(case)))
 
-    def _check_result(self, call: WholeCall, answer: Compared | None) -> None:
-        real = [d for d in answer.divergences if not d.is_warning and not 0 < d.severity < _GROSS] if answer else []
-        if answer and not answer.doubt:
-            self.ledger.compared(call.call)
+    def take_in(self, call: WholeCall, answer: Compared) -> list[Divergence]:
+        real = [d for d in answer.divergences if not d.is_about_strides and not 0 < d.severity < _GROSS]
+        if answer.omission and answer.omission.reason in (Reason.NOT_SAMPLED, Reason.RANDOM_NUMBERS):
+            self.omit(call, answer.omission if self._first_stage(call.case()) else Reason.NOT_SELECTED)
+        elif answer.omission:
+            self._not_replayed(call, answer.omission)
+        elif not real:
+            self.ledger.passed(call.call.where, (*self.checks, Check.OUTPUTS, Check.MUTATION), call.call.key)
             self.covered.add(call.call)
-            if not real:
-                self._faithful.add(call.function)
-        elif answer and answer.doubt:
-            self.ledger.left_out(call.call, answer.doubt)
-        if answer and not real:
+            self._faithful.add((call.function, call.graph_ids))
+        if call.real and not real:
             self._check_backward_hooks(call, answer)
-        if call.compiled or real:
-            case, eager = self._replay_in_eager(call)
-            if not self._replay_compiled(call, case, eager):
-                is_known = (
-                    real and real[0].gist == PYTHON_STATE and (call.function, real[0].signature) in self._unexplained
-                )
-                if real and not (eager.divergence or is_known):
-                    self._explain_difference(call, real[0])
-                self._test_ops_between_graphs(call, case, needed=False)
+        if not (call.ended and (call.compiled or real)):
+            return []
+        case, eager = self._replay_in_eager(call)
+        if self._replay_compiled(call, case, eager):
+            return []
+        self._test_ops_between_graphs(call, case, needed=False)
+        if real and real[0].gist == PYTHON_STATE and (call.function, real[0].signature) in self._unexplained:
+            return []
+        stage = self.backend(call) if self.backend(call) in EXPORTING else None
+        return [replace(real[0], stage=stage or real[0].stage)] if real else []
 
     def _check_backward_hooks(self, call: WholeCall, answer: Compared) -> None:
         """Test a call that reused compiled code, though its modules have gained or lost backward hooks."""
@@ -227,7 +220,7 @@ class CallChecks:
             suspected = Divergence(stage, Kind.GRADIENTS, "a backward hook does not run", phase="backward")
             cases = explain.scenarios(self.tester, self._history(call), case)
             if (table := explain.first_that_shows(self.tester, cases, suspected)) and table.verdict:
-                self._add(call, table)
+                self.add(call, table)
 
     def _replay_compiled(self, call: WholeCall, case: Case, eager: Outcome) -> bool:
         """Trace the call again in a worker, and tell whether that has shown an error."""
@@ -248,33 +241,32 @@ class CallChecks:
         if seen and seen.kind == Kind.ERROR and not call.suppresses_errors:
             raise Unsupported(f"Dynamo cannot trace its snapshot ({seen.message})")
         table = untested(tester.client, None, backend).with_outcome(eager).with_outcome(outcome)
-        if seen and not seen.is_warning:
+        if seen and not seen.is_about_strides:
             tester.progress.step(f"{call.call} diverges; looking for the function at fault")
             variants = self._variants(call, case, seen)
             table = explain.first_that_shows(tester, variants, seen, bool(eager.divergence)) or table
-        if backend in EXPORTING:
-            self.ledger.compared(call.call)
-        if backend in EXPORTING or (seen and not seen.is_warning):
-            self._add(call, table)
-        return bool(seen and not seen.is_warning)
+        if backend in EXPORTING or not call.real:  # then this is all that tests its Python
+            self.ledger.passed(call.call.where, [Check.STAGES] if backend in EXPORTING else self.checks, call.call.key)
+        if backend in EXPORTING or (seen and not seen.is_about_strides):
+            self.add(call, table)
+        return bool(seen and not seen.is_about_strides)
 
-    def _explain_difference(self, call: WholeCall, seen: Divergence) -> None:
-        """The real result differs from eager's, and tracing this call alone does not show why."""
-        tester, history = self.tester, self._case(call, with_history=True)
-        backend = history.settings.backend
-        if (table := self.explain(call.call, seen)) or (table := self.explain(call.call, replace(seen, stage=backend))):
-            return self._add(call, table)
+    def case_showing(self, call: WholeCall, seen: Divergence) -> Classification | None:
+        first = replace(seen, stage=self._first_stage(call.case()) or seen.stage)
+        return self.explain(call.call, first) or self.explain(call.call, replace(seen, stage=self.backend(call)))
+
+    def excuse(self, call: WholeCall, seen: Divergence) -> Omission | None:
+        """A snapshot lacks a library's globals and patches, and untraced code may read anything."""
         self._unexplained.add((call.function, seen.signature))
-        is_all_traced = call.function in self._faithful and call.graphs == 1 and not self.recording.graph_break
-        # Another thread may have changed an object.
-        if backend in EXPORTING or (is_all_traced and seen.gist != PYTHON_STATE):
-            # All of its Python was traced, so it has read nothing that a snapshot lacks.
-            stage = backend if backend in EXPORTING else seen.stage
-            return self._add(call, explain.bare_finding(tester, backend, replace(seen, stage=stage)))
         text = f"{call.call} differs from its replay in eager ({seen.message}), and no compilation in a worker does"
-        if call.function in self._faithful and seen.severity and seen.gist != PYTHON_STATE:
-            return tester.findings.doubt(f"{text}. Either a guard is missing, or it reads something that changes.")
-        return tester.findings.note(f"{text}; it may read something outside its arguments")
+        if self.backend(call) in EXPORTING:
+            return None
+        # The first replay of these graphs is of the call that traced them, or of the next: no guard is stale yet.
+        if (call.function, call.graph_ids) not in self._faithful or seen.gist == PYTHON_STATE:
+            return Omission(Reason.SNAPSHOT_DIFFERS, f"{text}; it may read something outside its arguments")
+        if call.graphs == 1 and not self.recording.graph_break:  # all of its Python was traced
+            return None
+        return Omission(Reason.UNEXPLAINED, f"{text}. Either a guard is missing, or it reads something that changes.")
 
     def explain(self, ref: CallRef, seen: Divergence) -> Classification | None:
         """Look for a function of this call that shows the failure, given its earlier calls."""
@@ -317,41 +309,29 @@ class CallChecks:
                     for stage in (stage for stage in stages if stage not in (EAGER, backend)):
                         run = taped.with_settings(backward=False) if stage == FAKE else taped
                         table = table.with_outcome(client.run(run, stage, eager))
-                    self.ledger.compared(call.call)
+                    self.ledger.enter_stages(call.call.where, table, call.call.key)
                     return self.tester.findings.add(call.position, str(call.call), table)
         if needed:
             raise Unsupported("Dynamo fails on it, and its ops cannot be recorded without Dynamo")
         return None
 
-    def in_place_of_graph(self, ref: CallRef, reason: str) -> None:
-        """Test the call in which a graph was found that cannot be written out."""
+    def in_place_of_graph(self, ref: CallRef) -> Classification | None:
+        """Take the call down the ladder in which a graph was found that cannot be written out, if that can be done."""
         call, tester = self.recording.whole_calls.get(ref), self.tester
         if call is None or call.why_not_replayable:
-            raise Unsupported(reason)
+            return None
         case, eager = self._replay_in_eager(call)
         if eager.divergence and not call.failure:
-            raise Unsupported(reason)
+            return None
         table = classify(tester.client, case, every_stage=tester.every_stage, eager=eager)
         if verdict := table.verdict:
             if table.blames_compiler and verdict.kind == Kind.ERROR and not call.failure and verdict.phase == "forward":
-                raise Unsupported(reason)
+                return None
             variants = self._variants(call, case, verdict)
             smaller = explain.first_that_shows(tester, variants, verdict, bool(eager.divergence))
             table = smaller if smaller and smaller.verdict else table
-        self.ledger.compared(ref)
-        self._add(call, table)
-
-    def count_as_healthy(self, graph: RecordedGraph, reason: str) -> None:
-        """Enter a graph whose real results agree with eager, though no worker can compile it."""
-        call = self.recording.whole_calls.get(graph.found_in)
-        template = graph.template if isinstance(graph.template, Case) or not call else call.template
-        if isinstance(template, Case):
-            backend, where = template.settings.backend, graph.found_in.where
-            table = untested(self.tester.client, None, backend).with_outcome(Outcome(EAGER, "ok"))
-            self.tester.findings.add(
-                (graph.found_in, 0), str(graph.found_in), table.with_outcome(Outcome(backend, "ok"))
-            )
-            self.tester.findings.note(f"only the real results of the call at {where} were compared: {reason}")
+        self.add(call, table)
+        return table
 
     def in_public_terms(self, ref: CallRef, table: Classification) -> Classification:
         """A graph spells torch.func in private calls. A short function that fails the same way reads far better."""

@@ -1,30 +1,43 @@
-"""Test a recorded graph: its first calls down the ladder, and every recorded call against what it really gave."""
+"""A recorded graph as a subject of the checks. Its first calls also go down the ladder."""
 
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, field, replace
-from itertools import chain
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, groupby
 from typing import TYPE_CHECKING
 
 from reprokit.diagnose.ladder import propagated, untested
 from reprokit.diagnose.overrides import apply_overrides
-from reprokit.diagnose.program.coverage import Ledger
+from reprokit.diagnose.program.checks import Subject
 from reprokit.diagnose.program.explain import bare_finding, between_collectives, first_that_shows, variants_of_graph
 from reprokit.diagnose.program.recording import GraphCall, RecordedGraph
 from reprokit.diagnose.tester import Tester
 from reprokit.model.case import Case
 from reprokit.model.classification import Classification
 from reprokit.model.errors import CannotTest, Unsupported
-from reprokit.model.outcome import DYNAMO, EAGER, INDUCTOR, Divergence, Kind, Outcome, ladder, uses_dynamo
+from reprokit.model.outcome import (
+    DYNAMO,
+    EAGER,
+    INDUCTOR,
+    NUMERIC_KINDS,
+    Divergence,
+    Kind,
+    Outcome,
+    ladder,
+    uses_dynamo,
+)
+from reprokit.model.reasons import IN_WORKERS, RESULTS, Check, Omission, Reason
 from reprokit.model.tensors import Filled
 from reprokit.pool.client import Query
 from reprokit.protocol.events import CallRef
-from reprokit.protocol.replay_jobs import Compared, CompareWithEager
+from reprokit.protocol.jobs import StageRun
+from reprokit.protocol.replay_jobs import Compared
 from reprokit.protocol.sampling import FIRST_CALLS
 
 if TYPE_CHECKING:
-    from reprokit.diagnose.program.call_checks import CallChecks
+    from reprokit.diagnose.program.functions import Functions
 
 _COPYING_ERRORS = (
     "NameError",
@@ -35,29 +48,35 @@ _COPYING_ERRORS = (
     "ModuleNotFoundError",
 )
 _IN_RESULTS = (Kind.CRASH, Kind.ERROR, Kind.VALUES, Kind.GRADIENTS)
+_MAY_BE_A_WORKERS_OWN = (Kind.CRASH, Kind.ERROR, Kind.TIMEOUT, Kind.ALIASING)
 _BATCH = 64
 _SECONDS_TO_NEXT_CALL = 2
 _LATEST = 8  # of the calls that need a compilation to be compared, where not all are wanted
 _CLEAR = 3  # times what rounding explains. A difference that no worker confirms must be this large.
 
 
-@dataclass
-class GraphChecks:
-    tester: Tester
-    graph: RecordedGraph
-    ledger: Ledger
-    whole_calls: CallChecks
-    is_compared: bool = False
-    is_at_fault: bool = False
-    unsupported: str | None = None  # why it does not go down the ladder
-    poisoned: CallRef | None = None  # the first call that got a NaN or an infinity and passed it on
-    _laddered: frozenset[int] | None = None  # the outputs with cotangents, when it last went down the ladder
-    _follows_peer: bool = False  # another rank's graph went down the ladder in its place
-    _compiled_for: set[str] = field(default_factory=set)  # the specializations that workers have compiled
-    _to_compile: list[GraphCall] = field(default_factory=list)
+class Graph(Subject[GraphCall]):
+    checks, if_unsupported = (Check.OUTPUTS, Check.MUTATION), Reason.CALL_UNSUPPORTED
 
-    def __post_init__(self) -> None:
-        self.unsupported = self.graph.not_compiled_again
+    def __init__(self, tester: Tester, graph: RecordedGraph, functions: Functions, is_a_program: bool) -> None:
+        super().__init__(tester)
+        self.graph, self.functions, self._is_a_program = graph, functions, is_a_program
+        self.unsupported = graph.not_compiled_again  # why it does not go down the ladder
+        self.poisoned: CallRef | None = None  # the first call that got a NaN or an infinity and passed it on
+        self.has_results = False  # some real ones were compared, or there is a planned reason why none can be
+        self.was_compared = False
+        self.is_like_another = False  # which went down the ladder in its place
+        self.why_no_results = "none of its calls could be recorded"
+        self.tables: list[Classification] = []  # of its ways down the ladder, without their cases
+        self._at_fault: list[tuple[GraphCall, Divergence]] = []
+        self._laddered: frozenset[int] | None = None  # the outputs with cotangents, when it last went down the ladder
+        self._follows_peer = False  # another rank's graph went down the ladder in its place
+        self._compiled_for: set[str] = set()  # the specializations that workers have compiled
+        self._to_compile: list[GraphCall] = []
+
+    @property
+    def is_at_fault(self) -> bool:
+        return bool(self._at_fault)
 
     def has_work(self, final: bool) -> bool:
         ready = self._ready(final)
@@ -68,7 +87,7 @@ class GraphChecks:
     def _ready(self, final: bool) -> list[GraphCall]:
         return [call for call in self.graph.calls if not call.tested and (final or call.is_settled)]
 
-    def check(self, final: bool) -> None:
+    def check_what_is_ready(self, final: bool) -> None:
         ready = self._ready(final)
         for call in ready:
             call.tested = True
@@ -76,20 +95,19 @@ class GraphChecks:
             self._laddered = frozenset(self.graph.reached)
             first = [c for c in self.graph.calls[:FIRST_CALLS] if c.tested and (c.exact or c.failure)]
             self._compiled_for.update(map(self._specialization, first))
-            self._follows_peer = self._is_like_a_peers(first)
+            self._follows_peer = self.is_like_another = self._is_like_a_peers(first)
             self._down_the_ladder([] if self._follows_peer else first, True)
         for call in (call for call in ready if call.index == 0 and call.exact and not call.failure):
             # Dynamo compiled the graph again, as for a new shape, and the compiler may have taken another way.
             if not self.is_at_fault and (specialization := self._specialization(call)) not in self._compiled_for:
                 self._compiled_for.add(specialization)
                 self._down_the_ladder([call], False)
-        for start in range(0, len(ready), _BATCH):
-            self._compare([call for call in ready[start : start + _BATCH] if not call.failure])
-            self._compile_waiting_calls(final=False)
+        self.check([call for call in ready if not call.failure])
         self._compile_waiting_calls(final)
-        for call in ready:
-            if call.failure and not self.is_at_fault:
-                self._explain(call, replace(call.failure, stage=self._stage))
+        self.check([call for call in ready if call.failure])
+
+    def backend(self, call: GraphCall) -> str:
+        return self._stage
 
     @property
     def _stage(self) -> str:
@@ -108,31 +126,41 @@ class GraphChecks:
         is_first = self.tester.is_new(blank.with_settings(world=replace(world, rank=0)))
         return not is_first and all(call.real for call in calls)
 
-    def _add(self, call: GraphCall, table: Classification) -> None:
-        self.tester.findings.add(call.position, str(call.call), table)
+    def add(self, call: GraphCall, table: Classification) -> None:
+        super().add(call, table)
         self.graph.suspected_costs.update(kind for outcome in table.outcomes for kind in outcome.suspected_costs)
-        self.is_at_fault |= table.blames_compiler or bool(table.verdict and table.verdict.stage == EAGER)
+        if table.verdict and (table.blames_compiler or table.verdict.stage == EAGER):
+            if table.verdict.kind in NUMERIC_KINDS and not any(other.failure for other in self.graph.calls):
+                for earlier, _ in self._at_fault:  # the program has met this one, and not those
+                    self.findings.demote(earlier.position, lambda found: found.kind in _MAY_BE_A_WORKERS_OWN)
+            self._at_fault.append((call, table.verdict))
 
-    def _compared(self, call: GraphCall) -> None:
-        self.is_compared = True
-        self.ledger.compared(call.call)
+    def is_settled(self, call: GraphCall) -> bool:
+        """A worker's finding of another sort leaves open whether the real values are wrong."""
+        is_decided = call.failure or not (call.real and self.graph.runs_backend)
+        return any(is_decided or found.kind not in _MAY_BE_A_WORKERS_OWN for _, found in self._at_fault)
 
     # In workers' own compilations
 
     def _down_the_ladder(self, calls: list[GraphCall], is_first: bool) -> None:
         if not calls or self.unsupported:
             return
-        recorded = self.graph.case(calls)
-        try:
-            if self.tester.is_new(recorded):
-                table = self._classify(recorded, calls, is_first)
-                if table.verdict and table.case and table.case.uses_private_calls:
-                    table = self.whole_calls.in_public_terms(calls[0].call, table)
-                self._add(calls[min(table.verdict.call, len(calls) - 1) if table.verdict else 0], table)
+        recorded, where = self.graph.case(calls), calls[0].call.where
+        with self.ledger.attempt(where, IN_WORKERS):
+            try:
+                table = self._classify(recorded, calls, is_first) if self.tester.is_new(recorded) else None
+            except Unsupported as error:
+                self.unsupported = str(error)
+                return
+            if table is None:
+                self.is_like_another = True
+                return
+            if table.verdict and table.case and table.case.uses_private_calls:
+                table = self.functions.in_public_terms(calls[0].call, table)
+            self.add(calls[min(table.verdict.call, len(calls) - 1) if table.verdict else 0], table)
+            self.tables.append(replace(table, case=None))
             for call in calls:
-                self._compared(call)
-        except Unsupported as error:
-            self.unsupported = str(error)
+                self.ledger.enter_stages(call.call.where, table, call.call.key)
 
     def _classify(self, recorded: Case, calls: list[GraphCall], is_first: bool) -> Classification:
         client, failed = self.tester.client, any(call.failure for call in calls)
@@ -154,7 +182,17 @@ class GraphChecks:
         if table.verdict and uses_dynamo(table.verdict.stage) and case.digest == recorded.digest:
             self._refuse_artefact(table, failed)
             self._note_if_spared(table, calls)
+            table = table if failed else self._with_other_backends_as_warnings(table)
         return table
+
+    def _with_other_backends_as_warnings(self, table: Classification) -> Classification:
+        """Where the program's own backend is right, a fault of an earlier stage does not affect its run."""
+        own = table.outcome(self._stage) if self._is_a_program and self.graph.runs_backend else None
+        if not own or own.status == "skipped" or not all(found.is_warning for found in own.divergences):
+            return table
+        if table.case and table.case.digest in self.findings.cut_from:
+            return table
+        return table.as_latent(lambda found: uses_dynamo(found.stage) and found.stage not in self.client.options.stages)
 
     def _refuse_artefact(self, table: Classification, really_failed: bool) -> None:
         """A case can fail for being a copy. That is not the user's bug."""
@@ -178,28 +216,19 @@ class GraphChecks:
                 return
         if final or len(waiting) >= _BATCH or any(call.turned_non_finite for call in waiting):
             self._to_compile = []
-            if not self.is_at_fault:
-                self._down_the_ladder(waiting, False)
+            for start in range(0, len(waiting), _BATCH):
+                self._down_the_ladder([] if self.is_at_fault else waiting[start : start + _BATCH], False)
 
     def calls_in_use(self) -> list[GraphCall]:
         return self._to_compile
 
     # Against the real results
 
-    def _against_eager(self, calls: list[GraphCall]) -> dict[GraphCall, Compared]:
-        """Compare the real results of the calls that have them."""
-        client, real = self.tester.client, {call: call.real for call in calls if call.real}
-        if not real:
-            return {}
-        case = self.graph.case(list(real)).with_settings(backward=False, no_gradient=())
-        run = replace(client.stage_run(case), stage=self._stage, rtol=client.options.rtol, atol=client.options.atol)
-        run = replace(run, exchanges=tuple(call.exchanges for call in real))
-        results = [replace(r, cotangents={}) if client.options.backward is False else r for r in real.values()]
-        try:
-            compared = client.case_job(case, CompareWithEager(run, tuple(results))) or []
-        except Unsupported as error:
-            compared = [Compared(doubt=str(error))] * len(real)
-        return dict(zip(real, compared, strict=False))
+    def replays(self, calls: list[GraphCall]) -> Iterator[tuple[list[GraphCall], Case, StageRun]]:
+        for _, alike in groupby(calls, lambda call: call.setup):
+            case = self.graph.case(group := list(alike)).with_settings(backward=False, no_gradient=())
+            exchanges = tuple(call.exchanges for call in group)
+            yield group, case, replace(self.client.stage_run(case), stage=self._stage, exchanges=exchanges)
 
     def _note_if_spared(self, table: Classification, calls: list[GraphCall]) -> None:
         """A replay lacks some of what protects a program, so say if the program itself did not meet the fault."""
@@ -212,46 +241,38 @@ class GraphChecks:
             return
         if verdict.phase != "forward" and not call.real.cotangents:
             return
-        answer = self._against_eager([call]).get(call)
-        if answer and not (answer.divergences or answer.doubt or answer.excused):
+        answer = self.against_eager([call]).get(call)
+        if answer and not (answer.divergences or answer.omission or answer.excused):
             findings.note(
                 f"in your own run, {call.call} agreed with eager. The fault may be rare or need other gradients, "
                 "or a cache or a patch of torch that replays lack keeps it away"
             )
 
-    def _compare(self, calls: list[GraphCall]) -> None:
-        first = self.graph.calls[:FIRST_CALLS]
-        answers = {} if self.is_at_fault else self._against_eager(calls)
-        for call in calls:
-            answer = answers.get(call, Compared(doubt="its result was not recorded"))
-            if self.is_at_fault:
-                self.ledger.left_out(call.call, "its graph was already found at fault")
-            elif answer.doubt:
-                self.ledger.left_out(call.call, answer.doubt)
-                if (self._follows_peer or call not in first) and call.exact:
-                    self._to_compile.append(call)
-            else:
-                self._compared(call)
-                call.turns = answer.turns
-            if not self.is_at_fault:
-                self._act_on(call, answer)
-
-    def _act_on(self, call: GraphCall, answer: Compared) -> None:
-        findings = self.tester.findings
-        if answer.excused:
-            findings.doubt_rounding(str(call.call), self._stage, answer.excused)
+    def take_in(self, call: GraphCall, answer: Compared) -> list[Divergence]:
+        findings, omission = self.findings, answer.omission
+        if omission:
+            self.why_no_results = omission.text
+            self.omit(call, replace(omission, message="") if omission.reason.is_of_single_calls else omission)
+            self.omit(call, omission.reason, [Check.GRADIENTS] if call.cotangents else [])
+            if (self._follows_peer or call not in self.graph.calls[:FIRST_CALLS]) and call.exact:
+                self._to_compile.append(call)
+        elif not answer.is_contended:
+            call.turns, self.was_compared = answer.turns, True
+            self.ledger.passed(call.call.where, RESULTS if answer.has_gradients else self.checks, call.call.key)
+        self.has_results |= omission.reason.is_planned if omission else not answer.is_contended
         if answer.makes_nan and not any("--nan" in note for note in findings.notes):
             findings.note(
                 f"{call.call} gives NaN in eager too, so that is not the compiler's fault; --nan finds the op"
             )
         if answer.has_non_finite_inputs and call.turned_non_finite:
             self.poisoned = self.poisoned or call.call
-        known = {d.signature for entry in list(findings.tested) for d in entry.table.findings if d.is_warning}
+        known = {d.signature for entry in list(findings.tested) for d in entry.table.findings if d.is_about_strides}
         new = [divergence for divergence in answer.divergences if divergence.signature not in known]
-        if new and self.tester.is_new(self.graph.case([call]).with_settings(seed=-1)):
-            self._explain(call, *new)
+        if self.is_at_fault:
+            new = [divergence for divergence in new if divergence.kind in NUMERIC_KINDS]
+        return new if new and self.tester.is_new(self.graph.case([call]).with_settings(seed=-1)) else []
 
-    def _explain(self, call: GraphCall, seen: Divergence, *more: Divergence) -> None:
+    def case_showing(self, call: GraphCall, seen: Divergence) -> Classification | None:
         tester = self.tester
         tester.progress.step(f"{call.call} diverges; looking for a case that shows it alone")
         cases = chain(
@@ -260,34 +281,35 @@ class GraphChecks:
         table = None if self.unsupported else first_that_shows(tester, cases, seen)
         if not (table and table.verdict) and call.failure and not self.unsupported:
             table = first_that_shows(tester, [self.graph.case([call])], replace(seen, stage=EAGER), eager_fails=True)
-        if not (table and table.verdict) and not seen.is_warning:
-            table = self.whole_calls.explain(call.call, seen)
-        if table and table.verdict:
-            self._add(call, table)
-        elif call.failure and seen.phase == "forward" and not call.is_presumed:
-            self._add(call, bare_finding(tester, self._stage, seen))
-        elif not call.failure and not seen.is_warning:
-            self._report_unconfirmed(call, seen, *more)
+        if not (table and table.verdict) and not seen.is_about_strides:
+            table = self.functions.explain(call.call, seen)
+        return table if table and table.verdict else None
 
-    def _report_unconfirmed(self, call: GraphCall, seen: Divergence, *more: Divergence) -> None:
-        """An operator of the user's may have its own state, and memory may be shared in ways that no case keeps."""
-        assert isinstance(self.graph.template, Case)
-        if self.graph.template.graph.has_foreign_ops or seen.kind == Kind.ALIASING or 0 < seen.severity < _CLEAR:
-            self.tester.findings.note(
-                f"{call.call} differs from its replay, but not when compiled anew ({seen.message})"
-            )
-        else:
-            self._add(call, bare_finding(self.tester, self._stage, seen, *more))
+    def explain_failure(self, call: GraphCall, failure: Divergence) -> Classification | None:
+        seen = replace(failure, stage=self._stage)
+        is_sure = seen.phase == "forward" and not call.is_presumed
+        return self.case_showing(call, seen) or (bare_finding(self.tester, self._stage, seen) if is_sure else None)
 
-    def check_reuse(self, was_refused: bool) -> None:
-        """Test a graph that returns the same memory twice. With CUDA graphs that is a fault only if torch says so."""
+    def excuse(self, call: GraphCall, seen: Divergence) -> Omission | None:
+        """Memory may be shared in ways that no case keeps, and a small difference may be rounding after all."""
+        if seen.kind == Kind.ALIASING or seen.is_about_strides or 0 < seen.severity < _CLEAR:
+            text = f"{call.call} differs from its replay, but not when compiled anew ({seen.message})"
+            return Omission(Reason.CALL_UNSUPPORTED, "" if seen.is_about_strides else text)
+        return None
+
+    def check_reuse(self, last_words: str | None) -> None:
+        """Test a graph that returns the same memory twice, or whose earlier results the program may have failed on.
+
+        With CUDA graphs that is a fault only if it is what the program has met: `last_words` are those of its failure.
+        """
         calls = [call for call in self.graph.calls if call.exact][:1]
-        if self.is_at_fault or self.unsupported or not (calls and (self.graph.reuses_outputs or was_refused)):
+        may_have_failed = last_words is not None and self.graph.runs_backend and len(self.graph.calls) > 1
+        if self.is_at_fault or self.unsupported or not (calls and (self.graph.reuses_outputs or may_have_failed)):
             return
         case = self.graph.case(calls).with_settings(keeps_outputs=True, backward=False, no_gradient=())
         found = self.tester.run(case, self._stage)
-        if found and (was_refused or found.kind != Kind.ERROR):
-            self._add(calls[0], self.tester.classify(case))
+        if found and not found.is_warning and (found.kind != Kind.ERROR or found.marker in (last_words or "")):
+            self.add(calls[0], self.tester.classify(case))
 
 
 def _is_old(calls: list[GraphCall]) -> bool:

@@ -1,0 +1,128 @@
+"""Test recorded calls against eager, and find a case for what differs. Graphs and whole calls go the same way."""
+
+from __future__ import annotations
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Generic, TypeVar
+
+from reprokit.diagnose.findings import hidden_by_rounding
+from reprokit.diagnose.program.explain import bare_finding
+from reprokit.diagnose.program.recording import Item
+from reprokit.diagnose.tester import Tester
+from reprokit.model.case import Case
+from reprokit.model.classification import Classification
+from reprokit.model.errors import Cancelled
+from reprokit.model.outcome import Divergence
+from reprokit.model.reasons import Check, Omission, Reason
+from reprokit.protocol.jobs import StageRun
+from reprokit.protocol.replay_jobs import Compared, CompareWithEager
+
+Recorded = TypeVar("Recorded", bound=Item)
+
+_BATCH = 64
+
+_log = logging.getLogger(__name__)
+
+
+class Subject(ABC, Generic[Recorded]):
+    """A graph, or a compiled function with the Python around its graphs."""
+
+    checks: tuple[Check, ...]  # that a comparison of its real results earns
+    if_unsupported: Reason  # why those do not run where a call cannot be replayed
+
+    def __init__(self, tester: Tester) -> None:
+        self.tester, self.client, self.findings, self.ledger = (
+            tester,
+            tester.client,
+            tester.findings,
+            tester.findings.ledger,
+        )
+        self.is_contended = False  # a difference has turned out to be another thread's doing
+
+    @abstractmethod
+    def replays(self, calls: list[Recorded]) -> Iterator[tuple[list[Recorded], Case, StageRun]]:
+        """Group the calls that can be compared with eager, each group with its case and its run."""
+
+    @abstractmethod
+    def is_settled(self, call: Recorded) -> bool:
+        """Tell whether a finding makes the call not worth a look."""
+
+    @abstractmethod
+    def take_in(self, call: Recorded, answer: Compared) -> list[Divergence]:
+        """Enter a comparison, and return the differences that are still to be explained."""
+
+    @abstractmethod
+    def explain_failure(self, call: Recorded, failure: Divergence) -> Classification | None:
+        """Return the table for a call that raised, crashed or hung, unless another one has it."""
+
+    @abstractmethod
+    def case_showing(self, call: Recorded, seen: Divergence) -> Classification | None: ...
+
+    @abstractmethod
+    def excuse(self, call: Recorded, seen: Divergence) -> Omission | None:
+        """Say why a difference that no case shows is no finding, if it is none."""
+
+    @abstractmethod
+    def backend(self, call: Recorded) -> str: ...
+
+    def add(self, call: Recorded, table: Classification) -> None:
+        self.findings.add(call.position, str(call.call), table)
+
+    def omit(self, call: Recorded, why: Omission | Reason, checks: Iterable[Check] | None = None) -> None:
+        self.ledger.omit(call.call.where, self.checks if checks is None else checks, why, call.call.key)
+
+    def check(self, calls: list[Recorded]) -> None:
+        for start in range(0, len(calls), _BATCH):
+            batch = calls[start : start + _BATCH]
+            answers = self.against_eager([call for call in batch if not self.is_settled(call)])
+            for call in batch:
+                with self.ledger.attempt(call.call.where, self.checks, self.if_unsupported):
+                    self._check_one(call, answers.get(call))
+
+    def _check_one(self, call: Recorded, answer: Compared | None) -> None:
+        if self.is_settled(call):
+            return
+        if call.failure:
+            if table := self.explain_failure(call, call.failure):
+                self.add(call, table)
+            return
+        answer = answer or Compared(omission=Omission(Reason.NOT_SAMPLED))
+        if answer.excused:
+            self.omit(call, hidden_by_rounding(str(call.call), self.backend(call), answer.excused), [Check.OUTPUTS])
+        if answer.is_contended and self.is_contended:
+            return self.omit(call, Reason.OTHER_THREAD)
+        if not (differences := self.take_in(call, answer)):
+            return
+        seen = differences[0]
+        if (table := self.case_showing(call, seen)) and table.verdict:
+            self.add(call, table)
+        elif answer.is_contended:
+            self.is_contended = True
+            self.omit(call, Reason.OTHER_THREAD)
+        elif excuse := self.excuse(call, seen):
+            self.omit(call, excuse)
+        else:
+            self.add(call, bare_finding(self.tester, self.backend(call), *differences))
+
+    def against_eager(self, calls: Sequence[Recorded]) -> dict[Recorded, Compared]:
+        """Compare the real results of the calls that have them. Each of those gets an answer."""
+        options, answers = self.client.options, dict[Recorded, Compared]()
+        for group, case, run in self.replays([call for call in calls if call.real]):
+            results = [call.real for call in group if call.real]
+            results = [replace(each, cotangents={}) if options.backward is False else each for each in results]
+            job = CompareWithEager(replace(run, rtol=options.rtol, atol=options.atol), tuple(results))
+            events: list[object] = []
+            missing = Omission(Reason.REPLAY_CRASHED, f"the replay of a call at {group[0].call.where} crashed or hung")
+            try:
+                self.client.case_job(case, job, events.append)
+            except Cancelled:
+                raise
+            except Exception as error:
+                _log.info("real results could not be compared", exc_info=error)
+                missing = Omission.of(error, Reason.CALL_UNSUPPORTED)
+            given = [event for event in events if isinstance(event, Compared)]
+            answers.update(zip(group, given + [Compared(omission=missing)] * len(group), strict=False))
+        return answers
