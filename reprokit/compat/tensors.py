@@ -21,6 +21,11 @@ def is_freed(tensor: torch.Tensor) -> bool:
     return bool((last + 1) * tensor.element_size() > tensor.untyped_storage().nbytes())
 
 
+def is_zero_tensor(value: Any) -> bool:
+    """Tell whether this is one of forward-mode AD's zeros, which have no memory for a kernel to read."""
+    return isinstance(value, torch.Tensor) and bool(value._is_zerotensor())
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 

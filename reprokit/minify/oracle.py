@@ -158,6 +158,7 @@ class Oracle(ValueRecorder):
             and divergence.matches(self.client.options.match)
             and divergence.severity >= min(self.pinned.severity / 2, _CLEAR_SEVERITY)
             and (divergence.renderable or not self.pinned.renderable)
+            and divergence.expects_non_finite <= self.pinned.expects_non_finite  # a reader would blame the inputs
         )
 
     def _eager(self, case: Case, fresh: bool = False) -> Outcome | None:

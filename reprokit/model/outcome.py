@@ -121,6 +121,7 @@ class Divergence:
     where: str | None = field(default=None, compare=False)  # the call or the printed graph
     rank: int | None = field(default=None, compare=False)
     is_latent: bool = field(default=False, compare=False)  # only a worker meets it, and the program's run does not
+    expects_non_finite: bool = field(default=False, compare=False)  # eager has NaN or inf where it differs most
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "kind", Kind(self.kind))  # stored formats hold the string

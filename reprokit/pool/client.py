@@ -19,7 +19,7 @@ from reprokit.model.blame import Inspection
 from reprokit.model.case import Case, Source, Statement, recurrent_nodes
 from reprokit.model.collectives import Exchange
 from reprokit.model.costs import MEASURED, Goal, Measurement
-from reprokit.model.errors import CannotTest, OutOfMemory, Unsupported
+from reprokit.model.errors import CannotTest, Mishandled, OutOfMemory, Unsupported
 from reprokit.model.graph import Graph, Location
 from reprokit.model.machine import Machine
 from reprokit.model.observation import ValueInfo
@@ -291,6 +291,8 @@ class Client:
                     if death.killed_from_outside and last_try:
                         raise CannotTest(_killed(death)) from None
                     if not death.killed_from_outside and (last_try or not lease.jobs):
+                        if death.during and death.during.is_judging:
+                            raise Mishandled(f"a worker died of {death.cause} while it measured rounding") from None
                         return Outcome.diverged(death_as_divergence(stage, death, lease.last_words()))
             fresh = True
         raise AssertionError("the last try always returns or raises")

@@ -49,6 +49,7 @@ class Running:
 
     call: int
     phase: str | None
+    is_judging: bool = False  # reprokit runs the case in its own ways, so a crash is not the stage's
 
 
 class Inspecting(Enum):

@@ -92,6 +92,7 @@ class Comparison:
                     phase="backward" if kind == Kind.GRADIENTS else "forward",
                     probe=Probe(path + mismatch.seen_by, (mismatch.rtol, mismatch.atol)),
                     severity=mismatch.severity,
+                    expects_non_finite=mismatch.expects_non_finite,
                 )
         return found
 

@@ -182,5 +182,7 @@ def _may_use_tf32(name: str, operand: Any) -> bool:
 def _takes_noise(tensor: torch.Tensor) -> bool:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
         return False
+    if compat.tensors.is_zero_tensor(tensor):
+        return False
     overlapping = any(step == 0 and size > 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return (tensor.dtype in WIDER or tensor.dtype in WIDER.values()) and not overlapping

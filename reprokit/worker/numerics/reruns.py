@@ -12,7 +12,9 @@ import torch
 from reprokit import compat
 from reprokit.model.errors import OutOfMemory, Unsupported
 from reprokit.model.outcome import Kind
+from reprokit.protocol.jobs import Running
 from reprokit.recorder.values.snapshot import LARGE_TENSOR, unsupported_kind
+from reprokit.worker import channel
 from reprokit.worker.numerics.compare import NoiseEstimates, add_run
 from reprokit.worker.numerics.float64 import float64_ops, widen_in_place
 from reprokit.worker.numerics.loops import plain_loops
@@ -26,8 +28,12 @@ def measure_noise(
     program: Program, call: int, estimates: NoiseEstimates, reseed: bool = False, alone: bool = False
 ) -> Generator[None]:
     """Yields after each run. With `alone`, a float64 run that does not fit now never will, and is left out."""
-    with plain_loops(program.namespace):
-        yield from _measure_noise(program, call, estimates, reseed, alone)
+    channel.emit(Running(call, None, is_judging=True))
+    try:
+        with plain_loops(program.namespace):
+            yield from _measure_noise(program, call, estimates, reseed, alone)
+    finally:
+        channel.emit(Running(call, None))
 
 
 def _measure_noise(program: Program, call: int, estimates: NoiseEstimates, reseed: bool, alone: bool) -> Iterator[None]:

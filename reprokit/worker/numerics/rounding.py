@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -35,6 +35,7 @@ class Mismatch:
     atol: float
     severity: float
     seen_by: str = ""  # what a repro appends to the tensor before it compares
+    expects_non_finite: bool = False  # in the element that differs most
 
 
 def judge(
@@ -132,7 +133,8 @@ def _judge_floats(
         if wrong.count > wrong.permitted:
             # The repro has only one rtol and one atol, and must still see it.
             rtol, atol = (rtol, atol) if wrong.seen_by_the_pair else (0, float(f"{wrong.largest_error / 2:.1g}"))
-            return Mismatch(wrong.summary(len(expected)), rtol, atol, min(wrong.excess, UNBOUNDED))
+            mismatch = Mismatch(wrong.summary(len(expected)), rtol, atol, min(wrong.excess, UNBOUNDED))
+            return replace(mismatch, expects_non_finite=not all(map(math.isfinite, wrong.pair[:1])))
     return None
 
 
