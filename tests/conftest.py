@@ -13,6 +13,7 @@ from reprokit.commands import check as checking
 from reprokit.commands.minify import minify
 from reprokit.diagnose.program import examination
 from reprokit.minify.minification import Request
+from reprokit.model.errors import CannotTest
 from reprokit.model.options import Options
 from reprokit.pool.pool import Pool
 from reprokit.protocol.environment import MEMORY_LIMIT, PROGRAM, ROLE, case_env
@@ -97,7 +98,8 @@ class User:
     def check(self, source, **options):
         return self.check_file(self.script(source), **options)
 
-    def check_file(self, spec, arguments=(), **options):
+    def check_file(self, spec, arguments=(), untestable=False, **options):
+        """Raises CannotTest for status 125, as the API does, so that every test for no alarm demands status 0."""
         extras = {
             name: options.pop(name) for name in ("expect", "explain", "dump_graphs", "baseline") if name in options
         }
@@ -108,9 +110,10 @@ class User:
             Progress(),
             checking.Extras(**extras),
         )
-        # Else a test for no alarm would pass where nothing was compared.
-        beyond_eager = {status for stage, status in statuses(report).items() if stage != "eager"}
-        assert report.findings or beyond_eager - {"skipped"}
+        if untestable:
+            assert report.status == "cannot_test"
+        elif report.status not in ("healthy", "diverges"):
+            raise CannotTest(report.error, report)
         return report
 
     def minify(self, source, **options):

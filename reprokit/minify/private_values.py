@@ -79,7 +79,7 @@ def _without(client: Client, table: Classification, value: str) -> Classificatio
 
 def drop_private_values(case: Case, context: Context) -> Iterator[Edit]:
     """A pass, since a smaller case may not need what a larger one did."""
-    for value in private_values(case):
+    for value in sorted(private_values(case), key=len, reverse=True):  # one may be a part of another
         yield Edit(("private value", value), ready(_substituted(case, {value: _BLANK})))
 
 

@@ -25,6 +25,7 @@ from reprokit.protocol.redaction import redact
 from reprokit.render.text import one_line
 from reprokit.report.progress import Progress
 from reprokit.report.report import Reduction, Report
+from reprokit.report.status import FAILED
 
 _STYLES = {"ok": "green", "diverged": "bold red", "unsupported": "yellow", "skipped": "dim"}
 _LONGEST_SHOWN_REPRO = 120
@@ -179,7 +180,7 @@ def _what_was_tested(report: Report) -> list[tuple[str, str]]:
     passed = Counter[str]()
     missing: dict[str, dict[str, None]] = {}
     for entry in (entry for site in report.sites for entry in site.checks):
-        passed[entry.check] += entry.calls
+        passed[entry.check] += entry.calls if entry.result != FAILED else 0
         if entry.reason and entry.reason is not Reason.NOT_APPLICABLE:
             missing.setdefault(entry.reason.in_words, {})[entry.check] = None
     of = f"{counted(sum(site.calls for site in sites), 'call')} at {counted(len(sites), 'site')}"

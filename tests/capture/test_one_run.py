@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+from itertools import pairwise
 
 import pytest
 from conftest import ROOT
@@ -85,7 +86,7 @@ assert not seen
 
 
 def test_a_program_that_fails_only_when_compiled_is_not_healthy(user):
-    report = user.check(FAILS_ONLY_COMPILED)
+    report = user.check(FAILS_ONLY_COMPILED, untestable=True)
     assert report.verdict is None and "does not without the compiler" in report.error
     assert any("was run again" in note for note in report.notes)
 
@@ -209,7 +210,9 @@ def test_the_sample_grows_slowly_and_never_stops(ops):
         if sampler.wants_next():
             sampler.recorded(cost_of_graph(ops, 1000))
             taken.append(call)
-    assert taken[:3] == [0, 1, 2] and taken[-1] >= 100_000 - 1 and len(taken) < 800
+    assert taken[:3] == [0, 1, 2] and len(taken) < 800
+    # Wherever the run ends, its last quarter has a call in the sample.
+    assert all(last + 1 >= 0.74 * following for last, following in pairwise([*taken, 200_000]) if last > 9)
 
 
 def test_strides_are_a_warning_and_hide_nothing(user):
@@ -219,7 +222,10 @@ def test_strides_are_a_warning_and_hide_nothing(user):
     assert [(f["kind"], f["severity"]) for f in wrong["findings"]] == [("values", "error"), ("metadata", "warning")]
     assert wrong["verdict"]["kind"] == "values"
     harmless = source.replace("{}", "99") + loop
-    assert user.check(harmless).fails and not user.check(harmless, ignore=("strides",)).fails
+    report = user.check(harmless)
+    assert (report.status, report.verdict.label) == ("healthy", "late/metadata")
+    assert user.check(harmless, fail_on=("warning",)).status == "diverges"
+    assert user.check(harmless, fail_on=("warning",), ignore=("strides",)).status == "healthy"
 
 
 def test_a_fault_that_needs_the_real_cotangents(user):

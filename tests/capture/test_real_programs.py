@@ -391,17 +391,18 @@ DISTRIBUTED = textwrap.dedent("""
 """)
 
 
-def torchrun(user, *arguments):
-    return user.python(
-        "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m", "reprokit", *arguments
-    )
+def test_under_torchrun_reprokit_refuses_to_test_one_rank(user):
+    user.script("raise SystemExit('it was run')")
+    done = user.cli("check", "model.py", env={"TORCHELASTIC_RUN_ID": "none", "LOCAL_RANK": "0"})
+    assert done.returncode == 2 and "reprokit check -- torchrun" in done.stderr and "it was run" not in done.stderr
 
 
 @pytest.mark.long
-def test_under_torchrun_a_graph_without_collectives_is_minified(user):
+def test_a_rank_that_is_run_alone_is_minified(user):
     loop = "for _ in range(2):\n    compiled(torch.randn(4, 8)).sum().backward()\n    dist.barrier()"
     user.script(f"{DISTRIBUTED}compiled = torch.compile(model, backend={ONE_PERCENT})\n{loop}")
-    done = torchrun(user, "minify", "model.py", "--stage", "faulty", "--json", "-o", "out")
+    rank = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    done = user.cli("minify", "model.py", "--stage", "faulty", "--json", "-o", "out", env=rank)
     report = json.loads(done.stdout)
     assert (done.returncode, report["after"]["ops"], report["verified"]) == (0, 1, True)
     assert any("rank 0 of 2" in note for note in report["notes"])

@@ -194,7 +194,7 @@ def test_expect_and_match_tell_failures_apart(user):
     expect = user.folder / "report.json"
     expect.write_text(json.dumps(user.check(source.format("faults.raises")).as_json()))
     assert user.check_file("model.py", expect=expect, match="planted").error is None
-    assert "not as --match says" in user.check_file("model.py", match="something else").error
-    assert "another way" in user.check(source.format("lambda y, x: [][0]"), expect=expect).error
+    assert "not as --match says" in user.check_file("model.py", match="something else", untestable=True).error
+    assert "another way" in user.check(source.format("lambda y, x: [][0]"), expect=expect, untestable=True).error
     healthy = user.check(source.format("lambda y, x: y"), expect=expect)
     assert (healthy.verdict, healthy.error) == (None, None)

@@ -184,4 +184,4 @@ def test_a_graph_that_cannot_be_measured_does_not_pass_the_gate(user):
     source = (
         "import numpy\ntorch.compile(lambda x: torch.from_numpy(numpy.sin(x.numpy())), backend='eager')(torch.ones(3))"
     )
-    assert "was not measured" in user.check(source, fail_on=("slow",)).error
+    assert "was not measured" in user.check(source, fail_on=("slow",), untestable=True).error

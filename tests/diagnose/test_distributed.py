@@ -165,7 +165,9 @@ def test_collectives_that_one_rank_swaps_are_found(user):
 
 
 def test_ranks_that_disagree_in_eager_too_are_no_fault_of_the_compiler(user):
-    report = user.check(job(REDUCING.replace('"{reduction}"', '("sum", "max")[rank]'), "backend = 'aot_eager'"))
+    report = user.check(
+        job(REDUCING.replace('"{reduction}"', '("sum", "max")[rank]'), "backend = 'aot_eager'"), untestable=True
+    )
     assert report.verdict is None and "the program itself is at fault" in report.error
 
 
@@ -237,7 +239,7 @@ def test_the_rank_that_hangs_is_named_and_the_one_that_waits_is_not_blamed(user,
                 time.sleep(600)
             step(torch.randn(8))
     """
-    report = user.check(job(body), timeout=25)
+    report = user.check(job(body), timeout=25, untestable=True)
     assert report.verdict is None and "the job hangs: rank 1 stopped first, after 2 compiled call(s)" in report.error
 
 

@@ -116,21 +116,25 @@ def test_a_second_run_that_is_refused_a_write_proves_nothing(user):
         {STEP}
         save()
     """
-    assert "refused; --rerun" in user.check(source).error and len(list(Path().glob("run-*"))) == 1
+    assert "refused; --rerun" in user.check(source, untestable=True).error and len(list(Path().glob("run-*"))) == 1
     assert (
-        "does not without the compiler" in user.check(source, rerun=True).error and len(list(Path().glob("run-*"))) == 3
+        "does not without the compiler" in user.check(source, rerun=True, untestable=True).error
+        and len(list(Path().glob("run-*"))) == 3
     )
 
 
 @needs_landlock
 def test_a_second_run_that_resumes_past_the_failure_proves_nothing(user):
-    report = user.check("""
+    report = user.check(
+        """
         import os
 
         step = torch.compile(lambda x: x.sin(), backend="eager")
         if not os.path.exists("checkpoint"):
             step(torch.ones(2)), open("checkpoint", "w"), 1 / 0
-    """)
+    """,
+        untestable=True,
+    )
     assert report.verdict is None and "took another way" in report.error
 
 
@@ -168,7 +172,8 @@ def old_kernel(user, monkeypatch):
 
 
 def test_without_landlock_untraced_code_runs_once(user, old_kernel):
-    report = user.check("""
+    report = user.check(
+        """
         import os
 
         @torch.compile(backend="eager")
@@ -178,7 +183,9 @@ def test_without_landlock_untraced_code_runs_once(user, old_kernel):
 
         step(torch.ones(2))
         1 / 0
-    """)
+    """,
+        untestable=True,
+    )
     assert Path("runs.log").read_text() == "run\n" and "no Landlock" in report.error
     assert any("Python around the graphs" in note and "--rerun" in note for note in report.notes)
 

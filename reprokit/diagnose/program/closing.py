@@ -68,7 +68,9 @@ def close_graph(tester: Tester, functions: Functions, graph: RecordedGraph, chec
             _add_as_healthy(tester, functions.recording, graph)
         elif checks and checks.is_like_another:
             ledger.omit(where, IN_WORKERS, Reason.SAME_GRAPH)
-        has_backward = graph.reached or (checks is None and functions.recording.saw_backward)
+        has_backward = bool(graph.reached) or (checks is None and functions.recording.saw_backward)
+        if checks and checks.sites_with_backward:
+            has_backward = where in checks.sites_with_backward
         if has_backward or options.backward is not None:
             is_mixed = has_backward and options.backward is not False and graph.runs_backend
             ledger.omit(where, [Check.GRADIENTS], Reason.MIXED_GRADIENTS if is_mixed else Reason.NOT_SELECTED)

@@ -223,7 +223,7 @@ class Functions(Subject[WholeCall]):
                 self.add(call, table)
 
     def _replay_compiled(self, call: WholeCall, case: Case, eager: Outcome) -> bool:
-        """Trace the call again in a worker, and tell whether that has shown an error."""
+        """Trace the call again in a worker, and tell whether that settles it."""
         tester, backend = self.tester, case.settings.backend
         stage = (
             backend
@@ -236,8 +236,11 @@ class Functions(Subject[WholeCall]):
         if eager.backward_is_seen and not outcome.divergences and _AOT in tester.client.options.selected(backend):
             outcome = tester.client.run(case, _AOT, eager)  # it makes one autograd node of a whole graph
         seen = outcome.divergence
-        if eager.divergence and not seen:
-            raise Unsupported(f"it fails when replayed ({eager.message})")
+        if eager.divergence and not (seen and seen.kind == Kind.MISSING_ERROR):  # the program's own call returned
+            if eager.divergence.kind == Kind.ERROR:
+                raise Unsupported(f"it fails when replayed ({eager.message})")
+            self.omit(call, Omission(Reason.REPLAY_CRASHED, f"the replay of {call.call} fails: {eager.message}"))
+            return True
         if seen and seen.kind == Kind.ERROR and not call.suppresses_errors:
             raise Unsupported(f"Dynamo cannot trace its snapshot ({seen.message})")
         table = untested(tester.client, None, backend).with_outcome(eager).with_outcome(outcome)

@@ -65,6 +65,7 @@ class Graph(Subject[GraphCall]):
         self.poisoned: CallRef | None = None  # the first call that got a NaN or an infinity and passed it on
         self.has_results = False  # some real ones were compared, or there is a planned reason why none can be
         self.was_compared = False
+        self.sites_with_backward: set[str] = set()
         self.is_like_another = False  # which went down the ladder in its place
         self.why_no_results = "none of its calls could be recorded"
         self.tables: list[Classification] = []  # of its ways down the ladder, without their cases
@@ -91,6 +92,7 @@ class Graph(Subject[GraphCall]):
         ready = self._ready(final)
         for call in ready:
             call.tested = True
+        self.sites_with_backward.update(call.call.where for call in ready if call.cotangents)
         if not self.is_at_fault and self._laddered != self.graph.reached:
             self._laddered = frozenset(self.graph.reached)
             first = [c for c in self.graph.calls[:FIRST_CALLS] if c.tested and (c.exact or c.failure)]
