@@ -289,6 +289,8 @@ class _Examination:
         if not findings.tested and (obstacle := self.ledger.obstacle):
             raise untestable(obstacle, self.ledger)
         has_graphs = recording.graphs or self._backends() & set(EXPORTING)
+        if compiles and not has_graphs and (why := why_compiler_is_off()):
+            raise CannotTest(why)
         if not findings.tested or (
             compiles and not findings.blames_compiler() and not has_graphs and not findings.shows_in(EAGER)
         ):
@@ -320,8 +322,6 @@ class _Examination:
         return Diagnosis(table, where, calls, len(self.recording.graphs), opened=self._opened(), ledger=ledger)
 
     def _why_no_graph(self) -> str:
-        if why := why_compiler_is_off():
-            return why
         graph_break, layer = self.recording.graph_break, self.recording.skipped_layer
         reason, advice = f" ({graph_break[1]})" if graph_break else "", "TORCH_LOGS=graph_breaks tells more."
         if layer and not graph_break:
