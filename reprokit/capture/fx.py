@@ -144,6 +144,7 @@ class ConvertedGraph:
             elif node.op == "output":
                 outputs = data(node.args[0])
         if top_level:
+            outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
             return Graph(tuple(self._inputs), tuple(nodes), tuple(outputs))
         return Graph(tuple(values[node].name for node in placeholders), tuple(nodes), outputs)
 

@@ -42,7 +42,7 @@ class GlobalState:
         with contextlib.suppress(Exception):
             self._config = compat.config.changed_config()
 
-    def changes(self, spell: Callable[[Any], str], note: Callable[[str], None]) -> list[Statement]:
+    def changes(self, spell: Callable[[Any], str], on_left_out: Callable[[str], None]) -> list[Statement]:
         """The statements for the state at the last look. Flags come first, as one of them writes a config entry."""
         texts = [text for text in self._flag_statements() if text not in self._unchanged]
         for name, value in self._config.items():
@@ -50,7 +50,7 @@ class GlobalState:
                 if not TOOLING.search(name):
                     texts.append(f"{name} = {spell(value)}")
             except Unsupported as error:
-                note(f"{name} is left at its default in cases: {error}")
+                on_left_out(f"{name} cannot be copied ({error})")
         return [Statement(text, "config") for text in texts]
 
     def restore(self) -> None:

@@ -18,7 +18,7 @@ from reprokit.capture.global_state import GlobalState
 from reprokit.capture.source.definitions import Definitions
 from reprokit.capture.source.project import Project, Scope, parse
 from reprokit.capture.source.registrations import carry_registrations, import_packages, import_registering_modules
-from reprokit.model.case import WHOLE_CALL, Call, Case, Settings, Source
+from reprokit.model.case import DIRECT_BACKENDS, WHOLE_CALL, Call, Case, Settings, Source
 from reprokit.model.errors import CannotTest, Unsupported
 from reprokit.model.graph import Code, Graph
 from reprokit.model.options import OWN_PREDICATE
@@ -66,6 +66,7 @@ class CompileSite:
         self.setup, self.project, self.global_state = setup, project, global_state
         self.scopes = scopes or project.live_scopes()
         self.on_note: Callable[[str], None] = lambda text: None
+        self.on_left_out = self.on_note  # a setting that cases lack
         self.backend, self.mode, self.options = compat.dynamo.unwrap_backend(backend)
         self.overridden = setup.options.backend is not None and setup.options.backend != self.backend
         if setup.options.backend and self.overridden:
@@ -73,7 +74,8 @@ class CompileSite:
             self.backend = chosen_function(spec, setup.cwd, "--backend") if ":" in spec else spec
             self.mode, self.options = None, {}
         self.exports = options.get("exports") if not self.overridden else None  # the stage, for torch.export
-        if self.exports and options.get("options"):
+        self.entry = options.get("entry") if not self.overridden else None
+        if (self.exports or self.entry) and options.get("options"):
             self.options = options["options"]
         self.strict = bool(options.get("strict"))
         self.predicate = predicate
@@ -130,9 +132,11 @@ class CompileSite:
 
     def case(self, program: Graph | Source, calls: list[Call], definitions: Definitions, dynamic: bool | None) -> Case:
         """Under the modes and config that hold right now."""
+        is_named = isinstance(self.backend, str)
         settings = Settings(
             backend=self.stage,
-            backend_code=None if isinstance(self.backend, str) else self._backend_code(definitions),
+            backend_code=DIRECT_BACKENDS.get(self.entry or "") if is_named else self._backend_code(definitions),
+            entry=None if self.entry in DIRECT_BACKENDS else self.entry,
             predicate_code=self._predicate_code(definitions),
             strict_export=self.strict,
             outside_fake_mode=bool(self.setup.repro and self.setup.repro.outside_fake_mode),
@@ -144,7 +148,7 @@ class CompileSite:
             env=case_env(),
             saved_tensor_hooks=_saved_tensor_hooks(definitions),
         )
-        config = self.global_state.changes(definitions.spell, self.on_note)
+        config = self.global_state.changes(definitions.spell_setting, self.on_left_out)
         for name in map(_module_name, self.setup.options.imports):
             if not self.project.is_local(name):
                 definitions.add(f"import {name}", "import")
@@ -182,7 +186,7 @@ def _saved_tensor_hooks(definitions: Definitions) -> str | None:
 
 
 def _option(definitions: Definitions, value: Any) -> Any:
-    return value if type(value) in (bool, int, float, str) else Code(definitions.spell(value))
+    return value if type(value) in (bool, int, float, str) else Code(definitions.spell_setting(value))
 
 
 def _backend_argument(scope: Scope) -> ast.expr | None:

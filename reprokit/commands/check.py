@@ -13,6 +13,7 @@ from reprokit.diagnose import dump
 from reprokit.diagnose.driver import CHECKING_PATIENCE, diagnose
 from reprokit.diagnose.error_growth import errors_along_graph
 from reprokit.diagnose.forward_or_backward import find_graph_at_fault
+from reprokit.model.blame import CACHE
 from reprokit.model.classification import Diagnosis
 from reprokit.model.error_table import ErrorTable
 from reprokit.model.errors import CannotTest
@@ -22,9 +23,15 @@ from reprokit.model.reasons import Omission, Reason
 from reprokit.pool.client import Client
 from reprokit.pool.pool import Pool
 from reprokit.read.target import Target
+from reprokit.render.repro import NO_GRAPH_CACHES
 from reprokit.report.ledger import WHOLE_RUN, Ledger, why_not_healthy
 from reprokit.report.progress import Progress
-from reprokit.report.report import SCHEMA, Report
+from reprokit.report.report import SCHEMA, Report, Workaround
+
+_WITHOUT_CACHES = Workaround(
+    "export " + " ".join(f"{name}={value}" for name, value in NO_GRAPH_CACHES),
+    "Run it in the shell that starts the program. Run again with it, your program was right in that call.",
+)
 
 
 @dataclass(frozen=True)
@@ -104,7 +111,8 @@ def report_of(client: Client, diagnosis: Diagnosis) -> Report:
         list(diagnosis.notes),
         client.machine,
         coverage=diagnosis.coverage,
-        blame=diagnosis.table.blame,
+        blame=diagnosis.cause or diagnosis.table.blame,
+        tested_workaround=_WITHOUT_CACHES if diagnosis.cause and diagnosis.cause.level == CACHE else None,
         costs=diagnosis.costs,
         compile_times=diagnosis.compile_times,
         fail_on=client.options.fail_on,

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -166,7 +166,7 @@ def _update_baseline(baseline: Path, reports: Reports) -> None:
             file=sys.stderr,
         )
     for report in reports.by_target.values():
-        report.costs = [replace(cost, is_known=True) for cost in report.costs]
+        report.accept_costs()
     return cost_baseline.write(baseline, (cost for report in reports.by_target.values() for cost in report.costs))
 
 

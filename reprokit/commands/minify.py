@@ -28,6 +28,7 @@ from reprokit.minify.output import (
 )
 from reprokit.minify.private_values import origins_in, withhold
 from reprokit.minify.verify import ReproWriter, attempts_for, has_recorded_values, privacy_notes
+from reprokit.model.blame import CACHE
 from reprokit.model.classification import Diagnosis
 from reprokit.model.errors import Cancelled, CannotTest
 from reprokit.model.options import Options
@@ -102,6 +103,8 @@ def minify_diagnosis(
                 workaround.add_to(report, progress, minification.deadline)
         if request.bisect and not (client.options.reduce_for or report.error or report.interrupted):
             _blame_a_pass(client, report, progress)
+    elif report.blame and report.blame.level == CACHE:
+        report.error = "the failure needs an entry that an earlier run left in your cache, so no repro could be made."
     elif report.verdict:
         report.error = (
             "the failure shows only in the whole script, so no repro could be made. Report the script itself."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 import shlex
 from collections.abc import Callable, Iterator
@@ -12,7 +13,9 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_leaves
 
+from reprokit.compat.operators import written_positions
 from reprokit.compat.patching import find, replace_for_good, replacement
 from reprokit.compat.paths import TORCH_FOLDER
 from reprokit.protocol.store import key_of, write_atomically
@@ -119,3 +122,32 @@ def packaged(program: Any, path: str, configs: dict[str, Any] | None) -> Any:
     return inductor.aoti_load_package(
         inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=configs)
     )
+
+
+def changes_buffers(program: Any) -> bool:
+    """Tell whether an exported program writes to a buffer. Its signature says so only once it is functional."""
+    signature = program.graph_signature
+    buffers = (node for node in program.graph.find_nodes(op="placeholder") if node.name in signature.inputs_to_buffers)
+    return bool(signature.buffers_to_mutate) or any(map(_is_written, buffers))
+
+
+def _is_written(node: Any) -> bool:
+    for user in node.users:
+        if isinstance(user.target, torch._ops.OpOverload):
+            written = (user.args[at] for at in written_positions(user.target) if at < len(user.args))
+            if node in tree_leaves([*written, user.kwargs.get("out")]) or (user.target.is_view and _is_written(user)):
+                return True
+        elif (user.target is operator.getitem and _is_written(user)) or any(
+            map(_is_written, _inside_subgraphs(node, user))
+        ):
+            return True
+    return False
+
+
+def _inside_subgraphs(node: Any, user: Any) -> Iterator[Any]:
+    """Yield the placeholders that stand for a node in the graphs of a higher-order op, whose operands come last."""
+    operands = tree_leaves(user.args)
+    for graph in (each for each in user.all_input_nodes if each.op == "get_attr"):
+        if isinstance(module := getattr(user.graph.owning_module, graph.target, None), torch.fx.GraphModule):
+            inner = reversed(module.graph.find_nodes(op="placeholder"))
+            yield from (inside for inside, outside in zip(inner, reversed(operands), strict=False) if outside is node)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -76,34 +76,25 @@ def dynamic_overridden(dynamic: bool) -> contextlib.AbstractContextManager[Any]:
 
 def traced_frames(around: Around) -> contextlib.AbstractContextManager[Any]:
     """Put `around` around Dynamo's work on each frame."""
-    return replacement("torch._dynamo.convert_frame._compile", lambda f: _method(f, around), needed_to=_WATCHING)
+    return replacement("torch._dynamo.convert_frame._compile", lambda f: with_around(f, around), needed_to=_WATCHING)
 
 
 def backend_calls(around: Around) -> contextlib.AbstractContextManager[Any]:
     """Put `around` around the call of a backend. Its arguments are the output graph, the module and example inputs."""
-    return replacement(BACKEND_CALL, lambda f: _method(f, around), needed_to=_WATCHING)
+    return replacement(BACKEND_CALL, lambda f: with_around(f, around), needed_to=_WATCHING)
 
 
 def backward_passes(around: Around) -> contextlib.AbstractContextManager[Any]:
-    return replacement("torch.autograd._engine_run_backward", lambda f: _method(f, around))
+    return replacement("torch.autograd._engine_run_backward", lambda f: with_around(f, around))
 
 
-def _method(function: Callable[..., Any], around: Around) -> Callable[..., Any]:
+def with_around(function: Callable[..., Any], around: Around) -> Callable[..., Any]:
     @functools.wraps(function)
     def watched(*args: Any, **kwargs: Any) -> Any:
         return around(function, args, kwargs)
 
     keep_from_dynamo(watched)
     return watched
-
-
-@contextlib.contextmanager
-def exports(around_export: Around, around_package: Around) -> Iterator[None]:
-    with (
-        replacement("torch.export.export", lambda f: _method(f, around_export), needed_to=_WATCHING),
-        replacement("torch._inductor.aoti_compile_and_package", lambda f: _method(f, around_package)),
-    ):
-        yield
 
 
 def made_by_torch() -> bool:
@@ -182,9 +173,5 @@ def uses_cuda_graphs(mode: str | None, options: dict[str, Any]) -> bool:
     return bool(by_mode or options.get("triton.cudagraphs") or config.triton.cudagraphs)
 
 
-def packaged_model_calls(around_load: Around) -> contextlib.AbstractContextManager[Any]:
-    return replacement("torch._inductor.aoti_load_package", lambda f: _method(f, around_load))
-
-
 def exported_modules(around: Around) -> contextlib.AbstractContextManager[Any]:
-    return replacement("torch.export.ExportedProgram.module", lambda f: _method(f, around))
+    return replacement("torch.export.ExportedProgram.module", lambda f: with_around(f, around))

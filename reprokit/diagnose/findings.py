@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from reprokit.model.blame import Inspection
+from reprokit.model.blame import Blame, Inspection
 from reprokit.model.case import Case
 from reprokit.model.classification import Classification, Diagnosis, merged, precedence
 from reprokit.model.outcome import Divergence, Kind
@@ -44,6 +44,7 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     ledger: Ledger = field(default_factory=Ledger)
     cut_from: dict[str, Case] = field(default_factory=dict)  # by a case's digest, the graph that it is a part of
+    causes: dict[Any, Blame] = field(default_factory=dict)  # by position, where no step of a compilation is at fault
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def add(self, position: Any, where: str, table: Classification, size: dict[str, int] | None = None) -> None:
@@ -114,5 +115,6 @@ class Findings:
             [entry.table for entry in entries if entry is not first and entry.table.findings],
             [table.case for table in ([first.table] if first else tables) if table.case],
             ledger=self.ledger,
+            cause=self.causes.get(first.position) if first else None,
             whole_graph=self._whole_graph(first.table) if first else None,
         )

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from reprokit.diagnose.forward_or_backward import find_graph_at_fault
+from reprokit.diagnose.guards import stale_guard
 from reprokit.diagnose.ladder import classify
 from reprokit.minify import state
 from reprokit.minify.edit import Context
@@ -22,6 +23,7 @@ from reprokit.minify.passes import PHASES, PHASES_OF_THE_SAME_SIZE
 from reprokit.minify.private_values import origins_in
 from reprokit.minify.reducer import Reducer, Step
 from reprokit.minify.verify import Rate, ReproWriter, attempts_for, has_recorded_values, privacy_notes
+from reprokit.model.blame import GUARD
 from reprokit.model.classification import Classification
 from reprokit.model.costs import MEASURED
 from reprokit.model.errors import Cancelled, CannotTest, Unsupported
@@ -294,6 +296,8 @@ class Minification:
                 self.timing["verified"] = time.monotonic() - self.start
                 self.report.table = ladder.result()
                 self.report.blame = self.report.table.blame or self.report.blame
+                if self.report.blame and self.report.blame.level == GUARD:  # fewer things change in the smaller case
+                    self.report.blame = stale_guard(step.case) or self.report.blame
                 self.report.graph_at_fault = find_graph_at_fault(self.client, self.report.table)
                 self._describe(step, verified=True)
                 assert self.report.reduction

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from reprokit.model.reasons import Omission
 
 PASS, DECOMPOSITION, LOWERING, KERNEL = "pass", "decomposition", "lowering", "kernel"
+CACHE, GUARD = "cache", "guard"  # these run code that was right for something else
 AOT_AUTOGRAD = "AOTAutograd"
 
 
@@ -24,6 +25,8 @@ class Blame:
     call: int = 0
 
     def __str__(self) -> str:
+        if self.level == GUARD:
+            return f"a missing guard on {self.name}"
         return f"the {self.level} {self.name}" + (f" ({', '.join(self.ops)})" if self.ops else "")
 
     @property

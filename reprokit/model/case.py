@@ -15,6 +15,7 @@ from typing import Any
 from reprokit.model.collectives import World
 from reprokit.model.costs import Goal
 from reprokit.model.graph import LAUNCH, Device, Graph, Location, Node, Subclass, leaves, map_leaves
+from reprokit.model.outcome import EXPORTING
 from reprokit.model.tensors import Literal, Random, Recorded, Tensor, itemsize
 
 SHORT_LITERAL = 8  # up to this many elements, writing them all out reads better than planting some
@@ -64,6 +65,16 @@ class Statement:
     role: str
 
 
+AOT_COMPILE = "aot_compile"
+OWN_BUFFERS = "own buffers"  # an AOTInductor package, which changes its copy of the model's buffers
+# The functions of torch._inductor that take a graph, each as a backend.
+DIRECT_BACKENDS = {
+    "compile": "torch._inductor.compile",
+    "standalone_compile": "lambda graph, inputs, **rest: "
+    'torch._inductor.standalone_compile(graph, inputs, dynamic_shapes="from_tracing_context", **rest)',
+}
+
+
 @dataclass(frozen=True)
 class Settings:
     backend: str = "inductor"  # the name of the last stage
@@ -92,11 +103,17 @@ class Settings:
     world: World | None = field(default=None, repr=False)  # it needs a process group
     ddp_bucket_bytes: int | None = field(default=None, repr=False)  # it is split as DistributedDataParallel has it
     goal: Goal | None = field(default=None, repr=False)  # what the stage COST measures
+    entry: str | None = field(default=None, repr=False)  # AOT_COMPILE or OWN_BUFFERS
+
+    @property
+    def hides_its_graphs(self) -> bool:
+        """Tell whether only whole calls can be recorded of what is compiled this way."""
+        return self.backend in EXPORTING or self.entry is not None
 
     @property
     def beyond_repr(self) -> tuple[Any, ...]:
         around = self.graph_caches, self.keeps_outputs, self.cotangent_scale, self.saved_tensor_hooks, self.retained
-        later = (self.checkpointed,) if self.checkpointed else ()  # so that stored digests still hold
+        later = filter(None, (self.checkpointed, self.entry))  # so that stored digests still hold
         return *around, self.world, self.ddp_bucket_bytes, self.goal, *later
 
     @property

@@ -120,6 +120,7 @@ class Diagnosis:
     ledger: Ledger | None = None  # none for a run that is resumed
     costs: list[Cost] = field(default_factory=list)
     compile_times: list[CompileTime] = field(default_factory=list)
+    cause: Blame | None = None  # a cache or a guard
     whole_graph: Case | None = None  # where the verdict is of a few ops that were cut from it
     whole_call: Case | None = None  # snapshots of the call with the verdict, after those of earlier ones
 

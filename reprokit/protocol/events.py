@@ -83,6 +83,23 @@ class GraphFound:
     template: Case | str  # a case without calls, or why the graph is not supported
     runs_backend: bool  # False where the options leave the program's own backend out
     ddp_bucket_bytes: int | None = None
+    is_direct: bool = False  # the program handed it to Inductor itself, and may never call it
+
+
+@dataclass(frozen=True)
+class SettingLeftOut:
+    """Cases lack one of the compiler's settings, so what a worker compiles is another program."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class CacheHit:
+    """Compiled code came from one of torch's caches."""
+
+    call: CallRef | None  # None in a backward pass
+    cache: str
+    key: str
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,7 @@ class Plan:
     last_call: int | None = None  # stop the program before the one after it
     is_stored: bool = False  # its recordings outlive the run, so they leave private values out
     first_calls_only: bool = False  # nothing tests and then drops the later ones
+    without_graph_caches: bool = False
 
 
 class Phase(IntEnum):

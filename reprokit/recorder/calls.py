@@ -139,12 +139,17 @@ class ActiveCall:
                 self._report_result(result, observed)
         return result
 
+    def look_around(self) -> None:
+        """Take the modes and settings under which something is about to be compiled."""
+        self.modes = with_current_modes(self.modes)
+        self.recorder.describer.look_at_settings()
+        self.recorder.tell_surroundings()
+
     def before_tracing(self) -> None:
         """Note the state that Dynamo is about to change, and take a snapshot if this call has none."""
         function, first = self._subject.function, not self.compiled
-        self.compiled, self.modes = True, with_current_modes(self.modes)
-        self.recorder.describer.look_at_settings()
-        self.recorder.tell_surroundings()
+        self.compiled = True
+        self.look_around()
         function.compilations += first
         if (
             first

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -15,38 +15,31 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from reprokit import compat
+from reprokit.model.case import OWN_BUFFERS
 from reprokit.model.outcome import AOTI, EXPORT
-from reprokit.recorder.calls import Subject
-from reprokit.recorder.values.rebuild import Export
+from reprokit.protocol import events
+from reprokit.recorder.calls import ActiveCall, Subject
+from reprokit.recorder.results import nbytes
+from reprokit.recorder.values.rebuild import AfterEarlierCalls, Export
 
 if TYPE_CHECKING:
     from reprokit.recorder.recorder import Recorder
+
+
+_MOST_EARLIER, _LARGEST_INPUTS = 256, 2**20
+_TOO_LONG = f"its package changes buffers, which are followed for {_MOST_EARLIER} calls with up to 1 MiB of inputs"
 
 
 class Exports:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self._programs = WeakIdKeyDictionary()  # each with its Export, and its code as it was exported
-        self._packages: dict[str, Export] = {}
-
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        watching = compat.watching
-        with (
-            watching.exports(self._around_export, self._around_package),
-            watching.exported_modules(self._around_module),
-            watching.packaged_model_calls(self._around_load),
-        ):
-            yield
-
-    def around(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        """Watch a call of `export` or `aoti_compile_and_package` that began before this was installed."""
-        return (self._around_export if name == "export" else self._around_package)(function, args, kwargs)
+        self._packages: dict[str, tuple[Export, Any]] = {}  # each with what stands for it in eager
 
     def _is_the_users(self) -> bool:
         return not (self.recorder.thread.call or compat.watching.made_by_torch())
 
-    def _around_export(self, export: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def around_export(self, export: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         made = None
         with self.recorder.guarded(), contextlib.suppress(TypeError):  # torch says what is wrong with the arguments
             given = dict(inspect.signature(export).bind(*args, **kwargs).arguments)
@@ -54,22 +47,27 @@ class Exports:
                 made = Export(given.pop("mod"), given.pop("args"), given.pop("kwargs", None) or {}, given)
         if made is None:
             return export(*args, **kwargs)
-        program = self._compiling(made, partial(export, *args, **kwargs))
+        program = self._compiling(made, made.model, partial(export, *args, **kwargs))
         self._programs[program] = (made, program.graph_module.code)
         return program
 
-    def _around_package(self, package: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        program, made = args[0] if args else kwargs.get("exported_program"), None
+    def around_package(self, package: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        program, made, callee = args[0] if args else kwargs.get("exported_program"), None, None
         with self.recorder.guarded():
             if program and program.example_inputs and self._is_the_users():
                 example_args, example_kwargs = program.example_inputs
                 made = self._export_of(program) or Export(program.module(), example_args, example_kwargs, {})
                 made = replace(made, inductor_configs=dict(kwargs.get("inductor_configs") or {}))
-        if made is None:
+                held = (
+                    compat.modules.named_tensors(made.model, True) if compat.inductor.changes_buffers(program) else ()
+                )
+                buffers = {name: buffer.detach().clone() for name, buffer in held}
+                callee = AfterEarlierCalls(made.model, buffers, []) if buffers else made.model
+        if made is None or callee is None:
             return package(*args, **kwargs)
-        path = self._compiling(made, partial(package, *args, **kwargs))
+        path = self._compiling(made, callee, partial(package, *args, **kwargs))
         if isinstance(path, str | os.PathLike):
-            self._packages[os.path.abspath(path)] = made
+            self._packages[os.path.abspath(path)] = made, callee
         return path
 
     def _export_of(self, program: Any) -> Export | None:
@@ -77,44 +75,68 @@ class Exports:
         made, code = self._programs.get(program, (None, None))
         return made if made and code == program.graph_module.code else None
 
-    def _around_module(self, unlift: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def around_module(self, unlift: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         module = unlift(*args, **kwargs)
         with self.recorder.guarded():
             if (made := self._export_of(args[0])) and self._is_the_users():
                 # Each graph module has a class of its own, and gets a new __call__ when its graph is changed.
-                self._watch_calls(type(module), made, "ExportedProgram.module")
+                self._watch_calls(type(module), made, made.model, "ExportedProgram.module")
         return module
 
-    def _around_load(self, load: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def around_load(self, load: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         model, path = load(*args, **kwargs), args[0] if args else kwargs.get("path")
         with self.recorder.guarded():
-            if isinstance(path, str | os.PathLike) and (made := self._packages.get(os.path.abspath(path))):
+            if isinstance(path, str | os.PathLike) and (known := self._packages.get(os.path.abspath(path))):
+                made, callee = known
+                callee = replace(callee, calls=[]) if isinstance(callee, AfterEarlierCalls) else callee
                 model.__class__ = type(type(model).__name__, (type(model),), {})
-                self._watch_calls(type(model), made, "aoti_load_package")
+                self._watch_calls(type(model), made, callee, "aoti_load_package")
         return model
 
-    def _watch_calls(self, owner: Any, made: Export, entry: str) -> None:
-        call_it, subject, recorder = owner.__call__, self._subject(made, "calls"), self.recorder
+    def _watch_calls(self, owner: Any, made: Export, callee: Any, entry: str) -> None:
+        call_it, subject, recorder = owner.__call__, self._subject(made, callee, "calls"), self.recorder
 
         def watched(instance: Any, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or recorder.thread.call:
                 return call_it(instance, *args, **kwargs)
             with recorder.new_call(entry) as call:
-                return call.run(subject, partial(call_it, instance, *args, **kwargs), args, kwargs)
+                action = partial(call_it, instance, *args, **kwargs)
+                if isinstance(callee, AfterEarlierCalls):
+                    return self._with_history(call, subject, action, args, kwargs)
+                return call.run(subject, action, args, kwargs)
 
         owner.__call__ = watched
 
-    def _compiling(self, made: Export, action: Callable[[], Any]) -> Any:
+    def _with_history(self, call: ActiveCall, subject: Subject, action: Any, args: Any, kwargs: Any) -> Any:
+        """Only the inputs of all earlier calls tell what the package's buffers should hold."""
+        earlier, inputs = subject.callee.calls, None
+        with self.recorder.guarded(call):
+            if len(earlier) < _MOST_EARLIER and nbytes([args, kwargs]) <= _LARGEST_INPUTS:
+                inputs = compat.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), (args, kwargs))
+        if subject.function.too_large:
+            return action()
+        try:
+            return call.run(subject, action, args, kwargs)
+        finally:
+            earlier += [inputs] if inputs else []
+            with self.recorder.guarded(call):
+                if not inputs:
+                    subject.function.too_large = _TOO_LONG
+                    self.recorder.outbox.post(events.CallRefused(call.ref, _TOO_LONG))
+
+    def _compiling(self, made: Export, callee: Any, action: Callable[[], Any]) -> Any:
         self.recorder.compiled_anything = True
         with self.recorder.new_call(
             "torch.export" if made.inductor_configs is None else "aoti_compile_and_package"
         ) as call:
             call.wanted = call.compiled = True
-            return call.run(self._subject(made, "exports"), action, made.args, made.kwargs, observed=False)
+            return call.run(self._subject(made, callee, "exports"), action, made.args, made.kwargs, observed=False)
 
-    def _subject(self, made: Export, variant: str) -> Subject:
+    def _subject(self, made: Export, callee: Any, variant: str) -> Subject:
         stage = EXPORT if made.inductor_configs is None else AOTI
         how = {"exports": stage, "strict": made.options.get("strict"), "options": copy.copy(made.inductor_configs)}
-        subject = Subject(self.recorder, made.model, lambda: self.recorder.site("inductor", how), (stage, variant))
+        if isinstance(callee, AfterEarlierCalls):
+            how["entry"], variant = OWN_BUFFERS, f"{variant} {id(callee)}"
+        subject = Subject(self.recorder, callee, lambda: self.recorder.site("inductor", how), (stage, variant))
         subject.export = made
         return subject

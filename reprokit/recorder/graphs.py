@@ -19,9 +19,9 @@ from reprokit.protocol.inbox import Phase
 from reprokit.protocol.sampling import Backoff, Sampler, cost_of_graph, cost_of_snapshot
 from reprokit.protocol.store import Store
 from reprokit.recorder.backward import BackwardWatch
-from reprokit.recorder.calls import ActiveCall, WatchedFunction
+from reprokit.recorder.calls import ActiveCall
 from reprokit.recorder.collectives import CollectiveLog
-from reprokit.recorder.describing import DescribedGraph
+from reprokit.recorder.describing import DescribedGraph, Site
 from reprokit.recorder.nan_watch import are_finite, sums_of
 from reprokit.recorder.outbox import Outbox
 from reprokit.recorder.results import ResultWatch, ReuseWatch, is_capturing, nbytes
@@ -38,6 +38,11 @@ def _definitions_in(case: Case) -> tuple[Statement, ...]:
     return tuple(statement for statement in case.setup if statement.role == "definition")
 
 
+def _as_sequence(outputs: Any) -> Any:
+    """Only Dynamo's graphs are sure to return one."""
+    return outputs if isinstance(outputs, tuple | list) else (outputs,)
+
+
 def _new_id(outbox: Outbox) -> int:
     return outbox.process << 24 | outbox.next_serial()
 
@@ -47,15 +52,15 @@ class WatchedGraph:
         self,
         recorder: Recorder,
         call: ActiveCall,
-        watched: WatchedFunction,
-        output_graph: Any,
+        site_with: Callable[..., Site],
+        output_graph: Any,  # None for a graph that goes to Inductor without Dynamo
         module: fx.GraphModule,
         inputs: Any,
     ) -> None:
         self.recorder, self._outbox, self.id = recorder, recorder.outbox, _new_id(recorder.outbox)
-        self._watched, self._definitions = watched, tuple[Statement, ...]()
-        site = watched.site_with(compat.watching.backend_of_graph(output_graph))
-        self.stage, self.runs_backend = site.stage, recorder.runs_backend(site)
+        self._site_with, self._definitions = site_with, tuple[Statement, ...]()
+        site = site_with(compat.watching.backend_of_graph(output_graph)) if output_graph else site_with()
+        self.stage, self.runs_backend = site.stage, recorder.runs_backend(site) or not output_graph
         self.converted: DescribedGraph | None = None
         self._sampler, self._rare_events = Sampler(recorder.plan.first_calls_only), Backoff()
         self._reuse: ReuseWatch | None = None
@@ -80,26 +85,34 @@ class WatchedGraph:
                 recorder.outbox.post(events.CallRefused(call.ref, template))
             elif not isinstance(error, Unsupported):
                 recorder.report_trouble(error, call)
-        bucket_bytes = compat.distributed.ddp_bucket_bytes(output_graph)
+        bucket_bytes = compat.distributed.ddp_bucket_bytes(output_graph) if output_graph else None
         if not self.runs_backend:
             compat.graphs.checkpoint_as_eager_does(module)
             compat.watching.use_backend(output_graph, lambda module, inputs: module.forward)
-        elif site.overridden:
+        elif site.overridden and output_graph:
             compat.watching.use_backend(output_graph, site.backend)
-        self._found = events.GraphFound(self.id, call.ref, template, self.runs_backend, bucket_bytes)
+        self._found = events.GraphFound(self.id, call.ref, template, self.runs_backend, bucket_bytes, not output_graph)
         recorder.outbox.post(self._found)
         # Before the backend sees them, so that a crash or a hang leaves a case.
         with recorder.guarded(call):
             if self.converted and not is_capturing():
                 self._post_inputs(call, 0, call.graphs + 1, inputs, exact=True)
-                self._first_inputs = self.converted.identities(inputs)
+                self._first_inputs = self.converted.identities(inputs) if output_graph else None
 
     def compile(self, hand_over: Callable[[], Any]) -> Callable[..., Any]:
+        compiled = self.compiled_by(hand_over)
+
+        def run_graph(*args: Any) -> Any:
+            return self.run(compiled, args)
+
+        return run_graph
+
+    def compiled_by(self, hand_over: Callable[[], Any]) -> Any:
         recorder, call = self.recorder, self.recorder.thread.call
         recorder.outbox.set_status(Phase.FORWARD, self.id)
         try:
             with recorder.costs.in_backend(self.id):
-                compiled = compat.watching.ready_to_call(recorder.calling(None, hand_over, (), {}))
+                return compat.watching.ready_to_call(recorder.calling(None, hand_over, (), {}))
         except Exception as error:
             with recorder.guarded(call):
                 self._report_failure(0, error, compat.watching.becomes_a_graph_break(error))
@@ -107,12 +120,7 @@ class WatchedGraph:
         finally:
             recorder.outbox.set_status(Phase.FORWARD)
 
-        def run_graph(*args: Any) -> Any:
-            return self._run(compiled, args)
-
-        return run_graph
-
-    def _run(self, compiled: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    def run(self, compiled: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         recorder, call = self.recorder, self.recorder.thread.call
         if call is None or is_capturing():
             return compiled(*args)
@@ -140,7 +148,7 @@ class WatchedGraph:
             raise
         if self.converted:
             with recorder.guarded(call, may_wait=watch is not None):
-                self._after_call(call, index, args, outputs, watch, backward, log)
+                self._after_call(call, index, args, _as_sequence(outputs), watch, backward, log)
         recorder.outbox.set_status(Phase.FORWARD)
         return outputs
 
@@ -186,7 +194,7 @@ class WatchedGraph:
         """No guard covers the globals and variables that a custom op reads, so they are read again for each call."""
         if not (self._definitions and isinstance(template := self._found.template, Case)):
             return None
-        now = self._watched.site_with().call_template()
+        now = self._site_with().call_template()
         if _definitions_in(now) == self._definitions:
             return None
         rest = (statement for statement in template.setup if statement not in self._definitions)

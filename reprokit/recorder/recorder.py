@@ -23,10 +23,12 @@ from reprokit.model.reasons import Omission, Reason
 from reprokit.model.variables import is_the_programs
 from reprokit.protocol import events, redaction
 from reprokit.protocol.inbox import FAULTS, Phase, Plan
+from reprokit.recorder import startup
 from reprokit.recorder.calls import ActiveCall, WatchedFunction
 from reprokit.recorder.collectives import CollectiveWatch
 from reprokit.recorder.costs import CostWatch
 from reprokit.recorder.describing import Describer, Site
+from reprokit.recorder.entries import Entries
 from reprokit.recorder.exporting import Exports
 from reprokit.recorder.graphs import WatchedGraph
 from reprokit.recorder.nan_watch import LateAnswers
@@ -38,6 +40,7 @@ class _Thread(threading.local):
     call: ActiveCall | None = None  # the outermost compiled call
     watched: WatchedFunction | None = None  # the innermost compiled function, unless torch made it for itself
     tracing = False
+    depth = 0  # of compiled functions, torch's own included
 
 
 @contextlib.contextmanager
@@ -58,7 +61,7 @@ class Recorder:
         self.outbox = Outbox(inbox)
         self.thread, self.exports = _Thread(), Exports(self)
         self.collectives, self.costs = CollectiveWatch(self), CostWatch(self)
-        self.late_answers = LateAnswers()
+        self.late_answers, self.entries = LateAnswers(), Entries(self)
         self.functions: dict[Any, Any] = {}  # what is kept for each compiled function or module class
         self.compiled_anything = self.has_seen_an_error = self._saw_backward = False
         self._lock = threading.Lock()
@@ -92,13 +95,44 @@ class Recorder:
         stack.enter_context(watching.traced_frames(self._around_tracing))
         stack.enter_context(watching.backend_calls(self._around_backend))
         stack.enter_context(watching.backward_passes(self._around_backward))
-        stack.enter_context(self.exports.installed())
+        stack.enter_context(watching.exported_modules(self.exports.around_module))
+        self.entries.install()
+        self.patch_once_imported(
+            compat.entries.INDUCTOR_CACHE, partial(compat.entries.inductor_cache_hits, self._on_hit)
+        )
+        self.patch_once_imported(
+            compat.entries.AUTOGRAD_CACHE, partial(compat.entries.autograd_cache_hits, self._on_hit)
+        )
         stack.enter_context(self.costs.installed())
         if self.options.dynamic is not None:
             stack.enter_context(watching.dynamic_overridden(self.options.dynamic))
         stack.callback(lambda: self.outbox.close())
         stack.callback(atexit.unregister, atexit.register(self.finish))
         return stack
+
+    def patch_once_imported(self, module: str, make: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+        """Importing the module for it would cost a program that has no use for it."""
+
+        def patch() -> None:
+            with self.guarded():
+                self.patches.enter_context(make())
+
+        self.patches.callback(startup.forget, module, patch)
+        startup.after_import(module, patch)
+
+    def around_entry(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Watch a call of one of the functions that `startup` has wrapped."""
+        arounds = {
+            "export": self.exports.around_export,
+            "aoti_compile_and_package": self.exports.around_package,
+            "aoti_load_package": self.exports.around_load,
+        }
+        return arounds.get(name, partial(self.entries.around_compilation, name))(function, args, kwargs)
+
+    @property
+    def is_inside_a_call(self) -> bool:
+        """Tell whether code that runs now belongs to a compiled call, which may have threads of its own."""
+        return bool(self._active_calls or self.thread.depth)
 
     # For the parts that record
 
@@ -127,7 +161,7 @@ class Recorder:
         return None
 
     def site(self, backend: Any, options: dict[str, Any], scopes: Any = None) -> Site:
-        return self.describer.site(backend, options, scopes, lambda text: self.outbox.post(events.Note(text)))
+        return self.describer.site(backend, options, scopes, self.outbox.post)
 
     def tell_surroundings(self) -> Callable[[str], bool]:
         """Tell the supervisor what to keep private, and return the test for strings that a snapshot leaves out."""
@@ -232,10 +266,12 @@ class Recorder:
 
     def calling(self, watched: WatchedFunction | None, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outer, self.thread.watched = self.thread.watched, watched
+        self.thread.depth += 1
         try:
             return function(*args, **kwargs)
         finally:
             self.thread.watched = outer
+            self.thread.depth -= 1
 
     def _around_tracing(self, trace: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         thread = self.thread
@@ -259,12 +295,20 @@ class Recorder:
     def _hand_over(self, hand_over: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         call, watched, graph = self.thread.call, self.thread.watched, None
         if call and watched:
-            with self.guarded(call):
-                graph = WatchedGraph(self, call, watched, *args)
-            with self.guarded():
-                if graph is None:
-                    self.outbox.post(events.CallRefused(call.ref, "one of its graphs could not be recorded"))
+            graph = self.watch_graph(call, watched.site_with, *args)
         return graph.compile(partial(hand_over, *args, **kwargs)) if graph else hand_over(*args, **kwargs)
+
+    def watch_graph(self, call: ActiveCall, site: Callable[..., Site], *found: Any) -> WatchedGraph | None:
+        with self.guarded(call):
+            return WatchedGraph(self, call, site, *found)
+        with self.guarded():
+            self.outbox.post(events.CallRefused(call.ref, "one of its graphs could not be recorded"))
+        return None
+
+    def _on_hit(self, cache: str, key: str) -> None:
+        with self.guarded():
+            if self.outbox.is_open:
+                self.outbox.post(events.CacheHit(self.thread.call.ref if self.thread.call else None, cache, key))
 
     def _around_backward(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.thread.tracing or not self.compiled_anything or self.plan.all_uncompiled:

@@ -23,7 +23,14 @@ if TYPE_CHECKING:
     from reprokit.recorder.recorder import Recorder
 
 _MOST_FILES = 1000  # that one process notes
-_LOAD_THE_COMPILER_LATE = (("torch.export", "export"), ("torch._inductor", "aoti_compile_and_package"))
+# A program may hold these before there is a recorder, or while their module is what imports Dynamo.
+_ENTRIES = (
+    ("torch.export", "export"),
+    ("torch._inductor", "aoti_compile_and_package"),
+    ("torch._inductor", "aoti_load_package"),
+    ("torch._inductor", "standalone_compile"),
+    ("torch._inductor", "compile"),
+)
 
 installed_path: list[str] = []  # sys.path before the program adds to it
 _inbox = ""
@@ -55,7 +62,7 @@ def start(make: Callable[[str, list[str]], Recorder]) -> None:
 
 def watch_the_compiler(make: Callable[[], Recorder], on_problem: Callable[[str], None]) -> None:
     """Install a recorder as soon as the process imports Dynamo."""
-    for module, name in _LOAD_THE_COMPILER_LATE:
+    for module, name in _ENTRIES:
         after_import(module, functools.partial(_load_the_compiler_first, module, name))
     after_import("torch._dynamo", functools.partial(_install_recorder, make, on_problem))
 
@@ -76,6 +83,14 @@ def after_import(name: str, callback: Callable[[], None]) -> None:
     if _hook not in sys.meta_path:
         sys.meta_path.insert(0, _hook)
     return None
+
+
+def forget(name: str, callback: Callable[[], None]) -> None:
+    """Take back an `after_import` that has not come to pass."""
+    with contextlib.suppress(KeyError, ValueError):
+        _hook.callbacks[name].remove(callback)
+    if not any(_hook.callbacks.values()) and _hook in sys.meta_path:
+        sys.meta_path.remove(_hook)
 
 
 class _AfterImport:
@@ -130,7 +145,7 @@ def _load_the_compiler_first(module_name: str, name: str) -> None:
     def loading(*args: Any, **kwargs: Any) -> Any:
         importlib.import_module("torch._dynamo")
         watching = recorder()
-        return watching.exports.around(name, function, args, kwargs) if watching else function(*args, **kwargs)
+        return watching.around_entry(name, function, args, kwargs) if watching else function(*args, **kwargs)
 
     setattr(module, name, loading)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from reprokit.model.case import Case, Source
+from reprokit.model.case import AOT_COMPILE, Case, Source
 from reprokit.model.costs import Goal
 from reprokit.model.graph import Build, Code, Graph, Ref, names_in
 from reprokit.model.header import PREDICATE_NAME, ReproHeader
@@ -42,7 +42,16 @@ from reprokit.render.text import code_block, comment, inline_code, public, table
 
 ALIGN_RNG = "torch._inductor.config.fallback_random = True"
 
-_NO_GRAPH_CACHES = (("TORCHINDUCTOR_FX_GRAPH_CACHE", "0"), ("TORCHINDUCTOR_AUTOGRAD_CACHE", "0"))
+REBUILD = """def rebuild(cls, /, **attributes):
+    value = cls.__new__(cls)
+    is_module = isinstance(value, torch.nn.Module)
+    if is_module:
+        torch.nn.Module.__init__(value)
+    for name, attribute in attributes.items():
+        (torch.nn.Module if is_module else object).__setattr__(value, name, attribute)
+    return value"""
+
+NO_GRAPH_CACHES = (("TORCHINDUCTOR_FX_GRAPH_CACHE", "0"), ("TORCHINDUCTOR_AUTOGRAD_CACHE", "0"))
 _STANDARD_MODULES = (
     "faulthandler",
     "gc",
@@ -71,6 +80,8 @@ _TORCH_IMPORTS = {
     "FakeStore(": "from torch.testing._internal.distributed.fake_pg import FakeStore",
     "ShapeEnv(": "from torch.fx.experimental.symbolic_shapes import ShapeEnv",
     "aoti_compile_and_package(": "import torch._inductor",
+    "torch._inductor.compile": "import torch._inductor",
+    "torch._inductor.standalone_compile": "import torch._inductor",
     "numpy.random.seed(": "import numpy",
     "triton.language.": "import triton.language",
     "tree_map(": "from torch.utils._pytree import tree_map",
@@ -179,10 +190,16 @@ def compile_call(case: Case, stage: str) -> str:
     if settings.dynamic is not None:
         kwargs["dynamic"] = settings.dynamic
     if case.is_scenario:
-        return f"Repro(lambda function: {Expressions().call('torch.compile', (Code('function'),), kwargs)})"
+        compiler = "saved_and_loaded" if _is_precompiled(case, stage) else "torch.compile"
+        return f"Repro(lambda function: {Expressions().call(compiler, (Code('function'),), kwargs)})"
     compiled = Expressions().call("torch.compile", (Code("Repro()"),), kwargs)
     compiled = f"checkpointed({compiled})" if settings.checkpointed else compiled
     return f"then_called_again({compiled})" if settings.keeps_outputs else compiled
+
+
+def _is_precompiled(case: Case, stage: str) -> bool:
+    """Not every backend's result can be saved, so the stages in between use torch.compile."""
+    return case.settings.entry == AOT_COMPILE and case.is_scenario and stage in (DYNAMO, case.settings.backend)
 
 
 def uses_inductor(case: Case, stage: str) -> bool:
@@ -252,7 +269,7 @@ def repro(
     # Torch's graph caches do not know of carried code: they would hide its effect, or keep it for other programs.
     carries_code = any(statement.role != "config" for statement in case.setup)
     without_caches = carries_code and uses_inductor(case, failure.stage) and not case.settings.graph_caches
-    env = (*case.settings.env, *(_NO_GRAPH_CACHES if without_caches else ()))
+    env = (*case.settings.env, *(NO_GRAPH_CACHES if without_caches else ()))
     definitions = [*_joining(case, starts_ranks, attempts), *_setup(case, without="import")]
     imports = _imports_for("\n".join([*definitions, program, check, "sys.", "os." if env else ""]))
     imports += ["import pathlib"] if data_names(case) else []
@@ -316,6 +333,7 @@ def _program(case: Case, probe: Probe | None, stage: str, starts_ranks: bool) ->
         "program.py",
         loops={LOOPS[node.target] for node in nodes if node.target in LOOPS},
         compiles_itself=case.is_scenario,
+        precompiled=_is_precompiled(case, stage),
         dual=any(tensor.is_dual for _, tensor in case.all_tensors()),
         retained=[at for at, out in enumerate(outputs) if out in map(Ref, settings.retained)],
         other_generators=_other_generators(case, code),
@@ -327,7 +345,8 @@ def _program(case: Case, probe: Probe | None, stage: str, starts_ranks: bool) ->
         contexts=contexts,
         backward=_differentiated(case) if settings.backward else None,
         second_backward=settings.second_backward,
-        rebuilds="rebuild(" in code,
+        rebuilds="rebuild(" in code and REBUILD not in (statement.text for statement in case.setup),
+        rebuild=REBUILD,
         cuda=case.uses_cuda,
         stage=stage,
         dynamic=settings.dynamic,

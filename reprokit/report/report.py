@@ -21,7 +21,7 @@ from reprokit.model.outcome import COST, EAGER, FAKE, Divergence, FakeRun, Outco
 from reprokit.model.reasons import Check
 from reprokit.protocol.redaction import redact_all
 from reprokit.report.ledger import Ledger
-from reprokit.report.status import FAILED, Site, status_of
+from reprokit.report.status import FAILED, PASSED, Entry, Site, status_of
 
 SCHEMA = 1
 
@@ -101,6 +101,19 @@ class Report:
     def failing_costs(self) -> list[Cost]:
         return [cost for cost in self.costs if cost.kind in self.fail_on and not cost.is_known]
 
+    def accept_costs(self) -> None:
+        """Make all costs known ones, as when they have gone into a baseline."""
+
+        def accepted(entry: Entry) -> Entry:
+            return (
+                Entry(entry.check, PASSED, reason=None)
+                if (entry.check, entry.result) == (Check.COSTS, FAILED)
+                else entry
+            )
+
+        self.costs = [replace(cost, is_known=True) for cost in self.costs]
+        self.sites = tuple(replace(site, checks=tuple(map(accepted, site.checks))) for site in self.sites)
+
     @property
     def diverges(self) -> bool:
         """Tell whether something else than a cost has failed."""
@@ -172,6 +185,8 @@ class Report:
             "findings": list(map(finding_as_json, self.findings)),
             "source": [{"op": op, **asdict(location)} for op, location in self.origins],
             "blame": self.blame and self.blame.as_json(),
+            "workaround": self.workaround,
+            "workaround_use": self.tested_workaround and self.tested_workaround.use,
             "graph_at_fault": self.graph_at_fault and self.graph_at_fault.at_fault,
             "partitioners_differ": self.graph_at_fault and self.graph_at_fault.partitioners_differ,
             "errors_along_graph": self.errors and {"of": self.errors.of, "ops": list(map(asdict, self.errors.rows))},
@@ -194,8 +209,6 @@ class Report:
                 "graph_queries": reduction.graph_queries,
                 "timing": {name: round(seconds, 1) for name, seconds in reduction.timing.items()},
                 "culprit": self.culprit,
-                "workaround": self.workaround,
-                "workaround_use": self.tested_workaround and self.tested_workaround.use,
                 "verified": reduction.verified,
                 "complete": reduction.complete,
                 "repro": str(reduction.repro),

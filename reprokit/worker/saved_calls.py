@@ -24,7 +24,7 @@ from reprokit.model.outcome import EXPORT
 from reprokit.model.tensors import Recorded, Tensor
 from reprokit.protocol.store import Store
 from reprokit.recorder.values import rebuild, transforms
-from reprokit.recorder.values.rebuild import Export, LeftOut, Withheld, local_module
+from reprokit.recorder.values.rebuild import AfterEarlierCalls, Export, LeftOut, Withheld, local_module
 from reprokit.recorder.values.snapshot import LARGE_TENSOR, load
 
 # Where the modules that a snapshot of recording format 1 names are now.
@@ -139,8 +139,9 @@ def exported_again(call: LoadedCall, stage: str) -> Any:
     """Export the model as the program did, and return what then runs."""
     how = call.export
     assert how
-    program = torch.export.export(how.model, how.args, how.kwargs, **how.options)
-    if stage == EXPORT:
-        return program.module()
+    history = call.callee if isinstance(call.callee, AfterEarlierCalls) else None
+    program = torch.export.export(history.as_packaged() if history else how.model, how.args, how.kwargs, **how.options)
     with tempfile.TemporaryDirectory() as folder:
-        return compat.inductor.packaged(program, f"{folder}/model.pt2", how.inductor_configs)
+        path, options = f"{folder}/model.pt2", how.inductor_configs
+        made = program.module() if stage == EXPORT else compat.inductor.packaged(program, path, options)
+    return history.after_them(made) if history else made

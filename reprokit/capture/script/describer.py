@@ -14,6 +14,7 @@ from reprokit.capture.global_state import GlobalState
 from reprokit.capture.site import CompileSite, import_modules
 from reprokit.capture.source.project import Project, Scope, cells
 from reprokit.model.errors import CannotTest
+from reprokit.protocol import events
 from reprokit.protocol.inbox import PLAN, Plan
 from reprokit.recorder.recorder import Recorder
 
@@ -38,11 +39,12 @@ class ProgramDescriber:
     def look_at_settings(self) -> None:
         self._global_state.look()
 
-    def site(self, backend: Any, options: dict[str, Any], scopes: Any, on_note: Callable[[str], None]) -> CompileSite:
+    def site(self, backend: Any, options: dict[str, Any], scopes: Any, post: Callable[[Any], None]) -> CompileSite:
         setup = self._plan.setup
         import_modules(setup.options.imports, setup.cwd)
         site = CompileSite(setup, self._project, self._global_state, backend, options, self._predicate, scopes)
-        site.on_note = on_note
+        site.on_note = lambda text: post(events.Note(text))
+        site.on_left_out = lambda text: post(events.SettingLeftOut(text))
         return site
 
 

@@ -21,7 +21,7 @@ import torch
 
 from reprokit import compat
 from reprokit.capture.callables import torch_path
-from reprokit.capture.source.objects import Objects, is_record
+from reprokit.capture.source.objects import Objects, inline_tensor, is_record
 from reprokit.capture.source.origins import name_in_torch
 from reprokit.capture.source.project import Project, Scope, closure_of, find_class, find_function
 from reprokit.capture.source.statements import Function, names_bound_by
@@ -31,12 +31,22 @@ from reprokit.model.errors import Unsupported
 from reprokit.model.graph import Namer
 from reprokit.model.header import PREDICATE_NAME
 from reprokit.render.expressions import Expressions
+from reprokit.render.repro import REBUILD
 
 # What a repro defines itself. The user's names step aside for these.
 _TAKEN = frozenset(
     {"torch", "Repro", "run", "make_args", "rebuild", "DATA", "under_test", "compiled", "expected", "actual"}
     | {"call", "error", "watchdog", "attempt", "status", "give_up", "fact", "exported", "as_graph", "guards", "result"}
-    | {PREDICATE_NAME, "Holder", "then_called_again", "checkpointed", "results", "seed", "cotangent"}
+    | {
+        PREDICATE_NAME,
+        "Holder",
+        "then_called_again",
+        "checkpointed",
+        "saved_and_loaded",
+        "results",
+        "seed",
+        "cotangent",
+    }
     | {"measure", "seconds", "megabytes", "is_a_cost", "text"}
 )
 _COMPILE_DECORATOR = re.compile(r"\b(compile|optimize)\b")
@@ -109,6 +119,14 @@ class Definitions:
     def spell(self, value: Any) -> str:
         """An expression for a live value."""
         return Expressions().value(Objects(self).data(value))
+
+    def spell_setting(self, value: Any) -> str:
+        """As `spell`, but an object such as a pass is made again from its attributes, if no variable holds it."""
+        if not (text := self.attempt(lambda: self.spell(value))):
+            text = Expressions().value(Objects(self, inline_tensor).data(value))
+            if "rebuild(" in text:
+                self.add(REBUILD)
+        return str(text)
 
     def alias(self, name: str, scope: Scope) -> str:
         key = (name, id(scope.values[name]) if name in scope.values else scope.file)

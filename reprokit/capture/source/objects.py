@@ -40,7 +40,7 @@ class Objects:
         self._open: set[int] = set()
 
     def data(self, value: Any) -> Any:
-        return to_data(value, self._tensor or _inline_tensor, self._object)
+        return to_data(value, self._tensor or inline_tensor, self._object)
 
     def _object(self, value: Any) -> Any:
         value = compat.dynamo.uncompiled(value)
@@ -91,10 +91,12 @@ class Objects:
         if self._tensor is None or not hasattr(value, "__dict__"):
             refuse(value)
         state = compat.modules.module_state(value) if is_module else dict(vars(value))
+        if not state and type(value).__init__ is object.__init__ and type(value).__new__ is object.__new__:
+            return Build(self._definitions.reference(type(value)))
         return Build("rebuild", (Code(self._definitions.reference(type(value))),), self.data(state))
 
 
-def _inline_tensor(tensor: torch.Tensor) -> Build:
+def inline_tensor(tensor: torch.Tensor) -> Build:
     """A tensor that a definition refers to. Large ones become random: the repro is tested either way."""
     placement = {"dtype": Code(str(tensor.dtype)), "device": Device(device_name(tensor.device))}
     if tensor.numel() <= _MAX_LITERAL:

@@ -7,11 +7,11 @@ from collections import Counter
 from reprokit.diagnose.ladder import untested, without_results
 from reprokit.diagnose.program.functions import Functions
 from reprokit.diagnose.program.graphs import Graph
-from reprokit.diagnose.program.recording import RecordedGraph, Recording
+from reprokit.diagnose.program.recording import RecordedGraph, Recording, WholeCall
 from reprokit.diagnose.tester import Tester
-from reprokit.model.case import Case
+from reprokit.model.case import AOT_COMPILE, Case, Settings
 from reprokit.model.classification import Classification
-from reprokit.model.outcome import EAGER, EXPORTING, Outcome
+from reprokit.model.outcome import EAGER, Outcome
 from reprokit.model.reasons import EVERY_CHECK, IN_WORKERS, RESULTS, Check, Omission, Reason
 from reprokit.protocol.inbox import FAULTS, read_counts
 from reprokit.report.ledger import WHOLE_RUN, Ledger
@@ -52,7 +52,12 @@ def close_graph(tester: Tester, functions: Functions, graph: RecordedGraph, chec
     has_results = is_covered or bool(
         checks and checks.has_results and (tables or not unsupported or checks.was_compared)
     )
+    has_results |= graph.is_direct and bool(tables) and not graph.was_called
     for where, call in graph.sites.items():
+        if graph.is_direct:
+            ledger.omit(
+                where, [Check.PYTHON_STATE, *(RESULTS if call in graph.compiled_in else ())], Reason.NOT_APPLICABLE
+            )
         for table in tables[:1]:
             ledger.enter_stages(where, table, call.key)
         if not (graph.was_called or graph.calls):  # Dynamo started the frame again
@@ -75,7 +80,7 @@ def close_graph(tester: Tester, functions: Functions, graph: RecordedGraph, chec
             is_mixed = has_backward and options.backward is not False and graph.runs_backend
             ledger.omit(where, [Check.GRADIENTS], Reason.MIXED_GRADIENTS if is_mixed else Reason.NOT_SELECTED)
         else:
-            text = "" if functions.recording.saw_backward else _NO_BACKWARD
+            text = "" if functions.recording.saw_backward or tester.findings.blames_compiler() else _NO_BACKWARD
             ledger.omit(where, [Check.GRADIENTS], Omission(Reason.NO_BACKWARD, text))
 
 
@@ -105,7 +110,15 @@ def close_sites_without_graphs(ledger: Ledger, recording: Recording) -> None:
     """An export has no graph of Dynamo's, and some functions give Dynamo nothing to compile."""
     with_graphs = {where for graph in recording.graphs for where in graph.sites}
     for where, call in recording.first_calls.items():
-        is_export = isinstance(call.template, Case) and call.template.settings.backend in EXPORTING
+        settings = call.template.settings if isinstance(call.template, Case) else Settings()
         if where not in with_graphs and call.ended and not call.graphs:
-            has_results = is_export and call.real is not None
+            has_results = settings.hides_its_graphs and call.real is not None
+            if settings.entry == AOT_COMPILE and recording.saw_backward and _requires_grad(call):
+                text = f"the gradients of the call at {where} cannot be compared, since aot_compile hides its graph"
+                ledger.omit(where, [Check.GRADIENTS], Omission(Reason.UNSUPPORTED, text))
             ledger.omit(where, [Check.GRADIENTS, *IN_WORKERS] if has_results else EVERY_CHECK, Reason.NOT_APPLICABLE)
+
+
+def _requires_grad(call: WholeCall) -> bool:
+    layout = call.real.seen.layout if call.real else {}
+    return any(fact for at, fact in layout.items() if at.endswith(".requires_grad"))

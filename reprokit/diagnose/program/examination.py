@@ -21,10 +21,11 @@ from reprokit.diagnose.program.recording import RecordedGraph, Recording, WholeC
 from reprokit.diagnose.program.second_runs import ANOTHER_WAY, REFUSED, run_again, was_refused
 from reprokit.diagnose.program.stored import StoredLaunch
 from reprokit.diagnose.tester import Tester
+from reprokit.model.blame import CACHE, Blame
 from reprokit.model.case import Case
 from reprokit.model.classification import Diagnosis
 from reprokit.model.errors import FULL_DISK, Cancelled, CannotTest
-from reprokit.model.outcome import EAGER, EXPORTING, Kind, is_compiling
+from reprokit.model.outcome import EAGER, Kind, is_compiling
 from reprokit.model.reasons import Check, Omission, Reason
 from reprokit.pool.client import MAX_JOBS
 from reprokit.protocol import events
@@ -52,7 +53,37 @@ def examine_program(tester: Tester, target: Target) -> Diagnosis:
     run = _Examination(tester, target, plan).watch()
     if not tester.findings.blames_compiler() and (missed := run.calls_that_were_missed()):
         run = _with_missed_calls(run, *missed)
+    _blame_a_cache(run)
     return run.conclude()
+
+
+def _blame_a_cache(run: _Examination) -> None:
+    """Where a worker's cold compilation is right and cached code was wrong, run the program cold up to that call."""
+    tester, first = run.tester, run.tester.findings.first
+    if not (first and first.table.blames_compiler and first.table.case is None) or run.target.live:
+        return
+    call, hits = first.position[0], [e for e in run.recording.others if isinstance(e, events.CacheHit)]
+    compiling = {ref for graph in run.recording.graphs if call.where in graph.sites for ref in graph.compiled_in}
+    if not (hit := next((hit for hit in hits if hit.call is None or hit.call in compiling), None)):
+        return
+    plan = replace(run.launch.plan, focus=frozenset({call.number}), last_call=call.number, without_graph_caches=True)
+
+    def attempt(confinement: Confinement | None) -> str | None:
+        own = replace(tester, findings=Findings(), _digests=set())
+        cold = _Examination(own, run.target, plan, is_second=True, confinement=confinement).watch()
+        again = [other.call for _, other in cold.recording.graph_calls() if other.call.number == call.number]
+        if own.findings.blames_compiler():
+            return None
+        assert first.table.verdict
+        check = Check.GRADIENTS if first.table.verdict.phase == "backward" else Check.OUTPUTS
+        if not any(ref.where == call.where and cold.ledger.has_passed(ref.where, check, ref.key) for ref in again):
+            return REFUSED if was_refused(run.launch, cold.launch) else ANOTHER_WAY
+        tester.findings.causes[first.position] = Blame(CACHE, f"{hit.cache}, entry {hit.key}", ())
+        return None
+
+    question = f"whether {hit.cache} holds stale code"
+    if problem := run_again(tester, run.launch, question, attempt):
+        tester.findings.note(f"it is not known {question}: {problem}")
 
 
 def _with_missed_calls(first: _Examination, numbers: frozenset[int], question: str) -> _Examination:
@@ -288,7 +319,8 @@ class _Examination:
         compiles = any(is_compiling(stage) for backend in self._backends() for stage in options.selected(backend))
         if not findings.tested and (obstacle := self.ledger.obstacle):
             raise untestable(obstacle, self.ledger)
-        has_graphs = recording.graphs or self._backends() & set(EXPORTING)
+        templates = [call.template for call in recording.whole_calls.values() if isinstance(call.template, Case)]
+        has_graphs = recording.graphs or any(template.settings.hides_its_graphs for template in templates)
         if compiles and not has_graphs and (why := why_compiler_is_off()):
             raise CannotTest(why)
         if not findings.tested or (

@@ -11,7 +11,7 @@ from reprokit.diagnose.ladder import untested
 from reprokit.diagnose.overrides import apply_overrides
 from reprokit.diagnose.program.recording import GraphCall, RecordedGraph, WholeCall
 from reprokit.diagnose.tester import Tester
-from reprokit.model.case import KEEPS_THE_GRAPH, Case, Settings
+from reprokit.model.case import KEEPS_THE_GRAPH, OWN_BUFFERS, Case, Settings
 from reprokit.model.classification import Classification
 from reprokit.model.cut import keep
 from reprokit.model.graph import Graph
@@ -113,6 +113,9 @@ def between_collectives(tester: Tester, case: Case, call: GraphCall) -> Iterator
 
 def variants_of_call(tester: Tester, history: list[WholeCall], whole: Case, seen: Divergence) -> Iterator[Case]:
     """Yield ways to write out the last of these calls, smallest first. `whole` holds their snapshots."""
+    if whole.settings.entry == OWN_BUFFERS:  # in source, they would be the model's, which a package leaves alone
+        yield from filter(None, [tape(tester, whole)])
+        return
     if seen.kind in FAILURES and (taped := tape(tester, whole)):
         yield taped
         if seen.phase == "backward":

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from reprokit.diagnose.guards import stale_guard
 from reprokit.diagnose.ladder import classify, untested
 from reprokit.diagnose.overrides import apply_overrides
 from reprokit.diagnose.program import explain
@@ -18,6 +19,7 @@ from reprokit.model.classification import Classification
 from reprokit.model.collectives import World
 from reprokit.model.errors import Unsupported
 from reprokit.model.outcome import (
+    DYNAMO,
     EAGER,
     EXPORTING,
     FAKE,
@@ -58,12 +60,15 @@ class Functions(Subject[WholeCall]):
     def backend(self, call: WholeCall) -> str:
         return call.case().settings.backend
 
+    def _hides_its_graphs(self, call: WholeCall) -> bool:
+        return isinstance(call.template, Case) and call.template.settings.hides_its_graphs
+
     def is_settled(self, call: WholeCall) -> bool:
         return self.findings.blames_compiler(up_to=(call.call, float("inf")))
 
     def _not_replayed(self, call: WholeCall, why: Omission) -> None:
         """Only a call that returned, and whose graphs stand in for it, may go without a replay."""
-        where, has_graphs = call.call.where, not (isinstance(call.template, Case) and self.backend(call) in EXPORTING)
+        where, has_graphs = call.call.where, not self._hides_its_graphs(call)
         has_graph_failure = any(other.failure and other.call == call.call for _, other in self.recording.graph_calls())
         if not (why.reason.is_planned or why.reason.is_of_single_calls):
             self.omit(call, why)
@@ -207,7 +212,7 @@ class Functions(Subject[WholeCall]):
         self._test_ops_between_graphs(call, case, needed=False)
         if real and real[0].gist == PYTHON_STATE and (call.function, real[0].signature) in self._unexplained:
             return []
-        stage = self.backend(call) if self.backend(call) in EXPORTING else None
+        stage = self.backend(call) if self._hides_its_graphs(call) else None
         return [replace(real[0], stage=stage or real[0].stage)] if real else []
 
     def _check_backward_hooks(self, call: WholeCall, answer: Compared) -> None:
@@ -248,21 +253,28 @@ class Functions(Subject[WholeCall]):
             tester.progress.step(f"{call.call} diverges; looking for the function at fault")
             variants = self._variants(call, case, seen)
             table = explain.first_that_shows(tester, variants, seen, bool(eager.divergence)) or table
+        if backend in EXPORTING and not seen and (left_out := self.recording.setting_left_out):
+            raise Unsupported(left_out)
         if backend in EXPORTING or not call.real:  # then this is all that tests its Python
             self.ledger.passed(call.call.where, [Check.STAGES] if backend in EXPORTING else self.checks, call.call.key)
-        if backend in EXPORTING or (seen and not seen.is_about_strides):
+        if case.settings.hides_its_graphs or (seen and not seen.is_about_strides):
             self.add(call, table)
         return bool(seen and not seen.is_about_strides)
 
     def case_showing(self, call: WholeCall, seen: Divergence) -> Classification | None:
         first = replace(seen, stage=self._first_stage(call.case()) or seen.stage)
-        return self.explain(call.call, first) or self.explain(call.call, replace(seen, stage=self.backend(call)))
+        table = self.explain(call.call, first) or self.explain(call.call, replace(seen, stage=self.backend(call)))
+        # It was right when traced anew, and is wrong after an earlier call whose code it has run.
+        is_stale = table and table.verdict and table.verdict.stage == DYNAMO and not call.compiled
+        if is_stale and table and table.case and (blame := stale_guard(table.case)):
+            self.findings.causes[call.position] = blame
+        return table
 
     def excuse(self, call: WholeCall, seen: Divergence) -> Omission | None:
         """A snapshot lacks a library's globals and patches, and untraced code may read anything."""
         self._unexplained.add((call.function, seen.signature))
         text = f"{call.call} differs from its replay in eager ({seen.message}), and no compilation in a worker does"
-        if self.backend(call) in EXPORTING:
+        if self._hides_its_graphs(call):
             return None
         # The first replay of these graphs is of the call that traced them, or of the next: no guard is stale yet.
         if (call.function, call.graph_ids) not in self._faithful or seen.gist == PYTHON_STATE:
@@ -327,6 +339,8 @@ class Functions(Subject[WholeCall]):
         if eager.divergence and not call.failure:
             return None
         table = classify(tester.client, case, every_stage=tester.every_stage, eager=eager)
+        if self.recording.setting_left_out and not table.verdict:
+            return None
         if verdict := table.verdict:
             if table.blames_compiler and verdict.kind == Kind.ERROR and not call.failure and verdict.phase == "forward":
                 return None

@@ -181,6 +181,8 @@ class Graph(Subject[GraphCall]):
             table = untested(client, None, self._stage).with_outcome(eager).with_outcome(last)
         if eager.divergence and not failed and not table.blames_compiler:
             raise Unsupported(f"its graph does not run outside the script ({eager.message})")
+        if (left_out := self.functions.recording.setting_left_out) and not table.verdict and self.graph.runs_backend:
+            raise Unsupported(left_out)
         if table.verdict and uses_dynamo(table.verdict.stage) and case.digest == recorded.digest:
             self._refuse_artefact(table, failed)
             self._note_if_spared(table, calls)
@@ -205,6 +207,8 @@ class Graph(Subject[GraphCall]):
             retraced = self.tester.client.run(case, DYNAMO, table.outcome(EAGER))
         if retraced.divergence and retraced.divergence.kind != Kind.MISSING_ERROR:  # in the program, Dynamo made it
             raise Unsupported(f"Dynamo cannot trace its own graph again ({retraced.message})")
+        if self.graph.is_direct and verdict.kind == Kind.ERROR and not really_failed:
+            raise Unsupported(f"it fails only when Dynamo hands it over ({verdict.message})")
         is_users = verdict.stage not in ladder(INDUCTOR)
         if verdict.exception in _COPYING_ERRORS and is_users and self.graph.runs_backend and not really_failed:
             raise Unsupported(f"its backend does not work when copied into a repro ({verdict.message})")

@@ -28,6 +28,7 @@ from reprokit.protocol.environment import PACKAGE_FOLDER, apart_from_the_job, in
 from reprokit.protocol.inbox import CLOSED, PLAN, Plan, Script
 from reprokit.protocol.jobs import BecomeProgram, CaptureSetup
 from reprokit.read.target import OWN_PYTHON, Target
+from reprokit.render.repro import NO_GRAPH_CACHES
 from reprokit.report.progress import Progress
 
 _BOOT = os.path.join(PACKAGE_FOLDER, "capture", "script", "boot")
@@ -134,6 +135,7 @@ class Launch:
 
     def _job(self) -> BecomeProgram:
         environment = {**os.environ, **self.client.pool.environment, INBOX: str(self.inbox)}
+        environment.update(NO_GRAPH_CACHES if self.plan.without_graph_caches else ())
         if self.confinement:
             environment = self.client.pool.with_scratch(apart_from_the_job(environment))
             environment[WRITABLE] = os.pathsep.join(self.confinement.writable)

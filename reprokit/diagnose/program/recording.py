@@ -119,6 +119,7 @@ class RecordedGraph:
     found_in: CallRef
     runs_backend: bool
     ddp_bucket_bytes: int | None = None
+    is_direct: bool = False  # the program handed it to Inductor itself
     not_compiled_again: str | None = None  # why workers may only run it in eager
     compilations: dict[int, Case | str] = field(default_factory=dict)  # they differ in which sizes are dynamic
     calls: list[GraphCall] = field(default_factory=list)
@@ -129,6 +130,7 @@ class RecordedGraph:
     reuses_outputs: bool = False
     was_called: bool = False
     sites: dict[str, CallRef] = field(default_factory=dict)  # that have run it, each with a call
+    compiled_in: set[CallRef] = field(default_factory=set)
     suspected_costs: set[Kind] = field(default_factory=set)
 
     def case(self, calls: list[GraphCall]) -> Case:
@@ -199,6 +201,12 @@ class Recording:
         return next((event for event in self.others if isinstance(event, kind)), None)
 
     @property
+    def setting_left_out(self) -> str | None:
+        """Return why it proves nothing that a worker's compilation is right, if it does not."""
+        event = self.event(events.SettingLeftOut)
+        return event and event.text
+
+    @property
     def saw_backward(self) -> bool:
         return self.event(events.BackwardSeen) is not None
 
@@ -252,7 +260,10 @@ class Recording:
             case events.SiteFound():
                 self.sites.append(event)
             case events.GraphFound(number, call, template, runs_backend):
-                self._found(number, RecordedGraph(self._cleaned(template), call, runs_backend, event.ddp_bucket_bytes))
+                self._found(
+                    number,
+                    RecordedGraph(self._cleaned(template), call, runs_backend, event.ddp_bucket_bytes, event.is_direct),
+                )
             case events.GraphCalled(number, index, call, order, values, exact) if self._has_template(number):
                 self._abandon(number, index)
                 made = GraphCall(call, order, graph=number, index=index, values=values, exact=exact)
@@ -287,6 +298,7 @@ class Recording:
         same = (known for known in self.graphs if isinstance(known.template, Case) and known.template.digest == digest)
         self._graphs[number] = next(same, graph)
         self._graphs[number].compilations[number] = graph.template
+        self._graphs[number].compiled_in.add(graph.found_in)
         self._graphs[number].sites.setdefault(graph.found_in.where, graph.found_in)
         if self._graphs[number] is graph:
             self.graphs.append(graph)

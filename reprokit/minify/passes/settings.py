@@ -66,7 +66,7 @@ def drop_settings(case: Case, context: Context) -> Iterator[Edit]:
         yield Edit("fake mode", ready(case.with_settings(outside_fake_mode=False)), needs="not entering the fake mode")
     if settings.strict_export:
         yield without("strict export", strict_export=False)
-    if settings.fullgraph:
+    if settings.fullgraph and not settings.entry:  # aot_compile insists on it
         yield without("fullgraph", fullgraph=False)
     if settings.grad_mode != "enable_grad":
         yield without(settings.grad_mode, grad_mode="enable_grad")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 import types
 from collections import OrderedDict
@@ -42,6 +43,29 @@ class Export:
     kwargs: dict[str, Any]
     options: dict[str, Any]
     inductor_configs: dict[str, Any] | None = None  # not None for AOTInductor
+
+
+@dataclass
+class AfterEarlierCalls:
+    """What a package should compute: its model, with the packaged buffers as the earlier calls left them."""
+
+    model: Any
+    buffers: dict[str, torch.Tensor]
+    calls: list[tuple[Any, dict[str, Any]]]
+
+    def as_packaged(self) -> Any:
+        model = copy.deepcopy(self.model)
+        for name, buffer in self.buffers.items():
+            model.get_buffer(name).copy_(buffer)
+        return model
+
+    def after_them(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        for args, kwargs in copy.deepcopy(self.calls):
+            function(*args, **kwargs)
+        return function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.after_them(self.as_packaged())(*args, **kwargs)
 
 
 _local_modules: dict[tuple[Any, ...], types.ModuleType] = {}
