@@ -9,9 +9,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import io
 import os
 import re
 import sys
+import tokenize
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -125,12 +127,21 @@ def is_public(value: str) -> bool:
     if _SHORT_NUMBER.fullmatch(value) or _is_a_path(value):
         return True
     folders = f"{sys.prefix}/{os.path.expanduser('~')}/{os.path.abspath('')}".split("/")  # any traceback shows them
-    is_a_name = value.isidentifier() and _is_in(value, frozenset(_sources), r"""(?<![\w"'-]){}(?![\w"'-])""")
+    is_a_name = value.isidentifier() and any(_has_name(file, value) for file in list(_sources))
     return value in folders or is_a_name or _is_in(value, _published_files(), r"(?<![^\W_]){}(?![^\W_])")
 
 
+def _has_name(file: str, name: str) -> bool:
+    """Tell whether the code uses this name. A word in a string or a comment is none."""
+    with contextlib.suppress(OSError, SyntaxError, ValueError, tokenize.TokenError):
+        if os.fsencode(name) in (source := Path(file).read_bytes()):
+            return any(token[:2] == (tokenize.NAME, name) for token in tokenize.tokenize(io.BytesIO(source).readline))
+    return False
+
+
 def _is_a_path(text: str) -> bool:
-    return len(text) < 4096 and "\0" not in text and os.path.exists(text)
+    is_home = text == os.path.expanduser("~")  # which a container's user may lack
+    return is_home or (len(text) < 4096 and "\0" not in text and os.path.exists(text))
 
 
 @functools.cache

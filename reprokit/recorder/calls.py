@@ -7,7 +7,7 @@ import time
 import types
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -78,16 +78,15 @@ class Subject:
         )
 
 
+def _site(recorder: Recorder, context: Any, scopes: Any, backend: Any = None) -> Site:
+    return recorder.site(backend or compat.watching.backend_of(context), compat.watching.options_of(context), scopes)
+
+
 class WatchedFunction(Subject):
     def __init__(self, recorder: Recorder, context: Any, function: Any) -> None:
-        self.context, self.scopes = context, recorder.describer.running_scopes()
-        super().__init__(recorder, compat.watching.callee_of(function), self._site)
-
-    def _site(self, backend: Any = None) -> Site:
-        backend = backend or compat.watching.backend_of(self.context)
-        return self.recorder.site(backend, compat.watching.options_of(self.context), self.scopes)
-
-    site_with = _site
+        # A graph keeps this for as long as Dynamo's cache lives, so it must not hold the model.
+        self.site_with = partial(_site, recorder, context, recorder.describer.running_scopes())
+        super().__init__(recorder, compat.watching.callee_of(function), self.site_with)
 
     def call(self, compiled: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         recorder, thread = self.recorder, self.recorder.thread

@@ -201,7 +201,9 @@ PROGRAMS = {
 
 @pytest.mark.long
 @pytest.mark.parametrize("source", PROGRAMS.values(), ids=PROGRAMS)
-def test_it_is_healthy(user, source):
+def test_it_is_healthy(user, source, request):
+    if "spawn" in source:  # a warm start does not pass the recorder on
+        request.getfixturevalue("new_python")
     report = user.check(source.replace("BACKEND", "'aot_eager'"))
     assert (report.findings, statuses(report)["aot_eager"]) == ([], "ok")
     assert "cannot be made fake" not in (report.table.outcome("fake").message or "")

@@ -283,6 +283,6 @@ def test_a_recording_is_tested_later_and_only_with_trust(user, pool):
 
 def test_a_recording_of_a_newer_format_is_refused(tmp_path):
     (part := tmp_path / "part-a").mkdir()
-    (part / "recording.json").write_text(json.dumps({"format": 2}))
+    (part / "recording.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(CannotTest, match="newer reprokit"):
         read_target(str(tmp_path), trust=True)

@@ -256,8 +256,10 @@ def test_surroundings_that_change_between_calls(user, function, change):
 @pytest.mark.parametrize(("items", "is_wrong"), [("[x + 1, x + 2]", False), ("[x + 1, x + SHIFT()]", True)])
 def test_an_iterator_is_judged_by_its_items(user, items, is_wrong):
     report = user.check(f"""
+        import itertools
+
         SHIFT = lambda: 2 + torch.compiler.is_compiling()
-        print(list(torch.compile(lambda x: reversed({items}), backend="eager")(torch.ones(3))))
+        print(list(torch.compile(lambda x: itertools.accumulate({items}), backend="eager")(torch.ones(3))))
     """)
     assert bool(report.findings) == is_wrong
 

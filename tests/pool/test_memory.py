@@ -23,7 +23,7 @@ CROWDED = """
 
     crowded.register_fake(torch.empty_like)
     reordered = faults.on_op("sum", lambda y, x: x[::2].sum() + x[1::2].sum())
-    torch.compile(lambda x: crowded(x).sum(), backend=reordered)(torch.tensor([1e8, 1.0, -1e8, -1.0] * 64))
+    torch.compile(lambda x: torch.cat([crowded(x).sum()[None], x[1:16:2]]), backend=reordered)(torch.tensor([1e8, 1.0, -1e8, -1.0] * 64))
 """
 ERRORS = [
     "torch.OutOfMemoryError('CUDA out of memory')",

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -20,7 +21,9 @@ from reprokit.protocol.environment import case_env
 def test_workers_take_the_gpus_in_turn_and_no_choice_sticks(monkeypatch):
     shown = []
     with Pool() as pool:
-        monkeypatch.setattr(pool, "fork", lambda env, output, warm, environment: (shown.append(environment), False))
+        monkeypatch.setattr(
+            pool, "fork", lambda env, output, warm, environment: (shown.append(environment) or Mock(), False)
+        )
         for gpus in (("2", "5"), None, ("2", "5"), ("2", "5"), (), ("1",)):
             pool._new(Fit((), "", gpus), inductor=False)
     assert [environment.get("CUDA_VISIBLE_DEVICES") for environment in shown] == ["2", "", "5", "2", None, "1"]

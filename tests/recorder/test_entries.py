@@ -46,11 +46,11 @@ def test_a_pass_object_travels_with_its_attributes(user):
 
 def test_a_setting_that_cannot_travel_yields_no_ok(user):
     report = user.check("""
-        import socket, torch._inductor.config
+        import re, torch._inductor.config
 
         class Reporting:
             def __init__(self):
-                self.connection = socket.socket()
+                self.wanted = re.compile("erf")
 
             def __call__(self, graph):
                 pass

@@ -199,7 +199,7 @@ def test_healthy_programs_are_compared_in_full_without_a_suspect(user, script, n
 def test_a_rewrite_that_is_approximate_by_design_is_explained(user, script):
     report = user.check(script(BY_A_PASS.replace("default)", "default, 1.00001)"), INFERENCE))
     assert (report.findings, report.error) == ([], None)
-    assert any("post_grad_custom_post_pass" in note and "by design" in note for note in report.notes)
+    assert any("post_grad_custom_post_pass" in note and "by design" in note for note in report.notes), report
 
 
 def test_what_cannot_be_tapped_shows_in_the_coverage(user, script):
@@ -225,7 +225,8 @@ def test_a_wrong_buffer_that_no_kernel_has_read_is_no_suspect(monkeypatch):
 
 
 def test_a_crash_in_float64_is_not_the_compilers(user):
-    report = user.check("""
+    report = user.check(
+        """
         @torch.library.custom_op("exact::fragile", mutates_args=())
         def fragile(x: torch.Tensor) -> torch.Tensor:
             import traceback
@@ -235,6 +236,7 @@ def test_a_crash_in_float64_is_not_the_compilers(user):
 
         fragile.register_fake(torch.empty_like)
         torch.compile(lambda x: fragile(x).sin())(torch.randn(4))
-    """)
-    assert (report.findings, report.error) == ([], None)
-    assert "1 graph not compared in float64" in repr(report) and "SIGSEGV" in repr(report)
+    """,
+        untestable=True,
+    )
+    assert report.findings == [] and "in float64" in report.error and "SIGSEGV" in report.error

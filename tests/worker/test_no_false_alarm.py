@@ -4,7 +4,10 @@ import pytest
 from conftest import statuses
 
 HEALTHY = {
-    "cancelling sum": ("lambda x: torch.cat([x, -x]).sum()", "torch.randn(200_000) * 1e3"),
+    "cancelling sum": (
+        "lambda x: torch.cat([torch.cat([x, -x]).sum()[None], x[:7]])",
+        "torch.randn(200_000) * 1e3",
+    ),
     "empty": ("lambda x: (torch.empty_like(x), torch.empty(64, dtype=torch.int64), x + 1)", "torch.randn(64)"),
     "ties": ("lambda x: (x.topk(5).indices, x.sort().indices, x.argmax())", "torch.randint(3, (64,)).float()"),
     "thresholds in bfloat16": (
@@ -32,7 +35,7 @@ def test_inductor_is_not_blamed(user, function, data):
 @pytest.mark.parametrize(
     ("op", "function", "other_answer"),
     [
-        ("sum", "lambda x: x.sum()", "lambda y, x: x[::2].sum() + x[1::2].sum()"),
+        ("sum", "lambda x: torch.cat([x.sum()[None], x[1:16:2]])", "lambda y, x: x[::2].sum() + x[1::2].sum()"),
         ("topk", "lambda x: x.topk(4)[1]", "lambda y, x, k: (y[0], len(x) - 1 - x.flip(0).topk(k)[1])"),
         ("empty_like", "lambda x: torch.empty_like(x) * 2", "lambda y, x: y.fill_(7)"),
     ],
@@ -81,10 +84,12 @@ def test_a_small_fault_is_seen(user, function, data, fault):
 
 def test_a_large_difference_that_honest_runs_share_is_mentioned(user):
     backend = "faults.on_op('sum', lambda y, x: x[::2].sum() + x[1::2].sum() + 1)"
-    report = user.check(
-        f"torch.compile(lambda x: x.sum(), backend={backend})(torch.tensor([1e8, 1.0, -1e8, -1.0] * 64))"
-    )
+    source = f"torch.compile(lambda x: {{}}, backend={backend})(torch.tensor([1e8, 1.0, -1e8, -1.0] * 64))"
+    report = user.check(source.format("torch.cat([x.sum()[None], x[1:16:2]])"))
     assert report.findings == [] and "a fault of that size is not seen" in report.table.outcome("faulty").message
+    # Where that is all of the output, nothing has been tested.
+    report = user.check(source.format("x.sum()"), untestable=True)
+    assert report.findings == [] and "rounding alone moves it as far" in report.error
 
 
 ASKS = """
@@ -142,13 +147,16 @@ def test_a_script_that_never_repeats_itself(user):
     assert report.findings == []
 
 
-def test_a_scripts_own_assertion_is_no_divergence(user):
-    report = user.check("""
+def test_a_scripts_own_assertion_is_neither_a_divergence_nor_healthy(user):
+    report = user.check(
+        """
         f = lambda x: x.erf()
         nearly = faults.on_op("erf", lambda y, x: y * (1 + 2**-23))
         assert torch.equal(torch.compile(f, backend=nearly)(torch.ones(3)), f(torch.ones(3)))
-    """)
-    assert report.findings == []
+    """,
+        untestable=True,
+    )
+    assert report.findings == [] and "does not without the compiler" in report.error
 
 
 def test_weights_that_drift_apart_by_rounding(user):
@@ -222,9 +230,10 @@ def test_the_rounding_inside_a_norm_adds_up_in_later_sums(user):
 def test_a_cancelling_sum_in_place(user):
     source = """
         def other_order(y, total, dim, index, x):
-            return total.fill_(x[::2].sum() + x[1::2].sum())
+            total[0] = x[::2].sum() + x[1::2].sum()
+            return total
 
-        f = lambda x: x.new_zeros(1).index_add_(0, torch.zeros(len(x), dtype=torch.long), x)
+        f = lambda x: x.new_ones(8).index_add_(0, torch.zeros(len(x), dtype=torch.long), x)
         torch.compile(f, backend=faults.on_op("index_add_", other_order))(torch.tensor([1e8, -1e8, 1.0, 0.0] * 64))
     """
     assert user.check(source, stages=("faulty",)).findings == []

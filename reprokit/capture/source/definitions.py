@@ -37,16 +37,8 @@ from reprokit.render.repro import REBUILD
 _TAKEN = frozenset(
     {"torch", "Repro", "run", "make_args", "rebuild", "DATA", "under_test", "compiled", "expected", "actual"}
     | {"call", "error", "watchdog", "attempt", "status", "give_up", "fact", "exported", "as_graph", "guards", "result"}
-    | {
-        PREDICATE_NAME,
-        "Holder",
-        "then_called_again",
-        "checkpointed",
-        "saved_and_loaded",
-        "results",
-        "seed",
-        "cotangent",
-    }
+    | {PREDICATE_NAME, "Holder", "then_called_again", "results", "seed", "cotangent"}
+    | {"checkpointed", "saved_and_loaded"}
     | {"measure", "seconds", "megabytes", "is_a_cost", "text"}
 )
 _COMPILE_DECORATOR = re.compile(r"\b(compile|optimize)\b")
