@@ -188,9 +188,8 @@ class Gated:
         while "1" not in self.compiled():
             assert process.poll() is None, process.communicate()
             time.sleep(0.1)
-        family = [
-            p for p in psutil.process_iter(["cmdline"]) if environment["TMPDIR"] in " ".join(p.info["cmdline"] or ())
-        ]
+        variables = ((p, p.info["environ"] or {}) for p in psutil.process_iter(["environ"]))
+        family = [p for p, own in variables if own.get("TMPDIR", "").startswith(environment["TMPDIR"])]
         assert len(family) >= 4
         return process, family
 

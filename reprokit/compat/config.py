@@ -7,7 +7,9 @@ import importlib
 import logging
 import os
 import sys
+import tempfile
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +24,10 @@ CONFIG_MODULES = (
     "torch.fx.experimental._config",
     "torch.compiler.config",
     "torch._export.config",
+)
+_GRAPH_CACHES = (
+    "torch._inductor.codecache.FxGraphCache",
+    "torch._functorch._aot_autograd.autograd_cache.AOTAutogradCache",
 )
 _DETERMINISTIC = "torch._inductor.config.deterministic"
 
@@ -127,6 +133,10 @@ def reset_compiler(graph_caches: bool = False) -> None:
         setattr(module, name, graph_caches)
     if graph_caches:
         torch.compiler.config.cache_key_tag = os.urandom(8).hex()
+        folder = tempfile.mkdtemp()  # the user's caches would keep these entries, which nothing reads again
+        for cache in _GRAPH_CACHES:
+            own = staticmethod(partial(os.path.join, folder, cache))
+            replace_for_good(f"{cache}._get_tmp_dir", lambda original, own=own: own)  # type: ignore[misc]
     torch._dynamo.config.suppress_errors = False
 
 

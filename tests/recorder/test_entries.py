@@ -98,7 +98,7 @@ def test_a_precompiled_function_is_compared_with_its_source(user):
     healthy = user.check(PRECOMPILED + "loaded(torch.randn(4))")
     assert (healthy.findings, healthy.coverage.compared, healthy.sites[0].entry) == ([], 2, "aot_compile")
     report = user.minify(PRECOMPILED + "SCALE = torch.zeros(4)\nloaded(torch.randn(4))", workaround=False)
-    assert (report.verdict.label, str(report.blame)) == ("dynamo/values", "a missing guard on SCALE")
+    assert report.verdict.label == "dynamo/values" and str(report.blame).startswith("a missing guard on SCALE")
     assert "aot_compile" in report.reduction.text
 
 

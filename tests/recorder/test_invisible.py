@@ -174,11 +174,11 @@ def test_an_object_with_hooks_is_replayed_as_it_was(user):
                 return 1
 
         table, scale, mode, layer = Table(b=2, a=3), Scale(), Mode.FAST, Recurrent(2, 2)
-        scale.factor = 5
+        scale.factor, total = 5, torch.compiler.disable(lambda: layer.weight_hh_l0.sum())
 
         @torch.compile(backend="eager")
         def step(x):
-            return x.sin() * layer.weight_hh_l0.sum() * table.a * list(table.values())[0] * scale.factor * (mode is Mode.FAST)
+            return x.sin() * total() * table.a * list(table.values())[0] * scale.factor * (mode is Mode.FAST)
 
         step(torch.ones(1, 2)), step(torch.ones(1, 2))
     """)

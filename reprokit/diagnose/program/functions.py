@@ -264,11 +264,17 @@ class Functions(Subject[WholeCall]):
     def case_showing(self, call: WholeCall, seen: Divergence) -> Classification | None:
         first = replace(seen, stage=self._first_stage(call.case()) or seen.stage)
         table = self.explain(call.call, first) or self.explain(call.call, replace(seen, stage=self.backend(call)))
-        # It was right when traced anew, and is wrong after an earlier call whose code it has run.
-        is_stale = table and table.verdict and table.verdict.stage == DYNAMO and not call.compiled
-        if is_stale and table and table.case and (blame := stale_guard(table.case)):
-            self.findings.causes[call.position] = blame
+        is_dynamos = table.verdict.stage == DYNAMO if table and table.verdict else not self._hides_its_graphs(call)
+        if is_dynamos and not call.compiled:
+            self._blame_a_guard(call, table.case if table else None)
         return table
+
+    def _blame_a_guard(self, call: WholeCall, case: Case | None) -> None:
+        """The call has run an earlier one's code, and is right when it is traced anew."""
+        history = self._history(call)
+        cases = [case] if case else explain.scenarios(self.tester, history, self._case(call, with_history=True))
+        if blame := next(filter(None, map(stale_guard, cases)), None):
+            self.findings.causes[call.position] = blame
 
     def excuse(self, call: WholeCall, seen: Divergence) -> Omission | None:
         """A snapshot lacks a library's globals and patches, and untraced code may read anything."""

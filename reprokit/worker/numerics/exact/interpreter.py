@@ -12,6 +12,7 @@ from reprokit import compat
 from reprokit.worker.numerics.exact import attention
 from reprokit.worker.numerics.exact.frozen import FrozenGraph, Node, Op
 from reprokit.worker.numerics.float64 import WIDER, default_dtype
+from reprokit.worker.numerics.noise import UNINITIALISED
 
 Execute = Callable[[Op, Any, Any], Any]  # gets an op with its arguments
 Visit = Callable[[Op, Any], None]  # gets an op with its result
@@ -54,6 +55,8 @@ def as_it_is(op: Op, args: Any, kwargs: Any) -> Any:
     if op.kind == "call_method":
         return getattr(args[0], op.target)(*args[1:], **kwargs)
     result = op.target(*args, **kwargs)
+    if op.name in UNINITIALISED and isinstance(result, torch.Tensor):  # or two runs would differ by what was there
+        return result.detach().zero_().requires_grad_(result.requires_grad)
     # Inductor turns a foreach op into its in-place form, and goes on reading its results.
     return args[0] if result is None and op.name.startswith("_foreach_") else result
 
