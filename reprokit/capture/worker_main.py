@@ -23,6 +23,7 @@ def preload(job: Preload) -> bool:
     from reprokit.capture import handlers  # noqa: F401
 
     compat.config.load_compiler()
+    compat.inductor.load_packages_in_tmpdir()
     compat.caches.without_shape_profiles()
     _make_progress_bars_safe_to_fork()
     compat.inductor.build_kernels_atomically()

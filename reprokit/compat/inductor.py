@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import operator
 import os
 import shlex
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -122,6 +125,31 @@ def packaged(program: Any, path: str, configs: dict[str, Any] | None) -> Any:
     return inductor.aoti_load_package(
         inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=configs)
     )
+
+
+def load_packages_in_tmpdir() -> None:
+    """Older releases unpack a package in /tmp itself, whatever TMPDIR says, and a worker may not write there."""
+
+    def loading(load: Callable[..., Any]) -> Callable[..., Any]:
+        def load_anyway(path: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return load(path, *args, **kwargs)
+            except RuntimeError as error:
+                if "Failed to create temporary directory" not in str(error):
+                    raise
+            return load_unpacked(path)
+
+        return load_anyway
+
+    replace_for_good("torch._inductor.aoti_load_package", loading)
+
+
+def load_unpacked(path: Any) -> Any:
+    folder = Path(tempfile.mkdtemp())
+    shutil.unpack_archive(path, folder, "zip")
+    (library,) = folder.rglob("*.so")
+    metadata = json.loads(next(library.parent.glob("*_metadata.json")).read_bytes())
+    return find("torch._export.aot_load")(str(library), metadata["AOTI_DEVICE_KEY"])
 
 
 def changes_buffers(program: Any) -> bool:

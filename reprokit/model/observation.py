@@ -81,7 +81,7 @@ class Snapshot:
     exact: bool  # False if it was taken once the call had begun
     # The ids that the objects had, by their place in the pickle's memo; those of tensors by ~position.
     addresses: dict[int, int] = field(default_factory=dict, repr=False, compare=False)
-    variables: tuple[tuple[str, str | None], ...] = field(default=(), repr=False)  # that the program has set or unset
+    variables: tuple[tuple[str, str | None], ...] = ()  # that the program has set or unset
 
 
 @dataclass(frozen=True)

@@ -153,20 +153,11 @@ def test_a_full_disk_is_never_a_result(user):
 
 @pytest.mark.long
 def test_a_disk_that_fills_up_keeps_the_best_repro(user):
-    user.script("""
-        import os
-
-        def fills(result, x):
-            disk = os.environ.get("DISK", "")
-            if os.path.exists(f"{disk}/out/repro.py") and os.path.exists(f"{disk}/room"):
-                os.system(f"cat /dev/zero >> '{disk}/room' 2> /dev/null")
-            return result + 1
-
-        torch.compile(faults.Stack(), backend=faults.on_op("erf", fills))(torch.ones(2, 8))
-    """)
-    minify = "DISK=$PWD/disk {python} -m reprokit minify model.py --stage faulty -o disk/out"
+    user.script("torch.compile(faults.Stack(), backend=faults.on_op('erf', faults.off_by_one))(torch.ones(2, 8))")
+    fill = "(until test -e disk/out/repro.py; do sleep 0.02; done; cat /dev/zero > disk/room 2> /dev/null) &"
+    minify = "{python} -m reprokit minify model.py --stage faulty -o disk/out"
     then = "ls -A disk/out; rm disk/room; {python} disk/out/repro.py"
-    done = on_a_disk("size=2m", f"touch disk/room; {minify}; echo status $?; {then}; {minify} --resume")
+    done = on_a_disk("size=2m", f"{fill} {minify}; echo status $?; {then}; {minify} --resume")
     assert "status 125" in done.stdout and "the disk is full" in done.stderr and "partial" not in done.stdout
     assert done.stdout.index("REPRODUCED: faulty/values") < done.stdout.index("Wrote") and done.returncode == 0
 

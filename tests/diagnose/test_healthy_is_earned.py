@@ -187,6 +187,7 @@ def test_a_backend_that_invalidates_its_earlier_outputs(user):
 
 def test_forks_do_not_meet_each_others_results(user):
     report = user.check("""
+        torch.set_num_threads(1)  # as in the workers, which could not compile again where there is a GPU
         f = torch.compile(lambda x: x.erf(), backend="eager")
         f(torch.ones(3))
 

@@ -82,6 +82,9 @@ def test_an_artifact_without_a_reference_is_named_and_not_healthy(user):
 
 
 PRECOMPILED = """
+import torch._dynamo
+
+torch._dynamo.config.enable_aot_compile = True
 SCALE = torch.ones(4)
 
 def scaled(x):

@@ -216,10 +216,9 @@ def test_a_nan_on_the_gpu_is_seen_without_waiting_for_it(user, needs_cuda):
 def test_a_call_outside_the_sample_does_not_wait_for_the_gpu(user, needs_cuda):
     source = textwrap.dedent("""
         step, x = torch.compile(lambda x: x.tanh(), backend="eager"), torch.ones(2**24, device="cuda")
-        for _ in range(40):
+        for call in range(41):
+            torch.cuda._sleep(10**10 if call == 40 else 0)
             step(x)
-        torch.cuda._sleep(10**10)
-        step(x)
         assert not torch.cuda.current_stream().query()
         open("finished", "w")
     """)

@@ -92,8 +92,12 @@ def fill(made: Any, state: tuple[Any, dict[str, Any], dict[str, Any]]) -> None:
     elif arguments:
         base.__init__(made, *arguments)  # type: ignore[misc]
     static.namespace(made).update(attributes)
+    members = static.slot_members(type(made))
     for name, item in slots.items():
-        static.slot_members(type(made))[name].__set__(made, item)
+        if name in members:
+            members[name].__set__(made, item)
+        else:  # cloudpickle makes a class again without its slots
+            static.namespace(made)[name] = item
 
 
 def made_again(make: Callable[..., Any], arguments: Any, requires_grad: bool, is_parameter: bool) -> torch.Tensor:

@@ -19,10 +19,10 @@ from reprokit.worker.numerics.exact.interpreter import Execute, as_it_is, in_flo
 from reprokit.worker.numerics.exact.recording import KernelRun, copies
 from reprokit.worker.numerics.exact.suspects import Suspect
 from reprokit.worker.numerics.float64 import WIDER
-from reprokit.worker.numerics.noise import NOISY_RUNS, RoundingNoiseMode
+from reprokit.worker.numerics.noise import NOISY_RUNS, UNINITIALISED, RoundingNoiseMode
 from reprokit.worker.numerics.rounding import Tolerance, judge
 
-RANDOM = "its ops draw random numbers"
+RANDOM = "its ops draw random numbers or read uninitialised memory"
 NOT_RUNNABLE = "its ops do not run outside the compiler"
 INTERNAL = "it is an operator's private state"
 STALE = "no kernel stores the value in it"
@@ -62,7 +62,7 @@ class KernelComparison:
     def _check(self, nodes: list[Node], known: Collection[Node]) -> list[tuple[Node, Suspect | str | None]]:
         """Return each node with a suspect, with the reason why it cannot be compared, or with None if it is right."""
         region = self.graph.region(nodes, known)
-        if any(op.is_random for op in region.ops):
+        if any(op.is_random or op.name in UNINITIALISED for op in region.ops):
             return [(node, RANDOM) for node in nodes]
         try:
             exact = self._evaluate(region, in_float64)
