@@ -139,7 +139,9 @@ reporting = combined(
 )
 testing = combined(
     flag("--fake", help="Run eager and fake tensors only."),
-    option("--stage", "stages", multiple=True, metavar="NAME", help="Run eager and this stage only. Repeatable."),
+    option(
+        "--stage", "stages", multiple=True, metavar="NAME", help="Run eager and this stage only, or all. Repeatable."
+    ),
     option("--backend", metavar="NAME|MODULE:FUNCTION", help="The last stage. Default: the target's, else inductor."),
     option("--device", metavar="cpu|cuda[:N]", callback=_device, help="Default: the target's own devices."),
     option("--dynamic/--no-dynamic", default=None, help="Dynamic shapes. Default: as the target does."),

@@ -8,6 +8,7 @@ import math
 import operator
 import re
 import sys
+import types
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, reduce
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 
 from reprokit import compat
+from reprokit.capture.source.wrappers import is_outside_torch
 from reprokit.model.errors import Unsupported
 from reprokit.model.graph import Device, Node
 
@@ -31,7 +33,7 @@ def _public_names() -> dict[int, str]:
     modules = [(f"{name}.", importlib.import_module(name)) for name in _PUBLIC_MODULES]
     for prefix, module in [*modules, ("operator.", operator), ("math.", math), ("", builtins)]:
         for name, value in sorted(vars(module).items(), key=lambda item: item[0].startswith("_")):
-            if callable(value) and not name.startswith("__"):
+            if callable(value) and not (name.startswith("__") or is_outside_torch(value)):  # a patch has its own name
                 names.setdefault(id(value), prefix + name)
     return names
 
@@ -41,6 +43,8 @@ def torch_path(func: Any) -> str | None:
     if path := compat.operators.operator_path(func) or _public_names().get(id(func)):
         return path
     name = getattr(func, "__name__", "")
+    if type(func) is types.FunctionType and is_outside_torch(func):
+        return None
     if name and getattr(torch.Tensor, name, None) is func:
         return f".{name}"
     module = getattr(func, "__module__", None) or ""

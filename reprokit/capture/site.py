@@ -7,7 +7,7 @@ import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,9 @@ from reprokit import compat
 from reprokit.capture.compiled_autograd import BackwardGraph
 from reprokit.capture.fx import ConvertedGraph
 from reprokit.capture.global_state import GlobalState
+from reprokit.capture.patches import Patches
 from reprokit.capture.source.definitions import Definitions
+from reprokit.capture.source.patching import original_of, patch_statements
 from reprokit.capture.source.project import Project, Scope, parse
 from reprokit.capture.source.registrations import carry_registrations, import_packages, import_registering_modules
 from reprokit.model.case import DIRECT_BACKENDS, WHOLE_CALL, Call, Case, Settings, Source
@@ -58,12 +60,13 @@ class CompileSite:
         setup: CaptureSetup,
         project: Project,
         global_state: GlobalState,
+        patches: Patches,
         backend: Any,
         options: dict[str, Any],
         predicate: Any = None,
         scopes: list[Scope] | None = None,
     ) -> None:
-        self.setup, self.project, self.global_state = setup, project, global_state
+        self.setup, self.project, self.global_state, self.patches = setup, project, global_state, patches
         self.scopes = scopes or project.live_scopes()
         self.on_note: Callable[[str], None] = lambda text: None
         self.on_left_out = self.on_note  # a setting that cases lack
@@ -102,6 +105,7 @@ class CompileSite:
 
     def definitions(self, running: list[Scope] | None = None) -> Definitions:
         definitions = Definitions(self.project, running or self.scopes, sys.argv)
+        definitions.original_of = partial(original_of, self.patches.in_effect)
         carry_registrations(definitions, self.on_note)
         definitions.scopes = [*self.scopes, *definitions.scopes]
         return definitions
@@ -149,13 +153,14 @@ class CompileSite:
             saved_tensor_hooks=_saved_tensor_hooks(definitions),
         )
         config = self.global_state.changes(definitions.spell_setting, self.on_left_out)
+        patches = patch_statements(definitions, self.patches.in_effect, self.on_left_out)
         for name in map(_module_name, self.setup.options.imports):
             if not self.project.is_local(name):
                 definitions.add(f"import {name}", "import")
         graph = program if isinstance(program, Graph) else None
         if import_registering_modules(definitions, graph, self.backend) or graph is None:
             import_packages(definitions)
-        case = Case(program, (), with_current_modes(settings), (*definitions.statements, *config))
+        case = Case(program, (), with_current_modes(settings), (*definitions.statements, *patches, *config))
         return case.with_calls(calls)
 
     def _predicate_code(self, definitions: Definitions) -> str | None:

@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 
-from reprokit.compat.patching import find, replacement
+from reprokit.compat.patching import replacement
 from reprokit.compat.paths import TORCH_FOLDER
 
 PRE_GRAD, JOINT, POST_GRAD = PHASES = ("pre_grad_passes", "joint_graph_passes", "post_grad_passes")
-TAP = "torch._inductor.hooks.run_intermediate_hooks("
 
 _OBSERVER = "torch.fx.passes.graph_transform_observer.GraphTransformObserver"
 _COMPILED = "torch._inductor.output_code.CompiledFxGraph"
@@ -47,16 +46,6 @@ def passes(around_phase: Callable[[str, Any, Run], Any], around_pass: Callable[[
         yield
 
 
-def compiled_graphs(on_built: Callable[[Any, Any], None]) -> contextlib.AbstractContextManager[Any]:
-    """Call back with each compiled graph that Inductor builds, and its FX graph."""
-
-    def build(run: Run, compiled: Any, call: Any, lowering: Any, *rest: Any) -> None:
-        run()
-        on_built(compiled, lowering.graph)
-
-    return _around(f"{_COMPILED}.__init__", build)
-
-
 def compiled_graph_calls(around: Callable[[Run, Any, list[Any]], Any]) -> contextlib.AbstractContextManager[Any]:
     """Put `around(run, compiled graph, inputs)` around each call of a compiled graph."""
     return _around(f"{_COMPILED}.__call__", around)
@@ -75,69 +64,16 @@ def mutated_inputs(compiled: Any) -> set[int]:
 
 
 def source_of(compiled: Any) -> str:
-    with open(find("torch._inductor.codecache.get_path")(compiled.cache_key, "py")[2], encoding="utf-8") as file:
-        return file.read()
+    return str(compiled.source_code)
+
+
+def globals_of(compiled: Any) -> dict[str, Any]:
+    """Return those of its generated module. Call it before torch has wrapped the code for CUDA graphs."""
+    return compiled.current_callable.__globals__
 
 
 def constants_of(compiled: Any) -> dict[str, Any]:
     return dict(compiled.constants or {})
-
-
-@contextlib.contextmanager
-def buffers_tapped(
-    on_buffer: Callable[[Any, str, Any, str], bool], guard: Callable[[], contextlib.AbstractContextManager[None]]
-) -> Iterator[None]:
-    """Have the generated wrapper hand each finished buffer to `buffers_received`. The kernels stay as they are.
-
-    `on_buffer(FX graph, buffer, node, kernel)` says whether to. The node is None if the buffer holds no node's value.
-    This code runs inside `guard()`.
-    """
-    from torch._inductor.virtualized import V
-
-    kernel, tapped = "", set[tuple[Any, str]]()
-
-    def launch(run: Run, wrapper: Any, name: str = "", *rest: Any) -> Any:
-        nonlocal kernel
-        kernel = name
-        return run()
-
-    def free_buffers(run: Run, scheduler: Any) -> None:
-        with guard():
-            tap_finished(scheduler)
-        run()
-
-    def tap_finished(scheduler: Any) -> None:
-        lowering, current = V.graph, scheduler.current_node
-        finished = {*scheduler.available_buffer_names, *(current.get_buffer_names() if current else ())}
-        # A kernel skips the store of a value that only it reads, also where that would have been in place.
-        for name in sorted(finished - {*lowering.removed_buffers, *lowering.inplaced_to_remove}):
-            if (lowering.graph, name) in tapped or name not in scheduler.name_to_buf:
-                continue
-            tapped.add((lowering.graph, name))
-            buffer = scheduler.name_to_buf[name].node
-            if not buffer.has_tensor_output():
-                continue
-            in_python = not (lowering.cpp_wrapper or getattr(lowering, "fx_wrapper", False))
-            node = buffer.get_origin_node() if in_python and name not in lowering.mutated_buffers else None
-            if on_buffer(lowering.graph, name, node, _extern_name(buffer) or kernel):
-                # A buffer that the same call went on to overwrite has lost its name by then.
-                lowering.wrapper_code.writeline(f"{TAP}{name!r}, locals().get({name!r}))")
-
-    with (
-        _around("torch._inductor.codegen.wrapper.PythonWrapperCodegen.generate_kernel_call", launch),
-        _around("torch._inductor.scheduler.Scheduler.free_buffers", free_buffers),
-    ):
-        yield
-
-
-def _extern_name(buffer: Any) -> str | None:
-    if type(buffer).__name__ == "MultiOutput":
-        return _extern_name(buffer.inputs[0])
-    return getattr(buffer, "python_kernel_name", None)
-
-
-def buffers_received(receive: Callable[[str, Any], None]) -> contextlib.AbstractContextManager[Any]:
-    return find("torch._inductor.hooks.intermediate_hook")(receive)
 
 
 def has_users_lowering(target: Any) -> bool:

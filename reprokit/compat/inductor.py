@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import json
 import operator
 import os
@@ -25,14 +26,29 @@ from reprokit.protocol.store import key_of, write_atomically
 
 # Exceptions, by name, that speak of the machine and not of the program.
 SETUP_ERRORS = ("InvalidCxxCompiler", "TritonMissing", "GPUTooOldForTriton", "InvalidBackend", "OutOfMemoryError")
-# Their functions change how operators are lowered and decomposed.
-MODULES_WITH_TABLES = ("torch._inductor.lowering", "torch._inductor.decomposition", "torch._decomp")
 
 
 def forget_decompositions() -> None:
     """Drop the table that Inductor keeps from its first compilation on, which would miss any registered later."""
     if table := find("torch._inductor.decomposition.fast_random_decomps"):
         table.cache_clear()
+
+
+def registered_lowering(entry: Any) -> tuple[Any, dict[str, Any]] | None:
+    """If `register_lowering` has made this entry, return the function and the options that it was given."""
+    lowering = torch._inductor.lowering
+    if not any(
+        getattr(entry, "__code__", None) is code for code in lowering._register_lowering.__code__.co_consts if code
+    ):
+        return None
+    given = inspect.getclosurevars(entry).nonlocals
+    defaults = inspect.signature(lowering.register_lowering).parameters
+    names = ("broadcast", "type_promotion_kind", "convert_input_to_bool")
+    return given["decomp_fn"], {name: given[name] for name in names if given[name] is not defaults[name].default}
+
+
+def is_fallback(function: Any) -> bool:
+    return hasattr(function, "_is_fallback_handler")
 
 
 def hash_installed_sources() -> None:

@@ -7,52 +7,83 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import reduce
 
 from reprokit.model.case import Case
 from reprokit.model.classification import Classification
 from reprokit.model.errors import Cancelled, CannotTest
-from reprokit.model.options import Options
-from reprokit.model.outcome import EAGER, EXPORTING, Kind, Outcome, uses_dynamo
+from reprokit.model.options import EVERY_STAGE, Options
+from reprokit.model.outcome import EAGER, EXPORTING, FAKE, Kind, Outcome, uses_dynamo
 from reprokit.model.reasons import Omission, Reason
 from reprokit.model.tensors import Filled
 from reprokit.pool.client import Client, Query, unrolling, usual_timeout
-from reprokit.protocol.jobs import PropagateFakes
+from reprokit.protocol.jobs import Code, PropagateFakes
 
 _MAX_RETRIES = 20
+_NOT_NEEDED = "not needed, since the backend is right; --stage all runs it"
 
 
 def untested(client: Client, case: Case | None, backend: str) -> Classification:
     """A table in which no stage has run yet."""
     stages = client.options.shown(backend)
-    if unknown := [stage for stage in client.options.stages if stage not in stages]:
+    if unknown := [stage for stage in client.options.stages if stage not in (*stages, EVERY_STAGE)]:
         known = dict.fromkeys((*stages, *EXPORTING))
         raise CannotTest(f"there is no stage {unknown[0]}. This target has: {', '.join(known)}.")
     return Classification(case, tuple(Outcome(stage, "skipped") for stage in stages), client.options.match)
 
 
 def classify(
-    client: Client, case: Case, *, every_stage: bool = True, eager: Outcome | None = None, exact: bool = True
+    client: Client,
+    case: Case,
+    *,
+    every_stage: bool = True,
+    eager: Outcome | None = None,
+    exact: bool = True,
+    code: Code | None = None,
 ) -> Classification:
-    """Without `every_stage`, stages after the verdict are skipped."""
-    table = untested(client, case, case.settings.backend)
+    """Without `every_stage`, stages after the verdict are skipped.
+
+    With `code`, the case is a call of a program whose backend has generated that, or nothing. The earlier stages then
+    only run to classify what the backend gets wrong.
+    """
+    backend = case.settings.backend
     eager = eager or client.run(case, EAGER)
-    table = table.with_outcome(eager)
+    table = untested(client, case, backend).with_outcome(eager)
     if eager.divergence and eager.divergence.kind != Kind.ERROR:
         return table  # nothing can be compared with a run that crashes or hangs
-    stages = [stage for stage in client.options.selected(case.settings.backend) if stage != EAGER]
+    stages = [stage for stage in client.options.selected(backend) if stage != EAGER]
+    if code is None or eager.divergence:
+        return _with_stages(client, table, stages, every_stage, Query(exact=exact), {})
+    short = _with_stages(client, table, [FAKE, backend], True, Query(exact=exact, code=code), {})
+    if not (own := short.outcome(backend)).divergences:
+        unneeded = (Outcome(stage, "skipped", message=_NOT_NEEDED) for stage in stages if stage not in (FAKE, backend))
+        return reduce(Classification.with_outcome, unneeded, short)
+    # A repro compiles anew, so an error must show in a new compilation too.
+    stands = not own.ran_programs_code or all(divergence.is_warning for divergence in own.divergences)
+    known = {FAKE: short.outcome(FAKE)} | ({backend: own} if stands else {})
+    return _with_stages(client, table, stages, every_stage, Query(exact=exact), known)
+
+
+def _with_stages(
+    client: Client, table: Classification, stages: list[str], every_stage: bool, how: Query, known: dict[str, Outcome]
+) -> Classification:
+    case, eager = table.case, table.outcome(EAGER)
+    assert case
     decided, blamed = threading.Event(), threading.Event()
     # Where a stage may take very long, it is not waited for once an earlier one has given the verdict.
     patience = usual_timeout(case, eager) if unrolling(case) > 1 and not client.options.timeout else math.inf
 
     def run(stage: str) -> Outcome:
-        deadline = time.monotonic() + patience
+        if stage in known:
+            return known[stage]
+        deadline, code = time.monotonic() + patience, how.code if stage == case.settings.backend else ()
 
         def unwanted() -> bool:
             return decided.is_set() or (blamed.is_set() and time.monotonic() > deadline)
 
         try:
             for trial in range(client.options.repeat or 1):
-                outcome = client.run(case, stage, eager, Query(fresh=trial > 0, cancelled=unwanted, exact=exact))
+                outcome = client.run(case, stage, eager, replace(how, fresh=trial > 0, cancelled=unwanted, code=code))
                 if not all(divergence.is_about_strides for divergence in outcome.divergences):
                     break
         except Cancelled:
@@ -104,6 +135,8 @@ def retry_if_healthy(client: Client, table: Classification, seconds: float) -> C
     """Run the last stage of a healthy case again for at most this long, in case it fails only sometimes."""
     ran = [outcome for outcome in table.outcomes if outcome.status == "ok" and uses_dynamo(outcome.stage)]
     if not (ran and table.case) or client.options.repeat is not None or ran[-1].seconds > seconds:
+        return table
+    if ran[-1].ran_programs_code:  # which the program has run, and a new compilation would not be
         return table
     deadline = time.monotonic() + seconds
     ask = Query(fresh=True, cancelled=lambda: time.monotonic() > deadline)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from reprokit.diagnose.ladder import classify
 from reprokit.model.case import Case
 from reprokit.model.classification import Classification
 from reprokit.model.errors import Unsupported
@@ -24,19 +23,18 @@ _LARGEST_INPUTS = 2**28
 
 
 def classify_with_repeats(
-    client: Client, case: Case, eager: Outcome, every_stage: bool, confirm: Callable[[Classification], Classification]
+    client: Client, case: Case, eager: Outcome, classify: Callable[[Case], Classification]
 ) -> Classification:
     """The table's case keeps the added calls only if its verdict needs them."""
     compiles = any(map(uses_dynamo, client.options.selected(case.settings.backend)))
     if not compiles or eager.divergence or len(case.distinct_calls) > 1 or not isinstance(case.program, Graph):
-        return confirm(classify(client, case, every_stage=every_stage, eager=eager))
+        return classify(case)
     added = [
         next(filter(lambda other: _runs(client, other), others), None)
         for others in (_new_values(client, case), _new_sizes(client, case))
     ]
     longer = replace(case, calls=(*case.calls, *(other.calls[0] for other in added if other)))
-    table = classify(client, longer, every_stage=every_stage, eager=eager)
-    table = confirm(table)
+    table = classify(longer)
     if table.case is not longer:
         return table
     if not table.verdict or table.verdict.call < len(case.calls):

@@ -15,6 +15,7 @@ from reprokit.model.errors import Unsupported
 from reprokit.model.outcome import EAGER, Divergence, Outcome
 from reprokit.model.reasons import Check, Reason
 from reprokit.pool.client import Client
+from reprokit.protocol.jobs import Code
 from reprokit.report.progress import Progress
 
 
@@ -39,16 +40,16 @@ class Tester:
             self.client.spreads = True
             self.client.warm_up_workers(case)
 
-    def down_the_ladder(self, case: Case, eager: Outcome) -> Classification:
+    def down_the_ladder(self, case: Case, eager: Outcome, code: Code | None = None) -> Classification:
         """Classify a case, with calls added that show what a compiler has baked in."""
         self.warm_up_workers(case)
-        table = classify_with_repeats(self.client, case, eager, self.every_stage, self._confirmed)
+        table = classify_with_repeats(self.client, case, eager, partial(self.classify, eager=eager, code=code))
         if table.verdict and table.verdict.call >= len(case.calls):
             self.findings.note(REPEAT_NOTE)
         return table
 
-    def classify(self, case: Case) -> Classification:
-        return self._confirmed(classify(self.client, case, every_stage=self.every_stage))
+    def classify(self, case: Case, eager: Outcome | None = None, code: Code | None = None) -> Classification:
+        return self._confirmed(classify(self.client, case, every_stage=self.every_stage, eager=eager, code=code))
 
     def _confirmed(self, table: Classification) -> Classification:
         if not table.inspection.suspects:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from reprokit.model.costs import COST_KINDS
 from reprokit.model.outcome import COST, EAGER, EXPORTING, FAKE, INDUCTOR, NAN, PREDICATE, STRIDES, Divergence, ladder
 
-WARNING = "warning"
+WARNING, EVERY_STAGE = "warning", "all"
 OWN_PREDICATE = "<its own>"  # the predicate is no module:function, but comes with the repro or the live model
 
 
@@ -73,6 +73,9 @@ class Options:
         is_asked_for = self.fail_on_warning or self.fake or FAKE in self.stages or found.label == self.own_warning
         return is_asked_for or not found.is_warning
 
+    def asks_for(self, stage: str) -> bool:
+        return stage in self.stages or EVERY_STAGE in self.stages
+
     @property
     def only_fake(self) -> bool:
         return {*self.stages, *([FAKE] if self.fake else [])} == {FAKE}
@@ -83,7 +86,7 @@ class Options:
 
     def selected(self, backend: str) -> tuple[str, ...]:
         """The stages to run, in the ladder's order."""
-        if self.judge or not (self.fake or self.stages):
+        if self.judge or EVERY_STAGE in self.stages or not (self.fake or self.stages):
             return self.shown(backend)
         wanted = {EAGER, *self.stages, *([FAKE] if self.fake else [])}
         return tuple(stage for stage in self.shown(backend) if stage in wanted)

@@ -192,6 +192,7 @@ class Outcome:
     inspection: Inspection | None = None
     collectives: tuple[Collective, ...] = ()  # that eager issues in the first call
     suspected_costs: tuple[Kind, ...] = ()
+    ran_programs_code: bool = False  # Inductor's, as it was generated there
 
     @classmethod
     def diverged(cls, *divergences: Divergence, seconds: float = 0.0) -> Outcome:

@@ -46,6 +46,7 @@ from reprokit.protocol.environment import LARGE_MODEL, available_cores, availabl
 from reprokit.protocol.jobs import (
     AskPredicate,
     CaseJob,
+    Code,
     CollectEnv,
     CompilerChange,
     DescribeDefaults,
@@ -114,6 +115,7 @@ class Query:
     on_event: Callable[[Any], None] = _ignore
     uncompiled: Location | None = None
     exact: bool = False  # look into the compilation too, if it is Inductor's
+    code: Code = ()  # to run in place of what Inductor would generate
 
 
 @dataclass
@@ -209,7 +211,7 @@ class Client:
             outcome = self._cost_as_outcome(case)
         else:
             outcome = _with_sources(self._in_turn(case, partial(self._run, case, stage, eager, query)), case)
-        result = outcome.divergence or outcome.status
+        result = f"{outcome.divergence or outcome.status}" + ", on the program's code" * outcome.ran_programs_code
         _log.debug("the case was:\n%s", case.program.body if isinstance(case.program, Source) else "a graph")
         _log.info(
             "%s on %d ops, %d calls: %s (%.2f s)", stage, case.program.ops, len(case.calls), result, outcome.seconds
@@ -254,7 +256,7 @@ class Client:
     def _run(self, case: Case, stage: str, eager: Outcome | None, query: Query, alone: bool) -> Outcome:
         """Run the stage. If an exact comparison ends the worker, run it again without them."""
         wanted = query.exact and self.options.rtol is None and self.options.atol is None  # tolerances decide alone
-        if not (wanted and isinstance(case.program, Graph) and render.uses_inductor(case, stage)):
+        if not (wanted and isinstance(case.program, Graph) and (query.code or render.uses_inductor(case, stage))):
             return self._run_once(case, stage, eager, replace(query, exact=False), alone)
         events: list[Any] = []
         outcome = self._run_once(case, stage, eager, replace(query, on_event=events.append), alone)
@@ -265,7 +267,9 @@ class Client:
 
     def _run_once(self, case: Case, stage: str, eager: Outcome | None, query: Query, alone: bool) -> Outcome:
         job = self.stage_run(case, stage, eager, query.pinned)
-        job = replace(job, change=query.change, uncompiled=query.uncompiled, alone=alone, exact=query.exact)
+        job = replace(
+            job, change=query.change, uncompiled=query.uncompiled, alone=alone, exact=query.exact, code=query.code
+        )
         if query.exact and self.lists_costs and stage == INDUCTOR == case.settings.backend:
             job = replace(
                 job, screens=tuple((kind, render.measuring(case, Goal(kind))) for kind in (Kind.SLOW, Kind.MEMORY))

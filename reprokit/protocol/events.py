@@ -87,6 +87,15 @@ class GraphFound:
 
 
 @dataclass(frozen=True)
+class CodeGenerated:
+    """Inductor's code for a forward or backward graph. A stored recording has none, since it is for one machine."""
+
+    graph: int
+    signature: str
+    code: bytes
+
+
+@dataclass(frozen=True)
 class SettingLeftOut:
     """Cases lack one of the compiler's settings, so what a worker compiles is another program."""
 

@@ -19,6 +19,7 @@ from reprokit.model.observation import ValueInfo
 from reprokit.model.options import Options
 from reprokit.model.outcome import EAGER, Divergence, Kind, Outcome, Signature
 from reprokit.model.tensors import Recorded
+from reprokit.model.torch_tables import Signatures
 from reprokit.protocol.confinement import Confinement
 from reprokit.protocol.runnable import Runnable
 from reprokit.protocol.store import Store
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 Result = TypeVar("Result")
+Code = tuple[tuple[str, bytes], ...]  # what Inductor generated in the program, by the signature of each graph
 
 
 class Job(Generic[Result]):
@@ -119,6 +121,10 @@ class BecomeProgram(Job[None]):
 @dataclass(frozen=True)
 class DescribeMachine(Job[Machine]):
     with_gpus: bool
+
+
+class DescribeTables(Job[Signatures]):
+    """Tell what the compiler's tables of operators hold in a process that has not patched them."""
 
 
 class DescribeDefaults(Job[frozenset[Statement]]):
@@ -234,6 +240,7 @@ class StageRun:
     precedes_aot_autograd: bool = False  # it is Dynamo alone, which the target does not use so
     alone: bool = False  # no other query runs beside it
     exact: bool = False  # compare graphs in float64, and kernels with their ops
+    code: Code = ()
     exchanges: tuple[tuple[Exchange, ...], ...] = ()  # for each call, its real collectives; else peers are simulated
     screens: tuple[tuple[Kind, str], ...] = ()  # costs to take a quick look at, each with the source that measures it
 

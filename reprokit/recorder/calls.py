@@ -60,12 +60,13 @@ class Subject:
         )
         self.export: Any = None  # goes into each snapshot, for an export
         self._template: Case | str | None = None
+        self._patches: object = None  # that the template has
 
     def template(self, anew: bool) -> Case | str:
-        """Return the settings and the carried code of a call. They are read again only for a compilation."""
-        if self._template is None or anew:
+        """Return the settings and the carried code of a call. They are read again for a compilation or a patch."""
+        if self._template is None or anew or self._patches != self.recorder.describer.look_at_patches():
             site = self.site()
-            self.recorder.describer.look_at_settings()
+            self._patches = self.recorder.describer.look_at_settings()
             try:
                 self._template = site.call_template()
             except Unsupported as error:

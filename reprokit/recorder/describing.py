@@ -53,7 +53,10 @@ class Describer(Protocol):
     def running_scopes(self) -> Any:
         """Return what `site` needs to know of the place where torch.compile is being called."""
 
-    def look_at_settings(self) -> None:
-        """Take torch's flags and config as they are now, for the templates that follow."""
+    def look_at_settings(self) -> object:
+        """Take torch's flags, config and patches for the templates that follow. Returns what `look_at_patches` does."""
+
+    def look_at_patches(self) -> object:
+        """Return a value that changes when the program patches torch, or takes a patch back."""
 
     def site(self, backend: Any, options: dict[str, Any], scopes: Any, post: Callable[[Any], None]) -> Site: ...

@@ -111,7 +111,7 @@ class WatchedGraph:
         recorder, call = self.recorder, self.recorder.thread.call
         recorder.outbox.set_status(Phase.FORWARD, self.id)
         try:
-            with recorder.costs.in_backend(self.id):
+            with recorder.costs.in_backend(self.id), recorder.code.compiling(self.id):
                 return compat.watching.ready_to_call(recorder.calling(None, hand_over, (), {}))
         except Exception as error:
             with recorder.guarded(call):

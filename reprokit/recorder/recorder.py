@@ -30,6 +30,7 @@ from reprokit.recorder.costs import CostWatch
 from reprokit.recorder.describing import Describer, Site
 from reprokit.recorder.entries import Entries
 from reprokit.recorder.exporting import Exports
+from reprokit.recorder.generated import CodeWatch
 from reprokit.recorder.graphs import WatchedGraph
 from reprokit.recorder.nan_watch import LateAnswers
 from reprokit.recorder.outbox import Outbox
@@ -61,7 +62,7 @@ class Recorder:
         self.outbox = Outbox(inbox)
         self.thread, self.exports = _Thread(), Exports(self)
         self.collectives, self.costs = CollectiveWatch(self), CostWatch(self)
-        self.late_answers, self.entries = LateAnswers(), Entries(self)
+        self.late_answers, self.entries, self.code = LateAnswers(), Entries(self), CodeWatch(self)
         self.functions: dict[Any, Any] = {}  # what is kept for each compiled function or module class
         self.compiled_anything = self.has_seen_an_error = self._saw_backward = False
         self._lock = threading.Lock()
@@ -97,6 +98,7 @@ class Recorder:
         stack.enter_context(watching.backward_passes(self._around_backward))
         stack.enter_context(watching.exported_modules(self.exports.around_module))
         self.entries.install()
+        self.code.install()
         self.patch_once_imported(
             compat.entries.INDUCTOR_CACHE, partial(compat.entries.inductor_cache_hits, self._on_hit)
         )

@@ -13,11 +13,12 @@ import mmap
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING, Any
 
 from reprokit.model.paths import CHANGING_EVENTS, INBOX, OUTPUT_FILES, WRITABLE, WRITING, belongs_to_a_tool, is_inside
+from reprokit.recorder import pristine
 
 if TYPE_CHECKING:
     from reprokit.recorder.recorder import Recorder
@@ -62,6 +63,9 @@ def start(make: Callable[[str, list[str]], Recorder]) -> None:
 
 def watch_the_compiler(make: Callable[[], Recorder], on_problem: Callable[[str], None]) -> None:
     """Install a recorder as soon as the process imports Dynamo."""
+    pristine.take_new_modules(is_late=True)
+    pristine.is_watched = True
+    _hook.install()
     for module, name in _ENTRIES:
         after_import(module, functools.partial(_load_the_compiler_first, module, name))
     after_import("torch._dynamo", functools.partial(_install_recorder, make, on_problem))
@@ -69,6 +73,7 @@ def watch_the_compiler(make: Callable[[], Recorder], on_problem: Callable[[str],
 
 def stop_watching() -> None:
     _hook.callbacks.clear()
+    pristine.is_watched = False
     with contextlib.suppress(ValueError):
         sys.meta_path.remove(_hook)
     while _recorders:
@@ -80,16 +85,14 @@ def after_import(name: str, callback: Callable[[], None]) -> None:
     if name in sys.modules:
         return callback()
     _hook.callbacks.setdefault(name, []).append(callback)
-    if _hook not in sys.meta_path:
-        sys.meta_path.insert(0, _hook)
-    return None
+    return _hook.install()
 
 
 def forget(name: str, callback: Callable[[], None]) -> None:
     """Take back an `after_import` that has not come to pass."""
     with contextlib.suppress(KeyError, ValueError):
         _hook.callbacks[name].remove(callback)
-    if not any(_hook.callbacks.values()) and _hook in sys.meta_path:
+    if not (pristine.is_watched or any(_hook.callbacks.values())) and _hook in sys.meta_path:
         sys.meta_path.remove(_hook)
 
 
@@ -98,25 +101,43 @@ class _AfterImport:
 
     def __init__(self) -> None:
         self.callbacks: dict[str, list[Callable[[], None]]] = {}
+        self._is_inside_torch = False
         self._finding: set[str] = set()
 
+    def install(self) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def _enters_torch(self, name: str) -> bool:
+        return pristine.is_watched and not self._is_inside_torch and name.partition(".")[0] == "torch"
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self.callbacks or name in self._finding:
+        if not (name in self.callbacks or self._enters_torch(name)) or name in self._finding:
             return None
         self._finding.add(name)
         try:
             spec: Any = importlib.util.find_spec(name)
         finally:
             self._finding.discard(name)
-        if spec and spec.loader:
+        if spec and hasattr(spec.loader, "__dict__") and not isinstance(spec.loader, type):
             spec.loader.exec_module = functools.partial(self._execute, name, spec.loader)
         return spec
 
     def _execute(self, name: str, loader: Any, module: Any) -> None:
         del loader.exec_module
-        loader.exec_module(module)
-        for callback in self.callbacks.pop(name, ()):
-            callback()
+        with self._noting_torch(module) if self._enters_torch(name) else contextlib.nullcontext():
+            loader.exec_module(module)
+            for callback in self.callbacks.pop(name, ()):
+                callback()
+
+    @contextlib.contextmanager
+    def _noting_torch(self, module: Any) -> Iterator[None]:
+        self._is_inside_torch = True
+        try:
+            with pristine.torch_importing(module):
+                yield
+        finally:
+            self._is_inside_torch = False
 
 
 _hook = _AfterImport()

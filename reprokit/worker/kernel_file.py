@@ -66,9 +66,7 @@ def _differences(run: KernelRun) -> list[tuple[str, Mismatch]]:
 
 def _script(run: KernelRun, blame: Blame, label: str, result: str, mismatch: Mismatch) -> str:
     source = _BENCHMARK.split(compat.compilation.source_of(run.lowered.compiled))[0]
-    lines = (
-        line for line in source.splitlines() if compat.compilation.TAP not in line and "# kernel path:" not in line
-    )
+    lines = (line for line in source.splitlines() if "# kernel path:" not in line)
     reference, attributes = _reference(run.lowered.runnable_graph)
     constants = compat.compilation.constants_of(run.lowered.compiled) | attributes
     return fill(

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from reprokit import compat
+from reprokit.compat.generated import Buffers
 from reprokit.model.blame import Inspection
 from reprokit.model.collectives import Collective
 from reprokit.model.errors import Unsupported
@@ -122,15 +123,24 @@ class _Run:
     def __init__(self, job: StageRun, program: Program, numeric: bool) -> None:
         self.job, self.program, self.numeric = job, program, numeric
         self.builds = 0
-        self.has_checkpoint = self.sensitive = False
+        self.has_checkpoint = self.sensitive = self.has_loaded = False
         self.note: str | None = None
         self.recording = Recording() if job.exact and numeric else None
         self.inspections: list[Inspection] = []
 
     def outcome(self) -> Outcome:
-        with self.recording.watching() if self.recording else contextlib.nullcontext():
-            outcome = self._outcome()
+        with contextlib.ExitStack() as stack:
+            if self.recording:
+                stack.enter_context(self.recording.watching())
+            if self.job.code:
+                stack.enter_context(compat.generated.in_place_of_lowering(dict(self.job.code), self._on_loaded))
+            outcome = replace(self._outcome(), ran_programs_code=self.has_loaded)
         return replace(outcome, inspection=Inspection.total(self.inspections)) if self.recording else outcome
+
+    def _on_loaded(self, compiled: Any, graph: Any, buffers: Buffers) -> None:
+        self.has_loaded = True
+        if self.recording:
+            self.recording.on_code(compiled, graph, buffers)
 
     def _outcome(self) -> Outcome:
         compat.config.reset_compiler(self.job.runnable.graph_caches)

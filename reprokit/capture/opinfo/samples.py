@@ -15,6 +15,7 @@ from reprokit import compat
 from reprokit.capture.global_state import GlobalState
 from reprokit.capture.opinfo.layouts import variants
 from reprokit.capture.opinfo.operators import Operator, Sample, operators
+from reprokit.capture.patches import Patches
 from reprokit.capture.site import CompileSite, import_modules
 from reprokit.capture.source.project import Project
 from reprokit.capture.tape import Tape, Taping
@@ -29,15 +30,16 @@ from reprokit.worker import channel
 
 
 @cache
-def _beginnings() -> tuple[Project, GlobalState]:
+def _beginnings() -> tuple[Project, GlobalState, Patches]:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    return Project(), GlobalState()
+    return (project := Project()), GlobalState(), Patches(project)
 
 
 def _operators(setup: SweepSetup) -> dict[str, Operator]:
     _beginnings()
     import_modules(setup.capture.options.imports, setup.capture.cwd)
+    _beginnings()[2].look()
     return operators(setup.ops, setup.capture.cwd, bool(setup.dtypes))
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from reprokit import compat
 from reprokit.capture.global_state import GlobalState
+from reprokit.capture.patches import Patches
 from reprokit.capture.printed import config
 from reprokit.capture.printed.layers import Layers
 from reprokit.capture.printed.operators import vet
@@ -28,6 +29,7 @@ def prepare(job: PrepareListing) -> tuple[Listing, Case]:
     setup, listing = job.setup, job.listing
     channel.retire()
     options, stated, project, global_state = setup.options, listing.stated, Project(), GlobalState()
+    patches = Patches(project)
     import_modules(options.imports, setup.cwd)
     listing.graph = strings.with_plain_messages(with_current_names(listing))
     vet(listing)
@@ -44,11 +46,13 @@ def prepare(job: PrepareListing) -> tuple[Listing, Case]:
             f"{listing.file} names the backend {backend}, which is not registered here. "
             "Choose another with --backend, or register it with --import MODULE."
         )
-    site = CompileSite(setup, project, global_state, backend, {"dynamic": stated.dynamic, "exports": stated.exports})
+    how = {"dynamic": stated.dynamic, "exports": stated.exports}
+    site = CompileSite(setup, project, global_state, patches, backend, how)
+    patches.look()
     if backend == "inductor" and not site.overridden:
-        patches = config.usable({f"{_INDUCTOR}{key}": value for key, value in stated.options.items()}, listing.notes)
-        site.options = {key.removeprefix(_INDUCTOR): value for key, value in patches.items()}
-        site.mode = stated.mode if stated.mode in _MODES and not patches else None
+        chosen = config.usable({f"{_INDUCTOR}{key}": value for key, value in stated.options.items()}, listing.notes)
+        site.options = {key.removeprefix(_INDUCTOR): value for key, value in chosen.items()}
+        site.mode = stated.mode if stated.mode in _MODES and not chosen else None
     case = site.case(listing.graph, [], site.definitions(), site.dynamic)
     settings = [config.as_statement(*entry) for entry in config.usable(stated.config, listing.notes).items()]
     case = replace(case, setup=(*case.setup, *helpers, *(Statement(text, "config") for text in settings)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import time
 import types
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 from reprokit import compat
 from reprokit.capture.global_state import GlobalState
+from reprokit.capture.patches import Patches
 from reprokit.capture.site import CompileSite, import_modules
 from reprokit.capture.source.project import Project, Scope, cells
 from reprokit.model.errors import CannotTest
@@ -18,11 +20,14 @@ from reprokit.protocol import events
 from reprokit.protocol.inbox import PLAN, Plan
 from reprokit.recorder.recorder import Recorder
 
+_FIRST_LOOKS, _SECONDS_BETWEEN_LOOKS = 12, 1
+
 
 class ProgramDescriber:
     def __init__(self, plan: Plan, installed_path: list[str], predicate: Any = None) -> None:
         self._plan, self._project, self._predicate = plan, Project(installed_path), predicate
         self._global_state = GlobalState(baseline=False)
+        self._patches = Patches(self._project)
 
     def modules(self) -> list[types.ModuleType]:
         return self._project.modules()
@@ -36,13 +41,23 @@ class ProgramDescriber:
     def running_scopes(self) -> list[Scope]:
         return [scope.without_data() for scope in self._project.live_scopes()]
 
-    def look_at_settings(self) -> None:
+    def look_at_settings(self) -> object:
         self._global_state.look()
+        self._patches.look()
+        return self._patches.state
+
+    def look_at_patches(self) -> object:
+        """A look takes as long as a few small steps, so a long run gets one only now and then."""
+        if self._patches.looks < _FIRST_LOOKS or time.monotonic() - self._patches.last_look > _SECONDS_BETWEEN_LOOKS:
+            self._patches.look()
+        return self._patches.state
 
     def site(self, backend: Any, options: dict[str, Any], scopes: Any, post: Callable[[Any], None]) -> CompileSite:
         setup = self._plan.setup
         import_modules(setup.options.imports, setup.cwd)
-        site = CompileSite(setup, self._project, self._global_state, backend, options, self._predicate, scopes)
+        site = CompileSite(
+            setup, self._project, self._global_state, self._patches, backend, options, self._predicate, scopes
+        )
         site.on_note = lambda text: post(events.Note(text))
         site.on_left_out = lambda text: post(events.SettingLeftOut(text))
         return site

@@ -12,11 +12,13 @@ from typing import Any
 import torch
 
 from reprokit import compat
+from reprokit.capture.patches import assume_tables
 from reprokit.capture.script.callers_state import left_as_it_was
 from reprokit.capture.script.describer import ProgramDescriber
 from reprokit.capture.script.model_files import with_gradients
 from reprokit.model.errors import CannotTest
 from reprokit.model.outcome import EAGER
+from reprokit.model.torch_tables import Signatures
 from reprokit.protocol import events
 from reprokit.protocol.inbox import Plan
 from reprokit.recorder.pickling import PickledCall
@@ -41,9 +43,10 @@ class LiveCall:
                 raise CannotTest("the model is compiled with settings that cannot be read. Pass it uncompiled.")
             self.compile_options = {**inherited, **self.compile_options}
 
-    def run(self, plan: Plan, inbox: Path, installed_path: list[str]) -> int:
+    def run(self, plan: Plan, inbox: Path, installed_path: list[str], clean_tables: Signatures) -> int:
         """Make the call on copies, report it to the inbox, and return the exit status that a script would have."""
         compat.config.import_compiler()
+        assume_tables(clean_tables)
         recorder = Recorder(plan, inbox, ProgramDescriber(plan, installed_path, self.predicate))
         model, args, kwargs = self._copies()
         with left_as_it_was(plan.setup.options.seed, self._shared_tensors(recorder)), recorder.install():

@@ -15,9 +15,19 @@ from typing import Any
 
 from reprokit.capture.source.conditions import is_true, places_read_by
 from reprokit.capture.source.statements import Function, branches_of, spans, statements_of
-from reprokit.capture.source.writes import EDITING_METHODS
 
-_CHANGES_A_CONTAINER = EDITING_METHODS | {"clear"}
+_CHANGES_A_CONTAINER = (
+    "add",
+    "append",
+    "clear",
+    "discard",
+    "extend",
+    "insert",
+    "pop",
+    "remove",
+    "setdefault",
+    "update",
+)
 
 
 @dataclass

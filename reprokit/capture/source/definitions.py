@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import builtins
 import copy
-import inspect
 import os
 import re
 import symtable
@@ -26,10 +25,12 @@ from reprokit.capture.source.origins import name_in_torch
 from reprokit.capture.source.project import Project, Scope, closure_of, find_class, find_function
 from reprokit.capture.source.statements import Function, names_bound_by
 from reprokit.capture.source.surroundings import COMMAND_LINE, WithCommandLine, variables_read_by
+from reprokit.capture.source.wrappers import is_outside_torch, own_function
 from reprokit.model.case import Statement
 from reprokit.model.errors import Unsupported
 from reprokit.model.graph import Namer
 from reprokit.model.header import PREDICATE_NAME
+from reprokit.model.torch_tables import TABLE_WRITERS
 from reprokit.render.expressions import Expressions
 from reprokit.render.repro import REBUILD
 
@@ -72,9 +73,17 @@ def renamed(tree: Any, names: Mapping[str, str]) -> Any:
     return tree
 
 
+def _without_table_writers(node: Any) -> Any:
+    """A copy that does not register itself. Its entry travels as a patch, if it is still in effect."""
+    node = copy.deepcopy(node)
+    if isinstance(node, Function):
+        node.decorator_list = [d for d in node.decorator_list if not any(w in ast.unparse(d) for w in TABLE_WRITERS)]
+    return node
+
+
 def _standalone(node: Any) -> Any:
     """A copy without docstrings and compile decorators, fit to stand at the top of a module."""
-    node = copy.deepcopy(node)
+    node = _without_table_writers(node)
     for function in (inner for inner in ast.walk(node) if isinstance(inner, Function)):
         function.decorator_list = [d for d in function.decorator_list if not _COMPILE_DECORATOR.search(ast.unparse(d))]
         function.body = function.body[bool(ast.get_docstring(function)) :] or [ast.Pass()]
@@ -94,6 +103,7 @@ class Definitions:
         self._bound: set[str] = {"torch"}
         self._carried: set[ast.stmt] = set()
         self._open_closures: set[int] = set()
+        self.original_of: Callable[[Any], tuple[str, str] | None] = lambda value: None
 
     def attempt(self, action: Callable[[], Any]) -> Any:
         """Do all of it or, if it is not supported, none."""
@@ -107,6 +117,10 @@ class Definitions:
     def add(self, text: str, role: str = "definition") -> None:
         if Statement(text, role) not in self.statements:
             self.statements.append(Statement(text, role))
+
+    def import_from_torch(self, module: str) -> None:
+        if module != "torch" and not LOADED_WITH_TORCH.fullmatch(module):
+            self.add(f"import {module}", "import")
 
     def spell(self, value: Any) -> str:
         """An expression for a live value."""
@@ -241,6 +255,8 @@ class Definitions:
 
     def reference(self, value: Any) -> str:
         """An expression for a function or a class."""
+        if original := self.original_of(value):
+            return self._kept_original(value, *original)
         path = torch_path(value)
         if path and (
             not path.startswith("torch.") or path.count(".") < 3 or path.startswith(("torch.ops.", "torch.nn.f"))
@@ -257,12 +273,21 @@ class Definitions:
             return f"{module.__name__}.{name}"
         if module and local and isinstance(value, type):
             return self._carry_nested(*find_class(value, module), value)
-        if module and local and isinstance(function := inspect.unwrap(value), types.FunctionType):
+        function = own_function(value)
+        home = function.__globals__.get("__name__") if isinstance(function, types.FunctionType) else None
+        if not self.project.is_local(home) and (text := self.variable_holding(value)):
+            return text
+        if home and not home.startswith("torch.") and is_outside_torch(function):
             node, scope = find_function(function.__code__), Scope.of_function(function)
             return self.attempt(lambda: self._closure(function, node, scope)) or self._carry_nested(node, scope, value)
-        if text := self.variable_holding(value):
-            return text
         raise Unsupported(f"{name or type(value).__name__} cannot be imported or copied into a repro")
+
+    def _kept_original(self, value: Any, module: str, expression: str) -> str:
+        self.import_from_torch(module)
+        name = re.sub(r"\W", "", f"original_{getattr(value, '__name__', '')}")
+        name = self.alias(name, Scope("", 0, {name: value}))
+        self.add(f"{name} = {expression}")
+        return name
 
     def decorated(self, function: types.FunctionType) -> str:
         """The name of what its decorators make of this function, such as a Triton kernel."""
@@ -291,7 +316,7 @@ class Definitions:
             factory = ast.parse(f"lambda {', '.join(cells)}: {ast.unparse(node)}", mode="eval").body
             return f"({self.source(factory, outside)})({arguments})"
         name = self.alias(f"make_{node.name}", replace(scope, values={}))
-        inner = textwrap.indent(f"{ast.unparse(node)}\nreturn {node.name}", "    ")
+        inner = textwrap.indent(f"{ast.unparse(_without_table_writers(node))}\nreturn {node.name}", "    ")
         self.add(self.source(ast.parse(f"def {name}({', '.join(cells)}):\n{inner}").body[0], outside))
         return f"{name}({arguments})"
 
@@ -311,7 +336,7 @@ def _with_closure(scope: Scope, value: Any) -> Scope:
         [getattr(member, "__func__", member) for member in vars(value).values()] if isinstance(value, type) else []
     )
     functions = [
-        f for f in (inspect.unwrap(compat.dynamo.uncompiled(value)), *members) if isinstance(f, types.FunctionType)
+        f for f in (own_function(compat.dynamo.uncompiled(value)), *members) if isinstance(f, types.FunctionType)
     ]
     closures = [closure_of(function) for function in functions if function.__code__.co_filename == scope.file]
     return replace(scope, values=ChainMap(*closures, scope.values))  # type: ignore[arg-type]

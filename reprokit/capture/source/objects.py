@@ -9,11 +9,13 @@ import functools
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 
 from reprokit import compat
 from reprokit.capture.callables import torch_path
+from reprokit.capture.source.wrappers import factory_of
 from reprokit.model.errors import Unsupported
 from reprokit.model.graph import Build, Code, Device
 from reprokit.recorder.values.snapshot import device_name
@@ -44,6 +46,10 @@ class Objects:
 
     def _object(self, value: Any) -> Any:
         value = compat.dynamo.uncompiled(value)
+        if (made := factory_of(value)) and not self._definitions.original_of(value):
+            return Build(self._definitions.reference(made[0]), (), self.data(made[1]))
+        if isinstance(value, mock.NonCallableMock):
+            return self._mock(dict(vars(value)))
         if isinstance(value, (types.FunctionType, types.BuiltinFunctionType, type)) or torch_path(value):
             return Code(self._definitions.reference(value))
         if self._plain_only:
@@ -56,10 +62,23 @@ class Objects:
         finally:
             self._open.discard(id(value))
 
+    def _mock(self, state: dict[str, Any]) -> Build:
+        self._definitions.add("import unittest.mock", "import")
+        given = {name: state.get(f"_mock_{name}") for name in ("side_effect", "wraps")}
+        returned = state.get("_mock_return_value", mock.DEFAULT)
+        given = {name: value for name, value in given.items() if value is not None}
+        if returned is not mock.DEFAULT and not isinstance(returned, mock.NonCallableMock):
+            given["return_value"] = returned
+        return Build("unittest.mock.MagicMock", (), self.data(given))
+
     def _known_kind(self, value: Any) -> Build | Code | None:
         kind, data, reference = type(value), self.data, self._definitions.reference
         if isinstance(value, types.MethodType):
             return Build("getattr", (data(value.__self__), value.__name__))
+        if kind in (staticmethod, classmethod):
+            return Build(kind.__name__, (data(value.__func__),))
+        if kind is property:
+            return Build("property", data((value.fget, value.fset)))
         if isinstance(value, enum.Enum):
             return Code(f"{reference(kind)}.{value.name}")
         if isinstance(value, functools.partial):

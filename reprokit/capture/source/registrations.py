@@ -1,4 +1,4 @@
-"""Statements of the user's that change torch for good: custom ops, backends, lowerings and patches."""
+"""Statements of the user's that register something in torch: custom ops, backends and patterns."""
 
 from __future__ import annotations
 
@@ -12,9 +12,7 @@ from typing import Any
 
 from reprokit import compat
 from reprokit.capture.source.carriers import Carrier, CarrierFinder
-from reprokit.capture.source.changes import Change, repeatable
 from reprokit.capture.source.definitions import Definitions
-from reprokit.capture.source.origins import name_in_torch
 from reprokit.capture.source.project import Scope, is_cell
 from reprokit.capture.source.statements import statements_of
 from reprokit.model.graph import Graph
@@ -23,24 +21,18 @@ from reprokit.model.graph import Graph
 def carry_registrations(definitions: Definitions, on_note: Callable[[str], None]) -> None:
     """Carry those that are in effect. The reducer drops those that the failure does not need."""
     finder = CarrierFinder(definitions.project)
-    in_effect: list[Carrier] = []
-    later: list[Change] = []
-    for statement, scope in reversed(list(_passed_statements(definitions))):
-        if not (carriers := finder.carriers_of(statement, scope)) and _keeps_an_original(statement, scope, later):
-            in_effect.append(Carrier(statement, scope, []))
-        for carrier in reversed(carriers):
-            carrier = replace(carrier, changes=[change for change in carrier.changes if not _is_undone(change, later)])
-            if carrier.changes and _travels(carrier, statement, scope, on_note):
-                in_effect.append(carrier)
-                later += carrier.changes
-    for carrier in reversed(in_effect):
+    passed = list(_passed_statements(definitions))
+    found = [
+        (carrier, statement, scope) for statement, scope in passed for carrier in finder.carriers_of(statement, scope)
+    ]
+    for carrier in (carrier for carrier, statement, scope in found if _has_run(carrier, statement, scope, on_note)):
         is_carried = not carrier.needs_locals and definitions.attempt(partial(_carry, definitions, carrier))
         if not is_carried and any(change.is_torchs for change in carrier.changes):
             on_note(f"{_place_of(carrier)} changes torch, but cannot be copied. Replays and repros leave it out.")
 
 
 def _carry(definitions: Definitions, carrier: Carrier) -> bool:
-    definitions.carry(repeatable(carrier.statement, carrier.scope), carrier.scope)
+    definitions.carry(carrier.statement, carrier.scope)
     return True
 
 
@@ -63,36 +55,17 @@ def _passed_statements(definitions: Definitions) -> Iterator[tuple[ast.stmt, Sco
                 yield statement, scope
 
 
-def _travels(carrier: Carrier, statement: ast.stmt, scope: Scope, on_note: Callable[[str], None]) -> bool:
+def _has_run(carrier: Carrier, statement: ast.stmt, scope: Scope, on_note: Callable[[str], None]) -> bool:
     """The statement is the carrier's own, or the call that it was found through."""
-    if all(change.holds for change in carrier.changes):
-        return True
     ran = scope.branches().ran(statement)
     if ran is None or (ran and carrier.may_be_skipped):
-        # Without a patch, a failure is still seen in the program's own results. With one too many, it is made up.
+        # Without a pattern, a failure is still seen in the program's own results. With one too many, it is made up.
         ran = all(change.only_adds for change in carrier.changes)
         on_note(
             f"It is not known whether {_place_of(carrier)} ran, which changes torch."
             f" Replays and repros {'include it' if ran else 'leave it out'}."
         )
     return ran
-
-
-def _keeps_an_original(statement: ast.stmt, scope: Scope, later: list[Change]) -> bool:
-    """Such as `old = lowerings[op]` or `old = dict(lowerings)`, which must run before what they read is replaced."""
-    places = {change.place for change in later if change.place}
-    if not places or not isinstance(statement, ast.Assign):
-        return False
-    nodes = [node for node in ast.walk(statement.value) if isinstance(node, ast.expr)]
-    called = {node.func for node in nodes if isinstance(node, ast.Call)}
-    is_read = any(name_in_torch(node, scope) in places for node in nodes if node not in called)
-    return is_read and scope.branches().ran(statement) is not False
-
-
-def _is_undone(change: Change, later: list[Change]) -> bool:
-    """A patch that does not hold still counts if a later one may have wrapped it."""
-    over_it = [other.holds for other in later if change.target and other.target == change.target]
-    return any(over_it) or (change.holds is False and not over_it)
 
 
 def import_packages(definitions: Definitions) -> None:

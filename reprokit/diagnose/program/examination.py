@@ -265,6 +265,9 @@ class _Examination:
             if not findings.blames_compiler():
                 with self.ledger.attempt(graph.found_in.where, [Check.OUTPUTS], Reason.CALL_UNSUPPORTED):
                     checks.check_reuse(self.endings.last_words())
+        for checks in self.graphs.values():
+            if not (self.tester.every_stage or findings.first):  # whoever minifies has seen something fail
+                checks.run_the_other_stages()
         closing.enter_recording(self.ledger, recording)
         for graph in recording.graphs:
             closing.close_graph(self.tester, self.functions, graph, self.graphs.get(graph))

@@ -74,6 +74,8 @@ class Graph(Subject[GraphCall]):
         self._follows_peer = False  # another rank's graph went down the ladder in its place
         self._compiled_for: set[str] = set()  # the specializations that workers have compiled
         self._to_compile: list[GraphCall] = []
+        options = self.client.options
+        self._backend_comes_first = is_a_program and graph.runs_backend and not (options.stages or options.judge)
 
     @property
     def is_at_fault(self) -> bool:
@@ -144,13 +146,19 @@ class Graph(Subject[GraphCall]):
 
     # In workers' own compilations
 
-    def _down_the_ladder(self, calls: list[GraphCall], is_first: bool) -> None:
+    def run_the_other_stages(self) -> None:
+        """Take the first calls down the whole ladder, if only the program's backend has run them so far."""
+        if self._backend_comes_first and self.tables:
+            self._backend_comes_first = False
+            self._down_the_ladder([call for call in self.graph.calls[:FIRST_CALLS] if call.exact], True, again=True)
+
+    def _down_the_ladder(self, calls: list[GraphCall], is_first: bool, again: bool = False) -> None:
         if not calls or self.unsupported:
             return
         recorded, where = self.graph.case(calls), calls[0].call.where
         with self.ledger.attempt(where, IN_WORKERS):
             try:
-                table = self._classify(recorded, calls, is_first) if self.tester.is_new(recorded) else None
+                table = self._classify(recorded, calls, is_first) if again or self.tester.is_new(recorded) else None
             except Unsupported as error:
                 self.unsupported = str(error)
                 return
@@ -172,9 +180,10 @@ class Graph(Subject[GraphCall]):
         eager = client.run(case, EAGER)
         if eager.divergence and not failed and case.digest != recorded.digest:
             raise CannotTest(f"with --device or --backward as given, the model fails in eager: {eager.message}")
-        query = Query(exact=calls[0].index == 0)
+        code = self.graph.code.get(calls[0].graph, ()) if self._backend_comes_first and not failed else None
+        query = Query(exact=calls[0].index == 0, code=code or ())
         if is_first or eager.divergence or not self.graph.runs_backend:
-            table = self.tester.down_the_ladder(case, eager)
+            table = self.tester.down_the_ladder(case, eager, code)
         elif (last := client.run(case, self._stage, eager, query)).divergences or last.has_suspects:
             table = self.tester.classify(case)
         else:
@@ -196,7 +205,7 @@ class Graph(Subject[GraphCall]):
             return table
         if table.case and table.case.digest in self.findings.cut_from:
             return table
-        return table.as_latent(lambda found: uses_dynamo(found.stage) and found.stage not in self.client.options.stages)
+        return table.as_latent(lambda found: uses_dynamo(found.stage) and not self.client.options.asks_for(found.stage))
 
     def _refuse_artefact(self, table: Classification, really_failed: bool) -> None:
         """A case can fail for being a copy. That is not the user's bug."""

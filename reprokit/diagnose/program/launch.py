@@ -26,7 +26,7 @@ from reprokit.pool.signals import Relay
 from reprokit.protocol.confinement import Confinement
 from reprokit.protocol.environment import PACKAGE_FOLDER, apart_from_the_job, installed_path, plain_environment
 from reprokit.protocol.inbox import CLOSED, PLAN, Plan, Script
-from reprokit.protocol.jobs import BecomeProgram, CaptureSetup
+from reprokit.protocol.jobs import BecomeProgram, CaptureSetup, DescribeTables
 from reprokit.read.target import OWN_PYTHON, Target
 from reprokit.render.repro import NO_GRAPH_CACHES
 from reprokit.report.progress import Progress
@@ -211,7 +211,8 @@ class InProcessLaunch(Launch):
 
     def __enter__(self) -> InProcessLaunch:
         live = self.target.live
-        self.ending = Died(live.run(self.plan, self.inbox, installed_path()) if live else 0, None)
+        status = live.run(self.plan, self.inbox, installed_path(), self.client.job(DescribeTables())) if live else 0
+        self.ending = Died(status, None)
         return self
 
 

@@ -22,6 +22,7 @@ from reprokit.pool.client import Client
 from reprokit.protocol import events, redaction
 from reprokit.protocol.events import CallRef
 from reprokit.protocol.inbox import EVENT, Status, read_statuses, take_parcels
+from reprokit.protocol.jobs import Code
 from reprokit.protocol.replay_jobs import RealResult
 
 _FIRST_KEPT, _LAST_KEPT = 3, 2  # calls that stay at hand once they are tested, for failures that need a history
@@ -122,6 +123,7 @@ class RecordedGraph:
     is_direct: bool = False  # the program handed it to Inductor itself
     not_compiled_again: str | None = None  # why workers may only run it in eager
     compilations: dict[int, Case | str] = field(default_factory=dict)  # they differ in which sizes are dynamic
+    code: dict[int, Code] = field(default_factory=dict)  # by compilation
     calls: list[GraphCall] = field(default_factory=list)
     mutated: set[str] = field(default_factory=set)
     differentiable: set[int] = field(default_factory=set)
@@ -271,6 +273,9 @@ class Recording:
                 self._graphs[number].sites.setdefault(call.where, call)
                 self._graph_calls[number, index] = made
                 self._graphs[number].calls.append(made)
+            case events.CodeGenerated(number, signature, code):
+                if graph := self._graphs.get(number):
+                    graph.code[number] = (*graph.code.get(number, ()), (signature, code))
             case events.GraphAbandoned(number, index):
                 self._abandon(number, index)
             case events.GraphReturned(number) | events.BackwardStarted(number) | events.BackwardEnded(number):

@@ -13,11 +13,13 @@ import torch
 
 from reprokit import compat
 from reprokit.compat.compilation import POST_GRAD, Run
+from reprokit.compat.generated import Buffers
 from reprokit.model.observation import RngState
 from reprokit.protocol.environment import available_memory
 from reprokit.recorder.values.observe import rng_state
 from reprokit.recorder.values.snapshot import LARGE_TENSOR, unsupported_kind
 from reprokit.recorder.values.subclasses import is_traceable
+from reprokit.worker.numerics.exact import taps
 from reprokit.worker.numerics.exact.frozen import FrozenGraph, Node
 from reprokit.worker.numerics.float64 import WIDER
 
@@ -133,8 +135,7 @@ class Recording:
         with (
             compat.watching.backend_calls(self._around_backend),
             compat.compilation.passes(self._around_phase, self._around_pass),
-            compat.compilation.buffers_tapped(self._on_buffer, self._own_work),
-            compat.compilation.compiled_graphs(self._on_built),
+            compat.generated.builds(self._on_built),
             compat.compilation.compiled_graph_calls(self._around_kernels),
         ):
             yield
@@ -216,18 +217,22 @@ class Recording:
             with self._own_work():
                 phase.add(name or phase.name, FrozenGraph.of(module))
 
-    def _on_buffer(self, graph: Any, name: str, node: Node | None, kernel: str) -> bool:
-        if not (lowered := self._by_graph.get(graph)):
-            return False
-        lowered.buffers[name] = node if node in lowered.graph.by_node else None
-        lowered.kernels[node] = kernel
-        return lowered.buffers[name] is not None
+    def _on_built(self, compiled: Any, lowering: Any) -> None:
+        if lowering.graph in self._by_graph:
+            with self._own_work():
+                self.on_code(compiled, lowering.graph, compat.generated.buffers_of(lowering))
 
-    def _on_built(self, compiled: Any, graph: Any) -> None:
+    def on_code(self, compiled: Any, graph: Any, buffers: Buffers) -> None:
+        """Watch the code for a graph, whether it was generated here or in the program."""
         if lowered := self._by_graph.get(graph):
             with self._own_work():
-                lowered.compiled = compiled
-                self._by_key[compat.compilation.key_of(compiled)] = lowered
+                nodes, compilation = list(graph.nodes), compat.compilation
+                known = {name: nodes[at] for name, at in buffers.items() if at is not None}
+                known = {name: node for name, node in known.items() if node in lowered.graph.by_node}
+                kernels = taps.install(compilation.source_of(compiled), compilation.globals_of(compiled), known)
+                lowered.compiled, lowered.buffers = compiled, {name: known.get(name) for name in buffers}
+                lowered.kernels = {node: kernels[name] for name, node in known.items() if name in kernels}
+                self._by_key[compilation.key_of(compiled)] = lowered
 
     def _around_kernels(self, run: Run, compiled: Any, inputs: list[Any]) -> Any:
         started = None
@@ -236,7 +241,7 @@ class Recording:
         if started is None:
             return run()
         kernel_run, mutated = started
-        with compat.compilation.buffers_received(functools.partial(self._receive, kernel_run)):
+        with taps.received(functools.partial(self._receive, kernel_run)):
             outputs = run()
         with self._own_work():
             self._keep_results(kernel_run, outputs, mutated)

@@ -1,18 +1,22 @@
-"""A replay changes torch as the program did: by the statements that ran, and that were not undone."""
+"""A replay changes torch as the program did: by the patches that are in effect, and the registrations that ran."""
 
 import importlib
 import sys
 import types
+from functools import partial
 
 import pytest
 import torch
 
+from reprokit.capture import patches
 from reprokit.capture.source.definitions import Definitions
+from reprokit.capture.source.patching import original_of, patch_statements
 from reprokit.capture.source.project import Project
 from reprokit.capture.source.registrations import carry_registrations
 from reprokit.minify.private_values import drop_private_values
 from reprokit.model.case import Case, Source
 from reprokit.protocol import redaction
+from reprokit.recorder import pristine
 
 HEAD = """
 import os, sys, torch
@@ -28,7 +32,9 @@ PATCHES = {
     "call": "planted.table['op'] = ask(patched)",
     "registration": "planted.register_lowering('op')(patched)",
     "update": "planted._tables.table.update({'op': patched})",
+    "pattern": "planted.register_pattern('op')(patched)",
 }
+IN_TABLES = {name: patch for name, patch in PATCHES.items() if name != "pattern"}
 # Each runs the patch if `runs` is true.
 PLACES = {
     "if": "on = {runs}\nif on:\n    {patch}\n{call}",
@@ -61,10 +67,19 @@ DOUBTFUL = {
     "del os.environ['UNSET']",
     "after an error": "try:\n    1 / {runs}\n    {patch}\nexcept ZeroDivisionError:\n    pass\n{call}",
 }
+IN_EFFECT = {
+    "method": "class Engine:\n    def start(self):\n        {patch}\nif {runs}:\n    Engine().start()\n{call}",
+    "with block": "import contextlib\n@contextlib.contextmanager\ndef faster():\n    old = planted.table['op']\n"
+    "    {patch}\n    yield\n    planted.table['op'] = old\nwith faster():\n    if {runs}:\n        {call}\n"
+    "if not {runs}:\n    {call}",
+    "callback": "def on_start():\n    {patch}\nfor hook in [on_start] * {runs}:\n    hook()\n{call}",
+    "thread": "import threading\ndef work():\n    {patch}\nif {runs}:\n    t = threading.Thread(target=work)\n"
+    "    t.start(); t.join()\n{call}",
+}
 
 
 # Like most of torch's lowerings, it cannot be imported by a name.
-original = types.FunctionType((lambda: "original").__code__, {})
+original = types.FunctionType((lambda: "original").__code__, {"__name__": "torch.planted"})
 
 
 class Trial:
@@ -73,34 +88,53 @@ class Trial:
     def __init__(self, folder, monkeypatch):
         self.folder, self.monkeypatch, self.notes = folder, monkeypatch, []
         self.planted = types.ModuleType("torch.planted")
-        self.planted.register_lowering = self.planted.register_fake = self.register
+        self.registry = {}  # which cannot be read from outside, as the dispatcher cannot
+        self.planted.register_lowering = lambda name: partial(self.register, self.planted.table, name)
+        self.planted.register_fake = self.planted.register_pattern = lambda name: partial(
+            self.register, self.registry, name
+        )
         self.planted.compile_here, self.planted._tables = self.capture, self.planted
         monkeypatch.setattr(torch, "planted", self.planted, raising=False)
         for name in ("torch.planted", "torch.planted._tables"):
             monkeypatch.setitem(sys.modules, name, self.planted)
 
-    def register(self, name):
-        return lambda function: self.planted.table.update({name: function}) or function
+    def register(self, table, name, function):
+        table[name] = function
+        return function
+
+    def watch(self):
+        """Take `torch.planted` for all of torch."""
+        self.monkeypatch.setattr(pristine, "sys", types.SimpleNamespace(modules={"torch.planted": self.planted}))
+        for name, value in {"places": {}, "is_watched": True, "PACKAGES_WITH_TABLES": ("torch.planted",)}.items():
+            self.monkeypatch.setattr(pristine, name, value)
+        for module in (pristine, patches):
+            self.monkeypatch.setattr(module, "OPERATOR_TABLES", ("torch.planted.table",))
+        self.patches = patches.Patches(self.project)
 
     def capture(self):
+        self.patches.look()
         self.definitions = Definitions(self.project, self.project.live_scopes(), sys.argv)
+        self.definitions.original_of = partial(original_of, self.patches.in_effect)
         carry_registrations(self.definitions, self.notes.append)
+        patching = patch_statements(self.definitions, self.patches.in_effect, self.notes.append)
+        self.definitions.statements += patching
         self.live = self.lowered()
 
     def lowered(self):
-        return self.planted.table.get("op", lambda: "removed")()
+        return (self.planted.table | self.registry).get("op", lambda: "removed")()
 
     def run(self, place, patch="", runs=True):
         present, missing = ("json", "not_installed") if runs else ("not_installed", "json")
         given = {"runs": runs, "present": present, "missing": missing}
         (self.folder / "job.py").write_text(HEAD + place.format(patch=patch, call="planted.compile_here()", **given))
         self.project, self.planted.table = Project(), {"op": original}
+        self.watch()
         self.monkeypatch.syspath_prepend(self.folder)
         try:
             importlib.import_module("job")
         finally:
             sys.modules.pop("job", None)
-        self.planted.table = {"op": original}
+        self.planted.table, self.registry = {"op": original}, {}
         exec("\n".join(statement.text for statement in self.definitions.statements), {"torch": torch})
         return self.live, self.lowered()
 
@@ -119,19 +153,42 @@ def test_a_patch_travels_if_it_ran(trial, place, patch, runs):
 
 
 @pytest.mark.parametrize("runs", [False, True])
-@pytest.mark.parametrize("patch", ["name", "lambda"])
-@pytest.mark.parametrize("place", DOUBTFUL.values(), ids=DOUBTFUL)
-def test_a_patch_is_known_by_its_function_where_its_branch_is_not(trial, place, patch, runs):
-    assert trial.run(place, PATCHES[patch], runs) == ("patched" if runs else "original",) * 2
+@pytest.mark.parametrize("patch", IN_TABLES.values(), ids=IN_TABLES)
+@pytest.mark.parametrize("place", [*DOUBTFUL.values(), *IN_EFFECT.values()], ids=[*DOUBTFUL, *IN_EFFECT])
+def test_a_patch_travels_where_the_source_does_not_tell(trial, place, patch, runs):
+    assert trial.run(place, patch, runs) == ("patched" if runs else "original",) * 2
+    assert trial.notes == []
+
+
+@pytest.mark.parametrize(
+    "patching",
+    [
+        "mock.patch.dict(planted.table, op=patched)",
+        "mock.patch.dict(planted.table, op=mock.Mock(return_value='patched'))",
+        "mock.patch.dict(planted.table, op=mock.Mock(side_effect=patched))",
+        "mock.patch.dict(planted.table, op=functools.partial(ask, 'patched'))",
+        "mock.patch.object(planted, 'table', dict(op=patched))",
+    ],
+)
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_mock_travels_while_it_lasts(trial, patching, inside):
+    place = "import functools\nfrom unittest import mock\nwith {patch}:\n    " + (
+        "{call}" if inside else "pass\n{call}"
+    )
+    assert trial.run(place, patching) == ("patched" if inside else "original",) * 2
+
+
+def test_a_patch_that_cannot_be_copied_is_named(trial):
+    assert trial.run("{patch}\n{call}", "planted.table['op'] = eval('lambda: 1')") == (1, "original")
+    assert trial.notes == ["the patch of torch.planted.table['op'] cannot be copied"]
 
 
 @pytest.mark.parametrize("runs", [False, True])
-@pytest.mark.parametrize("patch", ["call", "registration"])
 @pytest.mark.parametrize("place", DOUBTFUL.values(), ids=DOUBTFUL)
-def test_a_doubtful_patch_stays_behind_with_a_note(trial, place, patch, runs):
-    assert trial.run(place, PATCHES[patch], runs)[1] == "original"
+def test_a_doubtful_registration_stays_behind_with_a_note(trial, place, runs):
+    assert trial.run(place, PATCHES["pattern"], runs)[1] == "original"
     [note] = trial.notes
-    line = (trial.folder / "job.py").read_text().splitlines().index(f"    {PATCHES[patch]}") + 1
+    line = (trial.folder / "job.py").read_text().splitlines().index(f"    {PATCHES['pattern']}") + 1
     assert f"job.py:{line} " in note and "leave it out" in note
 
 
@@ -230,7 +287,7 @@ UNDONE = {
 }
 
 
-@pytest.mark.parametrize("patch", PATCHES.values(), ids=PATCHES)
+@pytest.mark.parametrize("patch", IN_TABLES.values(), ids=IN_TABLES)
 @pytest.mark.parametrize("place", UNDONE.values(), ids=UNDONE)
 def test_a_patch_that_was_undone_stays_behind(trial, place, patch):
     assert trial.run(place, patch) == ("original", "original")
@@ -271,11 +328,15 @@ def test_a_patch_travels_without_the_loader_that_made_it(trial, loader, patch):
         ("install(on and patched)", "patched", "cannot be copied"),
     ],
 )
-def test_a_patch_that_depends_on_a_loaders_argument_stays_behind_with_a_note(trial, body, live, reason):
-    program = f"def install(f):\n    planted.table['op'] = f\ndef load(on):\n    {body}\nmodel = load(True)\n{{call}}"
-    assert trial.run(program) == (live, "original")
-    [note] = trial.notes
-    assert reason in note
+@pytest.mark.parametrize("is_a_patch", [False, True])
+def test_what_depends_on_a_loaders_argument(trial, body, live, reason, is_a_patch):
+    program = f"def install(f):\n    {{patch}}\ndef load(on):\n    {body}\nmodel = load(True)\n{{call}}"
+    if is_a_patch:
+        assert (trial.run(program, "planted.table['op'] = f"), trial.notes) == ((live, live), [])
+    else:
+        assert trial.run(program, "planted.register_pattern('op')(f)") == (live, "original")
+        [note] = trial.notes
+        assert reason in note
 
 
 def test_a_patch_that_returns_the_original_travels_whole(trial):
@@ -365,5 +426,5 @@ def test_a_condition_runs_none_of_the_users_code_again(trial, condition):
         f"spy = Spy()\nif {condition}:\n    {{patch}}\n{{call}}"
     )
     trial.planted.asked = 0
-    assert trial.run(spy, PATCHES["call"]) == ("original", "original")
+    assert trial.run(spy, PATCHES["pattern"]) == ("original", "original")
     assert trial.planted.asked == 1
