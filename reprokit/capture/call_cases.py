@@ -18,7 +18,7 @@ from reprokit.capture.scenario.calls import Scenario
 from reprokit.capture.scenario.objects import Compiled
 from reprokit.capture.scenario.reach import Reach
 from reprokit.capture.source.definitions import Definitions
-from reprokit.capture.source.frames import call_as_source, each_frame, frame_as_source
+from reprokit.capture.source.frames import call_as_source, each_frame, frame_as_source, package_as_source
 from reprokit.capture.source.project import Project, Scope
 from reprokit.capture.tape import Tape, Taping
 from reprokit.model.case import Call, Case, Source, bound_name
@@ -26,6 +26,7 @@ from reprokit.model.errors import Unsupported
 from reprokit.model.graph import Graph
 from reprokit.protocol.jobs import Running
 from reprokit.protocol.replay_jobs import SourceOfCall, TapeCall, WriteOutCall, WriteScenario
+from reprokit.recorder.values.rebuild import AfterEarlierCalls
 from reprokit.worker import channel
 from reprokit.worker.program import Program
 from reprokit.worker.saved_calls import LoadedCall
@@ -136,7 +137,10 @@ def source_of_call(job: SourceOfCall) -> None:
         def entered(frame: types.FrameType) -> None:
             report(index, lambda definitions: frame_as_source(frame, definitions, job.run.store), False)
 
-        report(index, lambda definitions: call_as_source(model, args, kwargs, definitions, job.run.store), True)
+        write = package_as_source if isinstance(model, AfterEarlierCalls) else call_as_source
+        report(index, lambda definitions: write(model, args, kwargs, definitions, job.run.store), True)
+        if write is package_as_source:
+            return
         with each_frame(entered), torch.random.fork_rng():
             model(*args, **kwargs)
 

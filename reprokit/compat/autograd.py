@@ -54,3 +54,8 @@ def has_dual_level() -> bool:
 def tangent_of(tensor: torch.Tensor) -> torch.Tensor | None:
     has_level = has_dual_level() and not tensors.is_transformed(tensor)
     return torch.autograd.forward_ad.unpack_dual(tensor).tangent if has_level else None
+
+
+def inside_compiled_backward() -> bool:
+    """Tell whether the backward graph of a compiled call is being compiled or run."""
+    return type(torch._C._current_autograd_node()).__name__ == "CompiledFunctionBackward"

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from reprokit.compat.patching import find
 from reprokit.compat.static import is_a, namespace
 
 
@@ -112,3 +113,9 @@ def settings_of_compiled(compiled: Any) -> dict[str, Any] | None:
         "dynamic": inner.dynamic,
         "fullgraph": fullgraph,
     }
+
+
+def forget_trace_rules() -> None:
+    """Dynamo looks torch's functions up by name at its first compilation, and would miss a patch that is made later."""
+    if clear := find("torch._dynamo.trace_rules.clear_lru_cache"):
+        clear()

@@ -15,10 +15,10 @@ from reprokit.compat.watching import Around, with_around
 
 INDUCTOR_CODE, PACKAGES = "torch._inductor.output_code", "torch.export.pt2_archive._package"
 INDUCTOR_CACHE, AUTOGRAD_CACHE = "torch._inductor.codecache", "torch._functorch._aot_autograd.autograd_cache"
-PRECOMPILED = "torch._dynamo.aot_compile"
+PRECOMPILED, LIBRARIES = "torch._dynamo.aot_compile", "torch._export"
 
 Patch = contextlib.AbstractContextManager[Any]
-OnHit = Callable[[str, str], None]  # gets the cache's name and the entry's key
+OnHit = Callable[[str, str, list[Any]], None]  # gets the cache's name, the entry's key and its compiled graphs
 
 
 def _around(path: str, around: Around) -> Patch:
@@ -31,6 +31,10 @@ def inductor_code_calls(around: Around) -> Patch:
 
 def package_calls(around: Around) -> Patch:
     return _around(f"{PACKAGES}.AOTICompiledModel.__call__", around)
+
+
+def library_loads(around: Around) -> Patch:
+    return _around(f"{LIBRARIES}.aot_load", around)
 
 
 def precompiled_calls(around: Around) -> Patch:
@@ -66,7 +70,9 @@ def _hits(path: str, on_hit: OnHit) -> Patch:
     def around(look_up: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         found = look_up(*args, **kwargs)
         if found and found[0] is not None:
-            on_hit(path.split(".")[-2], str(args[0] if args else kwargs.get("key")))
+            halves = (getattr(getattr(found[0], name, None), "result", None) for name in ("compiled_fw", "compiled_bw"))
+            graphs = [each for each in (found[0], *halves) if hasattr(each, "source_code")]
+            on_hit(path.split(".")[-2], str(args[0] if args else kwargs.get("key")), graphs)
         return found
 
     return replacement(path, lambda function: staticmethod(with_around(function, around)))

@@ -51,6 +51,12 @@ def compilation_of(compiled: Any) -> object:
     return compiled.fx_kwargs.get("graph_id")
 
 
+def as_text(compiled: Any) -> str:
+    """Return its graph and its code, without the comments, which differ from one compilation to the next."""
+    lines = f"{compiled.inductor_post_grad_graph_str}\n{compiled.source_code}".splitlines()
+    return "\n".join(line for line in lines if line.strip() and not line.lstrip().startswith("# "))
+
+
 def buffers_of(lowering: Any) -> Buffers:
     position = {node: at for at, node in enumerate(lowering.graph.nodes)}
     in_python = not (lowering.cpp_wrapper or getattr(lowering, "fx_wrapper", False))

@@ -23,6 +23,7 @@ class Blame:
     is_clear: bool = False  # no rounding explains it
     phase: str = "forward"
     call: int = 0
+    diff: str = ""  # of a cache: between its code and that of a cold compilation
 
     def __str__(self) -> str:
         if self.level == GUARD:
@@ -38,7 +39,9 @@ class Blame:
         return self.level in (LOWERING, KERNEL)
 
     def as_json(self) -> dict[str, object]:
-        return {"level": self.level, "name": self.name, "ops": list(self.ops)}
+        return {"level": self.level, "name": self.name, "ops": list(self.ops)} | (
+            {"diff": self.diff} if self.diff else {}
+        )
 
 
 @dataclass(frozen=True)

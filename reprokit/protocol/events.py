@@ -93,6 +93,7 @@ class CodeGenerated:
     graph: int
     signature: str
     code: bytes
+    text: tuple[tuple[str, str], ...] = ()  # as a CacheHit has it, in a run that is to be compared with one
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,7 @@ class CacheHit:
     call: CallRef | None  # None in a backward pass
     cache: str
     key: str
+    code: tuple[tuple[str, str], ...] = ()  # the text of the forward and of the backward graph
 
 
 @dataclass(frozen=True)

@@ -35,12 +35,15 @@ class Entries:
         for module, patch, around in (
             (entries.INDUCTOR_CODE, entries.inductor_code_calls, self._around_inductor_code),
             (entries.PACKAGES, entries.package_calls, self._around_package),
+            (entries.LIBRARIES, entries.library_loads, self._around_library),
             (entries.PRECOMPILED, entries.precompiled_calls, self._around_precompiled),
         ):
             recorder.patch_once_imported(module, partial(patch, around))
 
     def _is_nested(self) -> bool:
-        return bool(self.recorder.thread.call or self.recorder.thread.depth or torch.compiler.is_compiling())
+        thread = self.recorder.thread
+        is_in_a_call = thread.call or thread.depth or compat.autograd.inside_compiled_backward()
+        return bool(is_in_a_call or torch.compiler.is_compiling())
 
     # Graphs that the program hands to Inductor
 
@@ -103,14 +106,20 @@ class Entries:
     # All else that runs generated code
 
     def _around_inductor_code(self, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.recorder.is_inside_a_call or compat.compilation.is_backward(args[0]):  # its forward pass was seen
+        is_backward = compat.compilation.is_backward(args[0]) or compat.autograd.inside_compiled_backward()
+        if self.recorder.is_inside_a_call or is_backward:  # its forward pass was seen
             return run(*args, **kwargs)
         return self._refuse("CompiledFxGraph", "code of Inductor's", partial(run, *args, **kwargs))
 
-    def _around_package(self, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _around_package(
+        self, run: Callable[..., Any], args: Any, kwargs: dict[str, Any], entry: str = "aoti_load_package"
+    ) -> Any:
         if self._is_nested():
             return run(*args, **kwargs)
-        return self._refuse("aoti_load_package", "an AOTInductor package", partial(run, *args, **kwargs))
+        return self._refuse(entry, "an AOTInductor package", partial(run, *args, **kwargs))
+
+    def _around_library(self, load: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        return compat.watching.with_around(load(*args, **kwargs), partial(self._around_package, entry="aot_load"))
 
     def _refuse(self, entry: str, what: str, action: Callable[[], Any]) -> Any:
         with self.recorder.new_call(entry) as call:

@@ -99,12 +99,6 @@ class Recorder:
         stack.enter_context(watching.exported_modules(self.exports.around_module))
         self.entries.install()
         self.code.install()
-        self.patch_once_imported(
-            compat.entries.INDUCTOR_CACHE, partial(compat.entries.inductor_cache_hits, self._on_hit)
-        )
-        self.patch_once_imported(
-            compat.entries.AUTOGRAD_CACHE, partial(compat.entries.autograd_cache_hits, self._on_hit)
-        )
         stack.enter_context(self.costs.installed())
         if self.options.dynamic is not None:
             stack.enter_context(watching.dynamic_overridden(self.options.dynamic))
@@ -306,11 +300,6 @@ class Recorder:
         with self.guarded():
             self.outbox.post(events.CallRefused(call.ref, "one of its graphs could not be recorded"))
         return None
-
-    def _on_hit(self, cache: str, key: str) -> None:
-        with self.guarded():
-            if self.outbox.is_open:
-                self.outbox.post(events.CacheHit(self.thread.call.ref if self.thread.call else None, cache, key))
 
     def _around_backward(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.thread.tracing or not self.compiled_anything or self.plan.all_uncompiled:

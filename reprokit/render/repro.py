@@ -171,7 +171,9 @@ def compile_call(case: Case, stage: str) -> str:
     settings = case.settings
     stage = settings.backend if stage == COST else stage
     if stage in EXPORTING:
-        return f"exported_again({quote(stage)})" if case.is_snapshot else "exported"
+        if case.is_snapshot:
+            return f"exported_again({quote(stage)})"
+        return "Repro(exported)" if case.is_scenario else "exported"
     if stage in JUDGING:
         return settings.predicate_code or ""
     kwargs: dict[str, Any] = {}

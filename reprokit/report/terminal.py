@@ -27,6 +27,7 @@ from reprokit.report.progress import Progress
 from reprokit.report.report import Reduction, Report
 from reprokit.report.status import FAILED
 
+_LONGEST_DIFF = 24
 _STYLES = {"ok": "green", "diverged": "bold red", "unsupported": "yellow", "skipped": "dim"}
 _LONGEST_SHOWN_REPRO = 120
 _ROWS_AROUND = 16
@@ -125,6 +126,9 @@ def show(report: Report, console: Console | None = None) -> None:
         say("Verdict:", f"no {sought} in {report.graphs} graph(s) over {report.calls} call(s)", "bold green")
     if report.blame:
         say("Blame:", str(report.blame))
+        lines = report.blame.diff.splitlines()
+        for line in [*lines[:_LONGEST_DIFF], *["... the rest is in the --json report"] * (len(lines) > _LONGEST_DIFF)]:
+            console.out(f"  {redact(line)[:200]}")
     if report.culprit:
         say("Culprit:", report.culprit)
     if cause := report.likely_cause:

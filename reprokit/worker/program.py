@@ -6,6 +6,7 @@ import inspect
 import itertools
 import linecache
 import os
+import re
 import sys
 import tempfile
 import types
@@ -17,6 +18,7 @@ from typing import Any
 
 import torch
 
+from reprokit import compat
 from reprokit.model.errors import Mishandled, Unsupported
 from reprokit.model.observation import Observation
 from reprokit.model.outcome import Divergence
@@ -37,6 +39,7 @@ from reprokit.recorder.values.snapshot import StoredData
 from reprokit.worker import functions, peers
 from reprokit.worker.saved_calls import LoadedCall, exported_again, load_call
 
+_PATCHES_AN_ATTRIBUTE = re.compile(r"^ *torch\.(?![\w.]*(config|backends)\.)[\w.]+ = ", re.MULTILINE)
 _serials = itertools.count()
 
 
@@ -56,6 +59,8 @@ def _module_with(setup: str) -> types.ModuleType:
         _execute(setup, vars(module))
     except Exception as error:
         raise Unsupported(f"the code that it needs does not run alone ({type(error).__name__}: {error})") from None
+    if _PATCHES_AN_ATTRIBUTE.search(setup):
+        compat.dynamo.forget_trace_rules()
     return module
 
 

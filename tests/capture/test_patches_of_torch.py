@@ -43,18 +43,18 @@ def test_a_patch_that_an_installed_package_makes_is_made_once(user, tmp_path, mo
         + "lowering.lowerings[aten.erf.default] = scaled(lowering.lowerings[aten.erf.default])"
     )
     user.write(package, "site/faster.py")
-    user.write("import torch, faster\ntorch.compile(lambda x: x.erf())(torch.full((8,), 9.0))")
+    user.write("import torch, faster\ntorch.compile(lambda x: x.erf())(torch.randn(8))")
     paths = {"PYTHONPATH": f"{tmp_path / 'site'}:{reprokit.__path__[0]}/.."}
     assert user.cli("minify", "--no-workaround", "-o", "out", "model.py", env=paths).returncode == 0
     repro = user.python("out/repro.py", env=paths)
-    assert repro.returncode == 1 and "Expected 1.0 but got 2.0" in repro.stdout + repro.stderr
+    assert repro.returncode == 1 and "Greatest relative difference: 1.0 " in repro.stderr
 
 
 @pytest.mark.parametrize(
     "patch",
     [
         "old = torch.erf\ntorch.erf = lambda x: old(x) * 2",
-        "old = nn.functional.softmax\nnn.functional.softmax = functools.wraps(old)(lambda x, dim: old(x, dim) + 1)",
+        "old = nn.functional.softmax\nnn.functional.softmax = functools.wraps(old)(lambda *a, **k: old(*a, **k).clamp(0.1))",
         "torch.Tensor.double_it = lambda self: self * 2\ntorch.erf = lambda x: x.double_it()",
         "nn.Tanh.forward = lambda self, x: x.tanh() * 2",
     ],
@@ -89,6 +89,6 @@ def test_torchs_own_changes_are_no_patches(user, new_python):
         for size in (2, 3):
             compiled(torch.randn(size, 4)).sum().backward()
             optimizer.step()
-        torch.compile(lambda x: x.cummax(0)[0])(torch.randn(4))
+        torch.compile(lambda x: x.view(3), backend="eager")(torch.randn(4))
     """)
-    assert [case.setup for case in report.cases] == [()] * len(report.cases) != []
+    assert report.verdict.stage == "eager" and all(each.role == "import" for each in report.table.case.setup)

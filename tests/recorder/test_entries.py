@@ -1,5 +1,6 @@
 """Compiled code that is entered without torch.compile's function, or that comes from a file or a cache."""
 
+import re
 import textwrap
 
 import pytest
@@ -142,6 +143,41 @@ def packaged(calls):
     """)
 
 
+IN_PIECES = {
+    "regional": """
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx.passes.regional_inductor import regional_inductor
+
+backend = aot_autograd(fw_compiler=regional_inductor, bw_compiler=regional_inductor)
+
+def function(x):
+    with torch.fx.traceback.annotate({"compile_with_inductor": 0}):
+        y = (x * 2).erf()
+    return y.sin()
+""",
+    "piecewise": """
+import torch._inductor
+from torch.fx.passes.split_module import split_module
+
+def backend(graph, inputs):
+    pieces = split_module(graph, None, lambda node: int(node.target == "sin"))
+    compiled = torch._inductor.standalone_compile(pieces.submod_0, inputs, dynamic_shapes="from_tracing_context")
+    return lambda *args: (pieces.submod_1(compiled(*args)),)
+
+def function(x):
+    return (x * 2).erf().sin()
+""",
+}
+
+
+@pytest.mark.parametrize("source", IN_PIECES.values(), ids=IN_PIECES)
+def test_a_backend_that_compiles_its_graph_in_pieces(user, source):
+    source += "torch.compile(function, backend=backend)(torch.randn(8, requires_grad=True)).sum().backward()"
+    report = user.check(source)
+    assert (report.findings, report.notes, report.graphs, report.calls) == ([], [], 1, 1)
+    assert user.check(A_PASS + source).verdict.kind == "values"
+
+
 @pytest.mark.long
 def test_a_package_that_keeps_its_own_buffers(user):
     report = user.check(packaged(4))
@@ -149,6 +185,33 @@ def test_a_package_that_keeps_its_own_buffers(user):
     assert user.check(A_PASS + packaged(4)).verdict.label == "aoti/values"
     with pytest.raises(CannotTest, match="without its graph or source"):
         user.check(f"import torch._inductor\n{HEALTHY_CALL}torch._inductor.aoti_load_package('m.pt2')(torch.ones(16))")
+    library = "import glob, shutil\nshutil.unpack_archive('m.pt2', 'm', 'zip')\n(so,) = glob.glob('m/**/*.so', recursive=True)\n"
+    with pytest.raises(CannotTest, match="without its graph or source"):
+        user.check(f"{library}{HEALTHY_CALL}torch._export.aot_load(so, 'cpu')(torch.ones(16))")
+
+
+@pytest.mark.long
+def test_a_fault_of_a_package_with_its_own_buffers_has_a_repro(user):
+    wrong_later = A_PASS.replace("erf.default, torch.ops.aten.cos", "sqrt.default, torch.ops.aten.rsqrt")
+    report = user.minify(
+        wrong_later
+        + textwrap.dedent("""
+            class Counting(nn.Module):
+                def __init__(self):
+                    super().__init__()
+                    self.register_buffer("seen", torch.zeros(16))
+
+                def forward(self, x):
+                    return x * self.seen.add_(1).sqrt()
+
+            program = torch.export.export(Counting(), (torch.ones(16),))
+            package = torch._inductor.aoti_compile_and_package(program, package_path="m.pt2")
+            serve = torch._inductor.aoti_load_package(package)
+            serve(torch.ones(16)), serve(torch.ones(16))
+        """),
+        reduce=False,
+    )
+    assert report.verdict.label == "aoti/values" and "aoti_compile_and_package" in report.reduction.text
 
 
 @pytest.mark.long
@@ -168,5 +231,6 @@ def test_a_stale_cache_entry_is_blamed_and_left_alone(user, tmp_path):
     done = user.cli("check", user.script(source.format(3)), env=cache)
     (key,) = {path.parent.name for path in entries}
     assert done.returncode == 1 and f"Blame: the cache AOTAutogradCache, entry {key}" in done.stdout
+    assert re.search(r"(?m)^  -.*mul.*, 2\).*\n(.*\n)*?  \+.*mul.*, 3\)", done.stdout)
     assert "Workaround: export TORCHINDUCTOR_FX_GRAPH_CACHE=0" in done.stdout
     assert entries == {path: path.read_bytes() for path in tmp_path.glob("cache/aotautograd/*/*")}

@@ -43,7 +43,7 @@ from torch._inductor import lowering
 
 right, wrong, PROGRAM = lowering.lowerings[planted.aten.relu.default], planted.scaled_relu(), os.getpid()
 lowering.lowerings[planted.aten.relu.default] = lambda x: (wrong if os.getpid() == PROGRAM else right)(x)
-torch.compile(planted.Deep().bfloat16())(torch.randn(16, 32, dtype=torch.bfloat16))
+torch.compile(lambda x, w: x + 1e-8 * (x.relu() @ w))(torch.randn(16, 32), torch.randn(32, 32))
 """
     report = user.check(COLD + source, untestable=True)
     assert "aten.relu" in report.error and "more than rounding" in report.error

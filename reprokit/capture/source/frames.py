@@ -22,13 +22,14 @@ from reprokit import compat
 from reprokit.capture.source.definitions import Definitions, free_names, renamed
 from reprokit.capture.source.objects import Objects
 from reprokit.capture.source.project import Scope, find_function
-from reprokit.model.case import Call, Source
+from reprokit.model.case import COMPILER, Call, Source
 from reprokit.model.errors import Unsupported
 from reprokit.model.graph import Location, Namer
 from reprokit.protocol.environment import PACKAGE_FOLDER
 from reprokit.protocol.store import Store
 from reprokit.recorder.values.bytecode import is_installed
 from reprokit.recorder.values.observe import tensors_in
+from reprokit.recorder.values.rebuild import AfterEarlierCalls
 from reprokit.recorder.values.snapshot import Snapshots
 
 _NOT_THE_USERS = (compat.TORCH_FOLDER, PACKAGE_FOLDER, "<")
@@ -116,6 +117,21 @@ def call_as_source(
     named = {"kwargs": kwargs} if kwargs else {}
     body = f"return model({', '.join([*names, *(f'**{name}' for name in named)])})"
     return Source(("model", *names, *named), body), _record([callee, *args, *named.values()], definitions, store)
+
+
+def package_as_source(
+    history: AfterEarlierCalls, args: Any, kwargs: dict[str, Any], definitions: Definitions, store: Store
+) -> tuple[Source, Call]:
+    """All calls of a package so far. Eager gets a copy of the model, since a package has its own buffers."""
+    definitions.add("import copy", "import")
+    values, lines = {"model": history.as_packaged()}, [f"package = {COMPILER}(copy.deepcopy(model))"]
+    for number, (given, named) in enumerate([*history.calls, (args, kwargs)]):
+        positional = {f"x{number}_{at}": value for at, value in enumerate(given)}
+        keywords = {f"kwargs{number}": named} if named else {}
+        values |= positional | keywords
+        lines.append(f"package({', '.join([*positional, *(f'**{name}' for name in keywords)])})")
+    lines[-1] = f"return {lines[-1]}"
+    return Source(tuple(values), "\n".join(lines), is_scenario=True), _record(list(values.values()), definitions, store)
 
 
 def _holds_state(value: Any) -> bool:

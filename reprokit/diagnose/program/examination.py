@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -64,7 +65,8 @@ def _blame_a_cache(run: _Examination) -> None:
         return
     call, hits = first.position[0], [e for e in run.recording.others if isinstance(e, events.CacheHit)]
     compiling = {ref for graph in run.recording.graphs if call.where in graph.sites for ref in graph.compiled_in}
-    if not (hit := next((hit for hit in hits if hit.call is None or hit.call in compiling), None)):
+    hits = [hit for hit in hits if hit.call is None or hit.call in compiling]
+    if not (hit := next(iter(hits), None)):
         return
     plan = replace(run.launch.plan, focus=frozenset({call.number}), last_call=call.number, without_graph_caches=True)
 
@@ -78,12 +80,22 @@ def _blame_a_cache(run: _Examination) -> None:
         check = Check.GRADIENTS if first.table.verdict.phase == "backward" else Check.OUTPUTS
         if not any(ref.where == call.where and cold.ledger.has_passed(ref.where, check, ref.key) for ref in again):
             return REFUSED if was_refused(run.launch, cold.launch) else ANOTHER_WAY
-        tester.findings.causes[first.position] = Blame(CACHE, f"{hit.cache}, entry {hit.key}", ())
+        made = (text for graph in cold.recording.graphs if call.where in graph.sites for text in graph.texts)
+        diff = _beside(first.table.verdict.phase, [text for each in hits for text in each.code], list(made))
+        tester.findings.causes[first.position] = Blame(CACHE, f"{hit.cache}, entry {hit.key}", (), diff=diff)
         return None
 
     question = f"whether {hit.cache} holds stale code"
     if problem := run_again(tester, run.launch, question, attempt):
         tester.findings.note(f"it is not known {question}: {problem}")
+
+
+def _beside(phase: str, cached: list[tuple[str, str]], cold: list[tuple[str, str]]) -> str:
+    """Return how the cached graph and code differ from those of a cold compilation."""
+    sides = ([line for at, text in side if at == phase for line in text.splitlines()] for side in (cached, cold))
+    old, new = sides
+    names = f"{phase} graph, from the cache", f"{phase} graph, compiled cold"
+    return "\n".join(difflib.unified_diff(old, new, *names, lineterm="", n=1)) if old and new else ""
 
 
 def _with_missed_calls(first: _Examination, numbers: frozenset[int], question: str) -> _Examination:

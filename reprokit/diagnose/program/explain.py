@@ -113,8 +113,10 @@ def between_collectives(tester: Tester, case: Case, call: GraphCall) -> Iterator
 
 def variants_of_call(tester: Tester, history: list[WholeCall], whole: Case, seen: Divergence) -> Iterator[Case]:
     """Yield ways to write out the last of these calls, smallest first. `whole` holds their snapshots."""
-    if whole.settings.entry == OWN_BUFFERS:  # in source, they would be the model's, which a package leaves alone
+    if whole.settings.entry == OWN_BUFFERS:  # its snapshot holds the earlier calls
         yield from filter(None, [tape(tester, whole)])
+        outermost = functions(tester, replace(whole, calls=whole.calls[-1:]))[1]
+        yield from (case.with_calls([case.calls[-1]]) for case in outermost)
         return
     if seen.kind in FAILURES and (taped := tape(tester, whole)):
         yield taped

@@ -124,6 +124,7 @@ class RecordedGraph:
     not_compiled_again: str | None = None  # why workers may only run it in eager
     compilations: dict[int, Case | str] = field(default_factory=dict)  # they differ in which sizes are dynamic
     code: dict[int, Code] = field(default_factory=dict)  # by compilation
+    texts: tuple[tuple[str, str], ...] = ()
     calls: list[GraphCall] = field(default_factory=list)
     mutated: set[str] = field(default_factory=set)
     differentiable: set[int] = field(default_factory=set)
@@ -276,6 +277,7 @@ class Recording:
             case events.CodeGenerated(number, signature, code):
                 if graph := self._graphs.get(number):
                     graph.code[number] = (*graph.code.get(number, ()), (signature, code))
+                    graph.texts += event.text
             case events.GraphAbandoned(number, index):
                 self._abandon(number, index)
             case events.GraphReturned(number) | events.BackwardStarted(number) | events.BackwardEnded(number):
