@@ -262,6 +262,7 @@ def main() -> None:
     type=click.Choice([*COST_KIND.choices, "warning"]),
     help="A cost of this kind, or a warning, is a failure. Repeatable.",
 )
+@flag("--costs", help="Also measure time and memory, and test remedies.")
 @option("--baseline", type=PATH, metavar="FILE", help="Known costs, which do not fail.")
 @flag("--update-baseline", help="Write this run's costs into the baseline.")
 @option("--junit", type=PATH, metavar="FILE", help="Write the results as JUnit XML.")

@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 from reprokit import fake_check
-from reprokit.capture import aten, call_cases, global_state, isolate
+from reprokit.capture import aten, call_cases, global_state, isolate, patches
 from reprokit.capture.opinfo import samples
 from reprokit.capture.printed import prepare
 from reprokit.worker import (

@@ -28,7 +28,7 @@ def diagnose(client: Client, target: Target, progress: Progress, *, every_stage:
         fork_server.start_warming()
     if options.device and (client.has_gpu or not (every_stage and options.only_fake)):
         check_device(client, options.device)
-    if target.graphs and (options.fail_on or options.reduce_for):
+    if target.graphs and (options.costs or options.fail_on or options.reduce_for):
         raise CannotTest(f"costs are those of a running program, and {target.name} holds printed graphs.")
     if target.graphs:
         try:

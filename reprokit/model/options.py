@@ -37,6 +37,7 @@ class Options:
     every_call: bool = False
     rerun: bool = False
     ignore: tuple[str, ...] = ()  # sorts of warnings
+    costs: bool = False  # measure all kinds
     fail_on: tuple[str, ...] = ()  # kinds of costs
     fail_on_warning: bool = False
     own_warning: str | None = None  # the stage and kind that the target, a repro, was made for
@@ -57,7 +58,7 @@ class Options:
             raise ValueError(f"{min(unknown)!r} is no sort of warning; {STRIDES!r} is")
         if unknown := {*self.fail_on, *filter(None, [self.reduce_for])} - set(COST_KINDS):
             raise ValueError(f"{min(unknown)!r} is no kind of cost; these are: {', '.join(COST_KINDS)}")
-        if (self.fail_on or self.reduce_for) and (
+        if (self.costs or self.fail_on or self.reduce_for) and (
             self.nan or self.predicate or self.fake or self.stages or self.device
         ):
             raise ValueError(
@@ -72,6 +73,10 @@ class Options:
             return False
         is_asked_for = self.fail_on_warning or self.fake or FAKE in self.stages or found.label == self.own_warning
         return is_asked_for or not found.is_warning
+
+    def measures(self, kind: str) -> bool:
+        """Tell whether costs of this kind are to be measured, and remedies for them tried."""
+        return self.costs or kind in self.fail_on
 
     def asks_for(self, stage: str) -> bool:
         return stage in self.stages or EVERY_STAGE in self.stages

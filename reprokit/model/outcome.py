@@ -191,7 +191,6 @@ class Outcome:
     non_finite: int = 0  # elements of eager's outputs and gradients
     inspection: Inspection | None = None
     collectives: tuple[Collective, ...] = ()  # that eager issues in the first call
-    suspected_costs: tuple[Kind, ...] = ()
     ran_programs_code: bool = False  # Inductor's, as it was generated there
 
     @classmethod

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from reprokit.model.blame import Inspection
 from reprokit.model.case import Case, Source, Statement, recurrent_nodes
 from reprokit.model.collectives import Exchange
-from reprokit.model.costs import MEASURED, Goal, Measurement
+from reprokit.model.costs import MEASURED, Measurement
 from reprokit.model.errors import CannotTest, Mishandled, OutOfMemory, Unsupported
 from reprokit.model.graph import Graph, Location
 from reprokit.model.machine import Machine
@@ -126,7 +126,7 @@ class Client:
     stop: threading.Event = field(default_factory=threading.Event)
     chosen_gpus: str | None = None  # what the target has set CUDA_VISIBLE_DEVICES to
     spreads: bool = False  # queries may use every GPU
-    lists_costs: bool = False  # then Inductor's first compilation of a graph is timed against eager too
+    lists_costs: bool = False
     exchanges: tuple[tuple[Exchange, ...], ...] = ()  # for each call of the cases, its real collectives
     _turns: Turns = field(default_factory=Turns)
 
@@ -270,10 +270,6 @@ class Client:
         job = replace(
             job, change=query.change, uncompiled=query.uncompiled, alone=alone, exact=query.exact, code=query.code
         )
-        if query.exact and self.lists_costs and stage == INDUCTOR == case.settings.backend:
-            job = replace(
-                job, screens=tuple((kind, render.measuring(case, Goal(kind))) for kind in (Kind.SLOW, Kind.MEMORY))
-            )
         inductor = render.uses_inductor(case, stage)
         timeout = self.options.timeout or query.timeout or usual_timeout(case, eager) * unrolling(case)
         # A backend or op that the user defined may keep state, and a crash may come from an earlier case's damage.

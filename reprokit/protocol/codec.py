@@ -27,6 +27,8 @@ _CLASSES: dict[str, Any] = {
         *(Blame, Inspection, Omission, Divergence, Outcome, Probe, Filled, Literal, Mark, Random, Recorded, Tensor),
     )
 }
+# Recording 1 and resume state 1 may hold these guesses at costs, which nothing reads.
+_DROPPED_EVENT, _DROPPED_FIELD = "MemoryGrew", "suspected_costs"
 
 
 def encode(value: Any) -> Any:
@@ -58,7 +60,9 @@ def decode(value: Any) -> Any:
         return value
     ((tag, content),) = value.items()
     if tag in _CLASSES:
-        return _CLASSES[tag](**{name: decode(item) for name, item in content.items()})
+        return _CLASSES[tag](**{name: decode(item) for name, item in content.items() if name != _DROPPED_FIELD})
+    if tag == _DROPPED_EVENT:
+        return None
     if tag == "FakeRun":
         return FakeRun[content]
     items = decode(content)

@@ -231,11 +231,6 @@ class CudaGraphsSkipped:
     at: Location | None
 
 
-@dataclass(frozen=True)
-class MemoryGrew:
-    """The process has grown from call to call, whoever is the cause."""
-
-
 # The program
 
 

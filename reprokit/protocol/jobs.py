@@ -242,7 +242,6 @@ class StageRun:
     exact: bool = False  # compare graphs in float64, and kernels with their ops
     code: Code = ()
     exchanges: tuple[tuple[Exchange, ...], ...] = ()  # for each call, its real collectives; else peers are simulated
-    screens: tuple[tuple[Kind, str], ...] = ()  # costs to take a quick look at, each with the source that measures it
 
 
 @dataclass(frozen=True)

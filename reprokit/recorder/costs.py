@@ -5,27 +5,21 @@ from __future__ import annotations
 import contextlib
 import inspect
 import linecache
-import os
 import reprlib
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from reprokit import compat
 from reprokit.model.graph import Location
 from reprokit.model.guards import FailedGuard
 from reprokit.protocol import events
-from reprokit.protocol.environment import PACKAGE_FOLDER, own_memory
+from reprokit.protocol.environment import PACKAGE_FOLDER
 from reprokit.recorder.values.bytecode import is_installed
 
 if TYPE_CHECKING:
     from reprokit.recorder.recorder import Recorder
-
-_GROWTH = 2**20  # bytes a call
-_FIRST_LOOK = 4  # calls before it may allocate for good
 
 
 class CostWatch:
@@ -35,7 +29,6 @@ class CostWatch:
         self._last_graph = 0
         self._recompiled: events.Recompiled | None = None
         self._in_backward: tuple[int, dict[str, float]] | None = None
-        self._memory = 0
         self._watches_cuda_graphs = False
 
     @contextlib.contextmanager
@@ -85,14 +78,6 @@ class CostWatch:
         if self._in_backward and (phases := _since(self._in_backward[1])):
             self._post(events.PhasesTimed(self._in_backward[0], phases))
         self._in_backward = None if graph is None else (graph, compat.costs.seconds_so_far())
-
-    def look_at_memory(self, call: int) -> None:
-        """Call this each time that the number of calls has doubled."""
-        if call >= _FIRST_LOOK:
-            on_gpu = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
-            before, self._memory = self._memory, own_memory(os.getpid()) + on_gpu
-            if before and self._memory - before > _GROWTH * call // 2:
-                self._post(events.MemoryGrew())
 
     # What torch calls
 

@@ -218,9 +218,6 @@ class Recorder:
                 if not is_wanted:
                     self._stop()
                 self._before_first_call(call, file, line, entry)
-        if number.bit_count() == 1:
-            with self.guarded():
-                self.costs.look_at_memory(number)
         self.outbox.set_status(Phase.FORWARD)
         try:
             yield call

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -12,14 +11,10 @@ import torch
 from reprokit import compat
 from reprokit.model.costs import Measurement
 from reprokit.model.errors import Unsupported
-from reprokit.model.outcome import Kind
-from reprokit.protocol.jobs import MeasureCost, Running, StageRun
+from reprokit.protocol.jobs import MeasureCost, Running
 from reprokit.recorder.values import exceptions
 from reprokit.worker import channel
 from reprokit.worker.program import Program
-
-_LONGEST_SCREENED = 1.0  # seconds of an eager call
-_SHORTEST_WITH_MEMORY = 0.002  # in less, a CPU cannot fill an amount that matters
 
 
 @MeasureCost.handler
@@ -44,10 +39,10 @@ def measure_cost(request: MeasureCost) -> Measurement:
     return Measurement(value, is_a_cost, text)
 
 
-def _measure(program: Program, source: str, compile_it: Callable[[], Any], **how: int) -> tuple[float, bool, str]:
+def _measure(program: Program, source: str, compile_it: Callable[[], Any]) -> tuple[float, bool, str]:
     names = {**program.namespace, "run": lambda fn, call=0: program.run(fn, call)}
     exec(source, names)
-    return names["measure"](compile_it, **how)
+    return names["measure"](compile_it)
 
 
 def _change_arguments(program: Program, statement: str) -> None:
@@ -66,15 +61,3 @@ def _change_arguments(program: Program, statement: str) -> None:
         return [callee, bound.args, bound.kwargs, reached]
 
     program.namespace["make_args"] = changed
-
-
-def suspected_costs(job: StageRun, program: Program, compiled: Callable[..., Any]) -> tuple[Kind, ...]:
-    """Take a quick look at code that is compiled anyway. Only a measurement of its own makes a cost of it."""
-    seconds, suspects = job.eager.seconds / job.runnable.calls, list[Kind]()
-    for kind, source in job.screens if seconds < _LONGEST_SCREENED else ():
-        if kind is Kind.MEMORY and seconds < _SHORTEST_WITH_MEMORY and not (suspects or job.runnable.cuda):
-            continue
-        with contextlib.suppress(Exception):
-            if _measure(program, source, lambda: compiled, rounds=3 if kind is Kind.SLOW else 1, warm_up=0)[1]:
-                suspects.append(kind)
-    return tuple(suspects)

@@ -39,7 +39,6 @@ from reprokit.model.outcome import (
 from reprokit.protocol.environment import available_cores
 from reprokit.protocol.jobs import RunCompiled, RunEager, Running, StageRun, WarmUp
 from reprokit.worker import channel
-from reprokit.worker.costs import suspected_costs
 from reprokit.worker.numerics.compare import Comparison
 from reprokit.worker.numerics.exact.inspection import inspect
 from reprokit.worker.numerics.exact.recording import Recording
@@ -161,8 +160,7 @@ class _Run:
         except _PastTheFailure:
             pass
         outcome = Outcome.diverged(*warnings) if warnings else Outcome(self.job.stage, "ok", message=self.note)
-        suspects = suspected_costs(self.job, self.program, compiled) if not self.job.eager.divergence else ()
-        return replace(outcome, sensitive=self.sensitive, suspected_costs=suspects)
+        return replace(outcome, sensitive=self.sensitive)
 
     def _note_checkpoint(self) -> None:
         self.has_checkpoint = True

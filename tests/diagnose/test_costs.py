@@ -65,7 +65,7 @@ def listed(report):
 
 
 def test_each_break_is_listed_once_with_its_line_and_a_tested_remedy(user):
-    report = user.check(BREAKS)
+    report = user.check(BREAKS, costs=True)
     assert sorted(listed(report)) == [
         ("graph_break", "if x.max() > 0:", 2),
         ("graph_break", "return x * x.sum().item()", 2),
@@ -77,7 +77,7 @@ def test_each_break_is_listed_once_with_its_line_and_a_tested_remedy(user):
 
 
 def test_a_recompilation_names_the_value_and_the_limit(user):
-    report = user.check(WARM_UP)
+    report = user.check(WARM_UP, costs=True)
     assert listed(report) == [("recompile", "self.step += 1", 3)]
     assert "self.step changes, as from 0 to 1; the limit is reached" in report.costs[0].message
     assert "`self.step = torch.tensor(self.step)` before the call" in report.costs[0].hint
@@ -86,7 +86,7 @@ def test_a_recompilation_names_the_value_and_the_limit(user):
 
 def test_a_size_that_changes_gets_mark_dynamic(user):
     (cost,) = user.check(
-        "f = torch.compile(lambda x: x.sin(), backend='eager')\nf(torch.ones(3)), f(torch.ones(5))"
+        "f = torch.compile(lambda x: x.sin(), backend='eager')\nf(torch.ones(3)), f(torch.ones(5))", costs=True
     ).costs
     assert "the size of x in dimension 0 changes, as from 3 to 5" in cost.message
     assert "`torch._dynamo.mark_dynamic(x, 0)`" in cost.hint and "from 1 to 0" in cost.hint
@@ -107,8 +107,15 @@ def test_only_new_costs_fail_the_gate(user):
     assert 'type="cost/graph_break"' in junit.read_text()
 
 
-def test_a_leak_is_found_by_a_plain_check(user):
-    (cost,) = user.check(WASTEFUL.format("KEPT.append(torch.ones(2**21))")).costs
+def test_a_plain_check_measures_nothing_and_tries_no_remedy(user):
+    assert user.check(WASTEFUL.format("KEPT.append(torch.ones(2**21))")).costs == []
+    (cost,) = user.check(WARM_UP).costs
+    assert cost.count == 3 and cost.hint.startswith("Not tried: `self.step = torch.tensor(self.step)`")
+
+
+def test_a_leak_is_found(user):
+    costs = user.check(WASTEFUL.format("KEPT.append(torch.ones(2**21))"), costs=True).costs
+    (cost,) = (cost for cost in costs if cost.kind != "slow")
     assert cost.kind == "memory" and "grows by 8.0 MB" in cost.message
 
 

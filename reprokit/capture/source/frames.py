@@ -124,7 +124,11 @@ def package_as_source(
 ) -> tuple[Source, Call]:
     """All calls of a package so far. Eager gets a copy of the model, since a package has its own buffers."""
     definitions.add("import copy", "import")
-    values, lines = {"model": history.as_packaged()}, [f"package = {COMPILER}(copy.deepcopy(model))"]
+    values, lines = {"model": history.as_packaged()}, ["model = copy.deepcopy(model)"]
+    for owner, _, name in (path.rpartition(".") for path in history.buffers):  # `rebuild` makes plain attributes
+        buffer = f"model.get_submodule({owner!r}).{name}" if owner else f"model.{name}"
+        lines.append(f"{buffer} = torch.nn.Buffer({buffer})")
+    lines.append(f"package = {COMPILER}(model)")
     for number, (given, named) in enumerate([*history.calls, (args, kwargs)]):
         positional = {f"x{number}_{at}": value for at, value in enumerate(given)}
         keywords = {f"kwargs{number}": named} if named else {}

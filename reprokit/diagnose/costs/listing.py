@@ -16,15 +16,14 @@ from reprokit.diagnose.program.recording import RecordedGraph, Recording, WholeC
 from reprokit.diagnose.tester import Tester
 from reprokit.model.case import Case
 from reprokit.model.classification import Classification
-from reprokit.model.costs import COUNTED, MEASURED, CompileTime, Cost, Goal, Measurement
+from reprokit.model.costs import COUNTED, MEASURED, NOT_TRIED, CompileTime, Cost, Goal, Measurement
 from reprokit.model.errors import CannotTest, Unsupported
 from reprokit.model.graph import Location
-from reprokit.model.outcome import COST, DYNAMO, EAGER, Kind, Outcome, ladder
+from reprokit.model.outcome import COST, DYNAMO, EAGER, Kind, Outcome
 from reprokit.model.reasons import Check, Omission, Reason
 from reprokit.protocol import events
 
 _MOST_REMEDIED = 4
-_USUAL_SECONDS, _SECONDS_FOR_AN_OP = 6, 0.5  # of compiling, kernels apart. Beyond that it is measured.
 
 
 @dataclass
@@ -34,17 +33,20 @@ class CostChecks:
 
     def costs(self) -> list[Cost]:
         counted = sorted(counted_costs(self.recording.cost_events), key=lambda each: each.cost.order)
-        promising, remedies = [each for each in counted if remedies_for(each)], CallRemedies(self.tester.client)
+        options, remedies = self.tester.client.options, CallRemedies(self.tester.client)
+        promising = [each for each in counted if options.measures(each.cost.kind) and remedies_for(each)]
         costs = []
         for each in counted:
             cost = replace(each.cost, hint=advice(Kind.RECOMPILE)) if each.guard else each.cost
-            if each in promising[:_MOST_REMEDIED] and (history := self._history(each)):
+            if not options.measures(cost.kind) and (untried := remedies_for(each)):
+                cost = replace(cost, hint=f"{NOT_TRIED}{untried[0]}; --costs tests it.")
+            elif each in promising[:_MOST_REMEDIED] and (history := self._history(each)):
                 self.tester.progress.step(f"trying remedies for a {each.cost.kind.replace('_', ' ')}")
                 hint = remedies.hint(replace(each, cost=cost), history[-1].case(history[:-1]))
                 cost = replace(cost, hint=hint or cost.hint)
             costs.append(cost)
         for graph, kind in itertools.product(self.recording.graphs, MEASURED):
-            if self._is_suspected(graph, kind) and (found := self._measured(graph, kind)):
+            if options.measures(kind) and (found := self._measured(graph, kind)):
                 costs.append(self._as_cost(graph, *found))
         return sorted(costs, key=lambda cost: cost.order)
 
@@ -61,27 +63,6 @@ class CostChecks:
                 by_compilation.setdefault(event.graph, Counter()).update(event.seconds)
         return dict(max(by_compilation.values(), key=Counter.total, default={}))
 
-    def _is_suspected(self, graph: RecordedGraph, kind: Kind) -> bool:
-        if kind in self.tester.client.options.fail_on:
-            return True
-        if not (isinstance(graph.template, Case) and graph.runs_backend):
-            return False
-        if self.tester.findings.blames_compiler():
-            return False
-        if kind is Kind.COMPILE_TIME:
-            own_work = sum(seconds for phase, seconds in self._phases(graph).items() if "kernels" not in phase)
-            return own_work > _USUAL_SECONDS + _SECONDS_FOR_AN_OP * _ops(graph) + self._start_up(graph)
-        is_users = graph.template.settings.backend not in ladder("inductor")
-        return kind in graph.suspected_costs or (
-            kind is Kind.MEMORY and is_users and self.recording.event(events.MemoryGrew) is not None
-        )
-
-    def _start_up(self, graph: RecordedGraph) -> float:
-        """The first compilation of a process also imports the compiler and probes the CPU, outside its passes."""
-        phases = self._phases(graph)
-        others = sum(phases.get(phase, 0) for phase in ("Dynamo", "AOTAutograd", "lowering and codegen"))
-        return min(others, 30) if graph.found_in.number == 0 else 0
-
     def _measured(self, graph: RecordedGraph, kind: Kind) -> tuple[Case, Measurement] | None:
         calls, client = [call for call in graph.calls if call.exact and not call.failure], self.tester.client
         ledger, where = self.tester.findings.ledger, graph.found_in.where
@@ -94,9 +75,8 @@ class CostChecks:
             case = apply_overrides(graph.case(calls[-1:]), client.options, graph.mutated).with_settings(goal=Goal(kind))
             measurement = client.measure(case)
         except Unsupported as error:
-            if kind in (*client.options.fail_on, client.options.reduce_for):
-                why = Omission(Reason.UNSUPPORTED, f"a graph of the call at {where} was not measured: {error}")
-                ledger.omit(where, [Check.COSTS], why)
+            why = Omission(Reason.UNSUPPORTED, f"a graph of the call at {where} was not measured: {error}")
+            ledger.omit(where, [Check.COSTS], why)
             return None
         ledger.passed(where, [Check.COSTS], graph.found_in.key)
         return (case, measurement) if measurement.is_a_cost else None

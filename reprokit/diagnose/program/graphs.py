@@ -132,7 +132,6 @@ class Graph(Subject[GraphCall]):
 
     def add(self, call: GraphCall, table: Classification) -> None:
         super().add(call, table)
-        self.graph.suspected_costs.update(kind for outcome in table.outcomes for kind in outcome.suspected_costs)
         if table.verdict and (table.blames_compiler or table.verdict.stage == EAGER):
             if table.verdict.kind in NUMERIC_KINDS and not any(other.failure for other in self.graph.calls):
                 for earlier, _ in self._at_fault:  # the program has met this one, and not those

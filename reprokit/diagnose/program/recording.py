@@ -16,7 +16,7 @@ from reprokit.model.case import Call, Case, Statement, reachable
 from reprokit.model.collectives import Exchange, Turn, World
 from reprokit.model.graph import Ref, leaves
 from reprokit.model.observation import Observation, Snapshot
-from reprokit.model.outcome import INDUCTOR, Divergence, Kind, ladder
+from reprokit.model.outcome import INDUCTOR, Divergence, ladder
 from reprokit.model.tensors import Recorded, Tensor
 from reprokit.pool.client import Client
 from reprokit.protocol import events, redaction
@@ -134,7 +134,6 @@ class RecordedGraph:
     was_called: bool = False
     sites: dict[str, CallRef] = field(default_factory=dict)  # that have run it, each with a call
     compiled_in: set[CallRef] = field(default_factory=set)
-    suspected_costs: set[Kind] = field(default_factory=set)
 
     def case(self, calls: list[GraphCall]) -> Case:
         template = self.compilations[calls[0].graph] if calls else self.template

@@ -98,7 +98,7 @@ class StoredLaunch(Launch):
         # The last line lacks its end if the machine was lost while writing it.
         lines = (part / EVENTS).read_bytes().split(b"\n")[:-1] if (part / EVENTS).exists() else []
         data = redaction.Redactor().restored([json.loads(line) for line in lines])
-        stored = list(decode(data))
+        stored = list(filter(None, decode(data)))
         if lacking := sorted(set(redaction.REDACTED.findall(json.dumps(data))) - {""}):
             stored.append(events.Note(f"the recording leaves out the value of {', '.join(lacking)}"))
         is_foreign = manifest["versions"] != _versions(self)
