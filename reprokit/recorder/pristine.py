@@ -15,6 +15,7 @@ from reprokit.model.torch_tables import OPERATOR_TABLES, PACKAGES_WITH_TABLES
 
 ABSENT: Any = object()
 UNKNOWN: Any = object()  # an entry that torch had, but that was replaced before it could be seen
+_MAY_VANISH = 32  # entries of sys.modules, during an import
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,9 @@ places: dict[int, Place] = {}  # by the id of the module, the class or the table
 atexit.register(places.clear)  # or Python would take the modules apart in another way than it does without reprokit
 
 
-def take_new_modules(is_late: bool = False, finishing: Any = None) -> None:
-    """Note those that have been imported since the last time."""
-    loaded = [(name, module) for name, module in list(sys.modules.items()) if id(module) not in places]
+def take_new_modules(is_late: bool = False, finishing: Any = None, skip: int = 0) -> None:
+    """Note those that have been imported since the last time. The first `skip` of `sys.modules` are known."""
+    loaded = [(name, module) for name, module in list(sys.modules.items())[skip:] if id(module) not in places]
     new = [
         module
         for name, module in loaded
@@ -87,6 +88,7 @@ def operator_tables() -> list[Place]:
 def torch_importing(module: Any) -> Iterator[None]:
     """What a module of torch's does to the tables of another while it is imported is no patch."""
     before = [(place, place.live.copy()) for place in operator_tables()]
+    known = max(len(sys.modules) - _MAY_VANISH, 0)
     try:
         yield
     finally:
@@ -94,7 +96,7 @@ def torch_importing(module: Any) -> Iterator[None]:
             if not _holds_the_same(earlier, place.live):
                 kept = {key: value for key, value in place.original.items() if key in place.live or key not in earlier}
                 place.original = kept | {k: v for k, v in place.live.items() if earlier.get(k, ABSENT) is not v}
-        take_new_modules(finishing=module)
+        take_new_modules(finishing=module, skip=known)
 
 
 def differences() -> list[Difference]:

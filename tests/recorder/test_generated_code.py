@@ -49,6 +49,30 @@ torch.compile(lambda x, w: x + 1e-8 * (x.relu() @ w))(torch.randn(16, 32), torch
     assert "aten.relu" in report.error and "more than rounding" in report.error
 
 
+LAYERS = """
+import itertools
+from torch._inductor import lowering
+from torch._inductor.virtualized import ops
+
+right, lowered = lowering.lowerings[torch.ops.aten.relu.default], itertools.count()
+wrong = lowering.make_pointwise(lambda x: ops.mul(ops.relu(x), ops.constant(1.01, torch.float32)))
+lowering.lowerings[torch.ops.aten.relu.default] = lambda x: (wrong if next(lowered) == {faulty} else right)(x)
+
+def layers(x, w):
+    for _ in range({layers}):
+        x = x + 1e-8 * (x.relu() @ w)
+    return x
+
+torch.compile(layers)(torch.randn(16, 32), torch.randn(32, 32))
+"""
+
+
+def test_a_repeated_kernel_is_compared_a_few_times_unless_its_code_differs(user):
+    few, many = (user.check(COLD + LAYERS.format(faulty=-1, layers=n)).coverage.inspection for n in (12, 24))
+    assert many.buffers < min(1.5 * few.buffers, sum(count for _, count in many.buffers_left_out))
+    assert "aten.relu" in user.check(COLD + LAYERS.format(faulty=4, layers=24), untestable=True).error
+
+
 EARLIER_FAULT = """
 from torch._inductor.decomposition import decompositions
 

@@ -126,8 +126,8 @@ def package_as_source(
     definitions.add("import copy", "import")
     values, lines = {"model": history.as_packaged()}, ["model = copy.deepcopy(model)"]
     for owner, _, name in (path.rpartition(".") for path in history.buffers):  # `rebuild` makes plain attributes
-        buffer = f"model.get_submodule({owner!r}).{name}" if owner else f"model.{name}"
-        lines.append(f"{buffer} = torch.nn.Buffer({buffer})")
+        module = f"model.get_submodule({owner!r})" if owner else "model"
+        lines.append(f"{module}.register_buffer({name!r}, vars({module}).pop({name!r}, {module}.{name}))")
     lines.append(f"package = {COMPILER}(model)")
     for number, (given, named) in enumerate([*history.calls, (args, kwargs)]):
         positional = {f"x{number}_{at}": value for at, value in enumerate(given)}

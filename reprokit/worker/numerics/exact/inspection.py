@@ -85,7 +85,7 @@ def _check_kernels(run: KernelRun, lines_of: LinesOf) -> Inspection:
     except Exception as error:
         gap = _without(error)
         for reason, _ in gap.graphs_left_out:
-            comparison.left_out[reason] += len(run.written) - comparison.compared
+            comparison.left_out[reason] += sum(map(len, run.choice.compared)) - comparison.compared
     left_out = tuple((+comparison.left_out).items())
     return Inspection(0, comparison.compared, _blames(suspects, lines_of), (), left_out, gap.faults)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -40,12 +39,11 @@ class KernelComparison:
         self.compared, self.left_out = 0, Counter(run.left_out)
 
     def suspects(self) -> list[Suspect]:
-        in_order = sorted(self.run.written, key=self.graph.position.__getitem__)
-        groups, found = [list(nodes) for _, nodes in itertools.groupby(in_order, self._maker)], []
+        found = []
         with torch.no_grad():
-            for number, nodes in enumerate(groups):
+            for nodes in self._kept(self.run.choice.compared):
                 for node, result in self._check(nodes, self.run.written):
-                    if isinstance(result, Suspect) and self._is_stale(node, groups[number + 1 :]):
+                    if isinstance(result, Suspect) and self._is_stale(node, self._kept(self.run.choice.readers)):
                         del self.run.written[node]
                         result = STALE
                     if isinstance(result, str):
@@ -55,9 +53,8 @@ class KernelComparison:
                         found += [result] if result else []
         return found
 
-    def _maker(self, node: Node) -> Node:
-        op = self.graph.by_node[node]
-        return op.args[0] if op.name == "getitem" else node
+    def _kept(self, groups: list[list[Node]]) -> list[list[Node]]:
+        return list(filter(None, ([node for node in nodes if node in self.run.written] for nodes in groups)))
 
     def _check(self, nodes: list[Node], known: Collection[Node]) -> list[tuple[Node, Suspect | str | None]]:
         """Return each node with a suspect, with the reason why it cannot be compared, or with None if it is right."""

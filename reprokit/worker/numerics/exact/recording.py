@@ -21,10 +21,12 @@ from reprokit.recorder.values.snapshot import LARGE_TENSOR, unsupported_kind
 from reprokit.recorder.values.subclasses import is_traceable
 from reprokit.worker.numerics.exact import taps
 from reprokit.worker.numerics.exact.frozen import FrozenGraph, Node
+from reprokit.worker.numerics.exact.launches import Choice, choose
 from reprokit.worker.numerics.float64 import WIDER
 
 NO_NODE = "it holds no op's result, or cpp_wrapper hides it"
 OVERWRITTEN = "it is overwritten within one kernel call, or inside a CUDA graph"
+REPEATED = "the same code is compared on the same shapes elsewhere"
 NO_MEMORY = "there is too little memory"
 
 
@@ -67,7 +69,8 @@ class LoweredGraph:
 @dataclass
 class KernelRun:
     lowered: LoweredGraph
-    inputs: list[Any]
+    choice: Choice
+    inputs: list[Any]  # None for one that no comparison needs
     written: dict[Node, torch.Tensor] = field(default_factory=dict)  # copies on the CPU
     left_out: Counter[str] = field(default_factory=Counter)
 
@@ -249,7 +252,7 @@ class Recording:
         return outputs
 
     def _start(self, compiled: Any, inputs: list[Any]) -> tuple[KernelRun, dict[Node, torch.Tensor]] | None:
-        """Begin to record a compiled graph's first call. Returns the inputs that it will change too."""
+        """Begin to record a compiled graph's first call. Also returns the inputs that it changes, by their last writer."""
         key = compat.compilation.key_of(compiled)
         if key in self._has_run or key not in self._by_key:
             return None
@@ -260,8 +263,19 @@ class Recording:
         # A backward graph may write over the activations that it is given.
         reused = {at for at, node in enumerate(lowered.graph.inputs) if not node.name.startswith("primals")}
         changing = mutated | (reused if lowered.phase == "backward" else set())
-        kept = copies(inputs, changing.__contains__)
-        return KernelRun(lowered, kept), {lowered.graph.inputs[at]: inputs[at] for at in mutated}
+        graph, sources = lowered.graph, taps.kernel_sources(compat.compilation.source_of(compiled))
+        written = {writer: inputs[at] for at in mutated if (writer := _last_writer(graph, graph.inputs[at]))}
+        known = {*lowered.kernels, *_results(graph).values(), *written}
+        choice = choose(graph, known, {node: sources.get(name, name) for node, name in lowered.kernels.items()})
+        repeated = len(known) - sum(map(len, choice.compared))
+        is_needed = [not repeated or node in choice.needed for node in graph.inputs]
+        kept = copies(
+            [value if needed else None for value, needed in zip(inputs, is_needed, strict=True)], changing.__contains__
+        )
+        untapped = Counter(
+            NO_NODE if node is None else OVERWRITTEN for node in lowered.buffers.values() if node not in known
+        )
+        return KernelRun(lowered, choice, kept, left_out=untapped + Counter({REPEATED: repeated})), written
 
     def _receive(self, run: KernelRun, name: str, value: Any) -> None:
         is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
@@ -270,23 +284,28 @@ class Recording:
                 self._keep(run, node, value)
 
     def _keep_results(self, run: KernelRun, outputs: Any, mutated: dict[Node, torch.Tensor]) -> None:
-        graph = run.lowered.graph
-        for node, value in zip(graph.ops[-1].args[0], outputs, strict=False):
-            if isinstance(node, torch.fx.Node) and graph.owner[node].op != "placeholder" and node not in run.written:
-                self._keep(run, node, value)
-        for node, value in mutated.items():
-            for writer in graph.writers.get(node, [])[-1:]:
-                if graph.by_node[writer].args[:1] == (node,):
-                    self._keep(run, writer, value)
-        missing = [node for node in run.lowered.buffers.values() if node not in run.written]
-        run.left_out[NO_NODE] += missing.count(None)
-        run.left_out[OVERWRITTEN] += max(len(missing) - run.left_out.total(), 0)
+        results = {node: outputs[at] for at, node in _results(run.lowered.graph).items() if node not in run.written}
+        for node, value in (results | mutated).items():
+            self._keep(run, node, value)
 
     def _keep(self, run: KernelRun, node: Node, value: Any) -> None:
-        if not isinstance(value, torch.Tensor) or unsupported_kind(value):
+        if node not in run.choice.needed or not isinstance(value, torch.Tensor) or unsupported_kind(value):
             return
         if value.nbytes > self._room:
             run.left_out[NO_MEMORY] += 1
         else:
             self._room -= value.nbytes
             run.written[node] = value.detach().to("cpu", copy=True)
+
+
+def _results(graph: FrozenGraph) -> dict[int, Node]:
+    """Return the outputs that are tensors which the graph computes, by their position."""
+    nodes = ((at, node) for at, node in enumerate(graph.ops[-1].args[0]) if isinstance(node, torch.fx.Node))
+    computed = ((at, node) for at, node in nodes if graph.owner[node].op != "placeholder")
+    return {at: node for at, node in computed if isinstance(compat.graphs.example_value(node), torch.Tensor)}
+
+
+def _last_writer(graph: FrozenGraph, node: Node) -> Node | None:
+    """Return the op whose result is all that a changed input holds in the end, if there is one."""
+    writers = graph.writers.get(node, [])
+    return writers[-1] if writers and graph.by_node[writers[-1]].args[:1] == (node,) else None

@@ -40,6 +40,12 @@ def install(source: str, names: dict[str, Any], buffers: Collection[str]) -> dic
     return kernels
 
 
+def kernel_sources(source: str) -> dict[str, str]:
+    """Return the code of each kernel, by its name. Equal C++ kernels have different names."""
+    defined = (node for node in ast.parse(source).body if isinstance(node, ast.Assign))
+    return {ast.unparse(node.targets[0]): ast.unparse(node.value) for node in defined}
+
+
 def _functions(block: list[ast.stmt], names: Any) -> Iterator[tuple[ast.FunctionDef, types.FunctionType]]:
     for node in block:
         if isinstance(node, ast.ClassDef):
