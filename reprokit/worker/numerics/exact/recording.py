@@ -252,7 +252,7 @@ class Recording:
         return outputs
 
     def _start(self, compiled: Any, inputs: list[Any]) -> tuple[KernelRun, dict[Node, torch.Tensor]] | None:
-        """Begin to record a compiled graph's first call. Also returns the inputs that it changes, by their last writer."""
+        """Begin to record a compiled graph's first call. Also returns the inputs that it changes, by their writer."""
         key = compat.compilation.key_of(compiled)
         if key in self._has_run or key not in self._by_key:
             return None
