@@ -173,6 +173,7 @@ on_a_target = combined(
     option("--input", "inputs", multiple=True, metavar="NAME=f32[4,8]", callback=_inputs, help="An input's shape."),
     reporting,
 )
+against = option("--against", metavar="PYTHON|cpu|cuda", help="Compare with another Python's or device's results too.")
 failing_on = option("--fail-on", multiple=True, type=COST_KIND, help="A cost of this kind is a failure. Repeatable.")
 listing = flag("--list", "only_list", help="List the printed graphs in TARGET, and stop.")
 target = combined(click.argument("target", required=False), listing, on_a_target)
@@ -252,6 +253,7 @@ def main() -> None:
 @click.argument("specs", nargs=-1, metavar="[TARGET]...")
 @listing
 @on_a_target
+@against
 @option("--expect", type=PATH, metavar="REPORT.json", help="Exit 125 if it fails in another way.")
 @flag("--explain", help="Show where along the graph the error first exceeds rounding.")
 @option("--dump-graphs", type=PATH, metavar="DIR", help="Save each stage's graphs, kernels and logs.")
@@ -295,6 +297,7 @@ def check(
 @main.command(cls=WithScriptArguments)
 @target
 @writing
+@against
 @option(
     "--level",
     type=click.Choice(["torch", "aten", "kernel"]),

@@ -16,4 +16,4 @@ from reprokit.worker import (
     stages,
     tracing,
 )
-from reprokit.worker.numerics import error_sizes, recorded
+from reprokit.worker.numerics import error_sizes, other_side, recorded

@@ -173,6 +173,6 @@ def options_from(given: dict[str, Any]) -> Options:
         given[name] = (given[name],) if isinstance(given[name], str) else tuple(given[name])
     if "symbols" in given:
         given["symbols"] = tuple(dict(given["symbols"]).items())
-    if "device" in given:
-        given["device"] = str(given["device"])
+    for name in {"device", "against"} & given.keys():
+        given[name] = str(given[name])
     return Options(**given)

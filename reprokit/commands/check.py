@@ -13,12 +13,13 @@ from reprokit.diagnose import dump
 from reprokit.diagnose.driver import CHECKING_PATIENCE, diagnose
 from reprokit.diagnose.error_growth import errors_along_graph
 from reprokit.diagnose.forward_or_backward import find_graph_at_fault
+from reprokit.diagnose.rounding import explain_rounding
 from reprokit.model.blame import CACHE
 from reprokit.model.classification import Diagnosis
 from reprokit.model.error_table import ErrorTable
 from reprokit.model.errors import CannotTest
 from reprokit.model.options import OWN_PREDICATE, Options
-from reprokit.model.outcome import COST, NAN, PREDICATE, Across, Divergence, Kind, same_failure
+from reprokit.model.outcome import COST, NAN, NUMERIC_KINDS, PREDICATE, Across, Divergence, Kind, same_failure
 from reprokit.model.reasons import Omission, Reason
 from reprokit.pool.client import Client
 from reprokit.pool.pool import Pool
@@ -61,6 +62,10 @@ def check(pool: Pool, target: Target, options: Options, progress: Progress, extr
             report.graph_at_fault = find_graph_at_fault(client, diagnosis.table)
         except (CannotTest, RuntimeError) as error:  # the finding stands
             report.notes.append(f"which graph is at fault is not known: {Omission.of(error, Reason.UNSUPPORTED).text}")
+        is_numeric = not report.verdict or report.verdict.is_warning or report.verdict.kind in NUMERIC_KINDS
+        if (extras.explain or options.has_tolerance) and is_numeric and not report.rounding:
+            progress.step("measuring the rounding")
+            report.rounding = explain_rounding(client, [diagnosis.table] if report.fails else diagnosis.tables)
         if extras.explain and report.verdict:
             progress.step("measuring the error along the graph")
             errors = errors_along_graph(client, diagnosis.table)
@@ -113,6 +118,7 @@ def report_of(client: Client, diagnosis: Diagnosis) -> Report:
         coverage=diagnosis.coverage,
         blame=diagnosis.cause or diagnosis.table.blame,
         tested_workaround=_WITHOUT_CACHES if diagnosis.cause and diagnosis.cause.level == CACHE else None,
+        rounding=diagnosis.rounding,
         costs=diagnosis.costs,
         compile_times=diagnosis.compile_times,
         fail_on=client.options.fail_on,

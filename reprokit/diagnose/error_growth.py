@@ -11,11 +11,12 @@ from reprokit.model.cut import Infos, keep, mutates
 from reprokit.model.error_table import ErrorTable, Row
 from reprokit.model.graph import Graph, Namer, Node, Ref
 from reprokit.model.outcome import EAGER, MEAN_MAGNITUDE, Divergence, Kind, is_compiling
+from reprokit.model.rounding import Errors
 from reprokit.model.tensors import Filled, Tensor, contiguous_strides
 from reprokit.pool.client import Client
 from reprokit.protocol.jobs import MeasureErrors
 
-Measured = dict[str, tuple[float, float, bool]]  # by path: eager's error, the stage's, and whether it exceeds rounding
+Measured = dict[str, Errors]  # by path
 
 
 def errors_along_graph(client: Client, table: Classification) -> ErrorTable | str:
@@ -25,14 +26,22 @@ def errors_along_graph(client: Client, table: Classification) -> ErrorTable | st
         return "--explain is for a verdict of wrong values or gradients"
     if not (case and isinstance(case.program, Graph)):
         return "--explain needs a graph, and this failure shows only in the Python around one"
-    tracer = _ErrorTracer(client, replace(case, calls=case.calls[: verdict.call + 1]), verdict)
+    tracer = ErrorTracer(client, replace(case, calls=case.calls[: verdict.call + 1]), verdict)
     found = tracer.at_gradients() if verdict.kind == Kind.GRADIENTS else tracer.at_values()
     return (
         found if found.first else "the error goes away once the values between the ops are kept; minify finds its ops"
     )
 
 
-class _ErrorTracer:
+def measure(
+    client: Client, case: Case, stage: str, kinds: tuple[Kind, ...], aligned_rng: bool, only_difference: bool = False
+) -> Measured:
+    eager = client.run(case, EAGER)
+    job = MeasureErrors(client.stage_run(case, stage, eager), kinds, aligned_rng, only_difference)
+    return (not eager.divergence and client.case_job(case, job, inductor=True)) or {}
+
+
+class ErrorTracer:
     def __init__(self, client: Client, case: Case, verdict: Divergence) -> None:
         self.client, self.case, self.verdict = client, case, verdict
         self.infos: Infos = client.describe_values(case)
@@ -41,13 +50,13 @@ class _ErrorTracer:
         self.has_mutations = any(mutates(node, self.infos) for node in case.graph.nodes)
 
     def _measure(self, case: Case) -> Measured:
-        eager = self.client.run(case, EAGER)
-        job = self.client.stage_run(case, self.verdict.stage, eager)
-        return (
-            not eager.divergence and self.client.case_job(case, MeasureErrors(job, self.verdict), inductor=True)
-        ) or {}
+        return measure(self.client, case, self.verdict.stage, (self.verdict.kind,), self.verdict.aligned_rng)
 
     def _returning(self, nodes: list[Node]) -> dict[str, Row]:
+        return {node.name: _row(node, errors) for node, errors in self.at_each(nodes)}
+
+    def at_each(self, nodes: list[Node]) -> list[tuple[Node, Errors]]:
+        """Measure the values of these ops, as the results of one graph."""
         graph, namer = self.case.graph, Namer([*self.case.graph.inputs, *self.case.graph.by_name])
         # A copy, where a later op may write over the value.
         copies = {n.name: Node(namer.fresh("kept"), ".clone", (Ref(n.name),)) for n in nodes if self.has_mutations}
@@ -57,7 +66,7 @@ class _ErrorTracer:
             replace(self.case, program=Graph(graph.inputs, steps, outputs)).with_settings(no_gradient=())
         )
         paths = {f"outputs[{index}]": node for index, node in enumerate(nodes)}
-        return {node.name: _row(node, *measured[path]) for path, node in paths.items() if path in measured}
+        return [(node, measured[path]) for path, node in paths.items() if path in measured]
 
     def at_values(self) -> ErrorTable:
         rows = self._returning(self.nodes)
@@ -112,7 +121,7 @@ class _ErrorTracer:
         measured, rows = self._measure(case), dict[str, Row]()
         for index, name in reversed(list(enumerate(case.graph.inputs))):
             if name in zeros and (errors := measured.get(f"args[{index}].grad")):
-                row = _row(zeros[name][0], *errors)
+                row = _row(zeros[name][0], errors)
                 rows[row.name] = max(rows.get(row.name, row), row, key=lambda r: (r.exceeds_rounding, r.stage_error))
         if any(row.exceeds_rounding for row in rows.values()):
             return ErrorTable(self.verdict.stage, "gradients", list(rows.values()))
@@ -129,11 +138,10 @@ class _ErrorTracer:
             middle = (low + high) // 2 if rows else 0
             node = self.nodes[middle]
             rest = keep(self.case, order[order.index(node.name) :], self)
-            errors = max(
-                self._measure(rest).values() if rest else [], key=lambda e: (e[2], e[1]), default=(0, 0, False)
-            )
-            rows[middle] = _row(node, *errors)
-            low, high = (middle + 1, high) if errors[2] else (low, middle)
+            found = [_row(node, errors) for errors in self._measure(rest).values()] if rest else []
+            nothing = Row(node.name, node.op, 0, 0, False, node.location)
+            rows[middle] = max(found, key=lambda row: (row.exceeds_rounding, row.stage_error), default=nothing)
+            low, high = (middle + 1, high) if rows[middle].exceeds_rounding else (low, middle)
         note = "watching all gradients hides the error, so the graph was started at each of these ops in turn"
         return ErrorTable(self.verdict.stage, "gradients", [rows[index] for index in sorted(rows, reverse=True)], note)
 
@@ -144,5 +152,5 @@ class _ErrorTracer:
         return self.client.record_values(case, wanted)
 
 
-def _row(node: Node, eager_error: float, stage_error: float, exceeds: bool) -> Row:
-    return Row(node.name, node.op, eager_error, stage_error, exceeds, node.location)
+def _row(node: Node, errors: Errors) -> Row:
+    return Row(node.name, node.op, *errors.largest_errors, errors.exceeds_tolerance, node.location)

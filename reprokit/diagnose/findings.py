@@ -12,6 +12,7 @@ from reprokit.model.case import Case
 from reprokit.model.classification import Classification, Diagnosis, merged, precedence
 from reprokit.model.outcome import Divergence, Kind
 from reprokit.model.reasons import Check, Omission, Reason
+from reprokit.model.rounding import Rounding
 from reprokit.protocol.events import CallRef
 from reprokit.report.ledger import Ledger
 
@@ -30,14 +31,6 @@ def site_of(position: Any) -> str:
     return position[0].where if isinstance(position, tuple) else f"graph {position}"
 
 
-def hidden_by_rounding(where: str, stage: str, what: str) -> Omission:
-    return Omission(
-        Reason.ROUNDING,
-        f"in {where}, {what} of {stage} is far from eager's, but rounding alone moves it as far, so a fault "
-        "would not be seen. Test it on better conditioned inputs, or give --rtol and --atol.",
-    )
-
-
 @dataclass
 class Findings:
     tested: list[Tested] = field(default_factory=list)
@@ -45,6 +38,8 @@ class Findings:
     ledger: Ledger = field(default_factory=Ledger)
     cut_from: dict[str, Case] = field(default_factory=dict)  # by a case's digest, the graph that it is a part of
     causes: dict[Any, Blame] = field(default_factory=dict)  # by position, where no step of a compilation is at fault
+    rounding: Rounding | None = None
+    _amplified: dict[str, str] = field(default_factory=dict)  # by site
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def add(self, position: Any, where: str, table: Classification, size: dict[str, int] | None = None) -> None:
@@ -57,9 +52,23 @@ class Findings:
         if table.case and (table.case.is_snapshot or not (table.findings or len(self.tested) < _MOST_CASES)):
             table = replace(table, case=None)
         for outcome in (outcome for outcome in table.outcomes if outcome.sensitive):
-            self.ledger.omit(site_of(position), [Check.OUTPUTS], hidden_by_rounding(where, outcome.stage, "an output"))
+            self.amplifies_rounding(site_of(position), where, outcome.stage, "an output")
         with self._lock:
             self.tested.append(Tested(position, where, table, size))
+
+    def amplifies_rounding(self, site: str, where: str, stage: str, what: str) -> None:
+        text = f"in {where}, {what} of {stage} is far from eager's, but rounding alone moves it as far"
+        self._amplified.setdefault(site, text)
+
+    def _judge_amplified_sites(self) -> None:
+        """Their results would hide a fault, so only the exact comparisons can pass them."""
+        is_whole = not self.inspection.graphs_left_out
+        for site, text in self._amplified.items():
+            if is_whole and all(self.ledger.has_passed(site, check) for check in (Check.PASSES, Check.KERNELS)):
+                self.note(f"the program amplifies rounding: {text}. Its passes and kernels are right in float64")
+            else:
+                advice = "so a fault would not be seen. Use better conditioned inputs, or give --rtol and --atol."
+                self.ledger.omit(site, [Check.OUTPUTS], Omission(Reason.ROUNDING, f"{text}, {advice}"))
 
     def demote(self, position: Any, is_spared: Callable[[Divergence], bool]) -> None:
         """Make warnings of one call's findings that the program has turned out not to meet."""
@@ -100,6 +109,7 @@ class Findings:
         return any(d.kind in kinds for entry in list(self.tested) for d in entry.table.findings)
 
     def diagnosis(self, calls: int, graphs: int) -> Diagnosis:
+        self._judge_amplified_sites()
         first, entries = self.first, sorted(self.tested, key=lambda entry: entry.position)
         tables = [entry.table for entry in sorted(entries, key=lambda entry: entry.table.case is None)]
         for entry in entries:
@@ -115,6 +125,8 @@ class Findings:
             [entry.table for entry in entries if entry is not first and entry.table.findings],
             [table.case for table in ([first.table] if first else tables) if table.case],
             ledger=self.ledger,
+            rounding=self.rounding,
+            tables=[entry.table for entry in entries],
             cause=self.causes.get(first.position) if first else None,
             whole_graph=self._whole_graph(first.table) if first else None,
         )

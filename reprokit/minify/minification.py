@@ -13,6 +13,7 @@ from pathlib import Path
 from reprokit.diagnose.forward_or_backward import find_graph_at_fault
 from reprokit.diagnose.guards import stale_guard
 from reprokit.diagnose.ladder import classify
+from reprokit.diagnose.rounding import explain_rounding
 from reprokit.minify import state
 from reprokit.minify.edit import Context
 from reprokit.minify.explain import Explanation, explain
@@ -40,6 +41,7 @@ from reprokit.model.outcome import (
     is_compiling,
     same_failure,
 )
+from reprokit.model.rounding import Rounding
 from reprokit.pool.client import Client
 from reprokit.pool.pool import in_background
 from reprokit.report.progress import Progress
@@ -287,6 +289,7 @@ class Minification:
                     self.report.notes.append(f"the smallest case was set aside: it already fails at the stage {stage}")
                 self.explanation = Explanation()
                 continue
+            self.report.rounding = self.writer.rounding = self._rounding(step)
             self.progress.step("verifying the repro with plain python")
             with ThreadPoolExecutor(1) as thread:
                 ladder = thread.submit(self._final_table, step)
@@ -317,6 +320,13 @@ class Minification:
         self.report.error = (
             f"no repro could be verified: {self.writer.problem}. The attempt is in {self.report.reduction.repro}."
         )
+
+    def _rounding(self, step: Step) -> Rounding | None:
+        """A fixed tolerance may take rounding for a fault, and a maintainer must be told."""
+        assert step.failure
+        if not (self.client.options.has_tolerance and step.failure.kind in NUMERIC_KINDS):
+            return None
+        return explain_rounding(self.client, [replace(self.table, case=step.case, pinned=step.failure)], in_full=False)
 
     def _pass_on(self, rate: Rate | None, table: Future[Classification]) -> None:
         if not table.exception():

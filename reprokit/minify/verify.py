@@ -17,6 +17,7 @@ from reprokit.minify.private_values import origins_in
 from reprokit.model.case import Case
 from reprokit.model.graph import Graph
 from reprokit.model.outcome import EAGER, NUMERIC_KINDS, Divergence, is_compiling
+from reprokit.model.rounding import Rounding
 from reprokit.model.tensors import Literal, Recorded
 from reprokit.pool.client import Client
 from reprokit.pool.plain_python import PlainRun, run_alone, run_in_worker
@@ -54,6 +55,7 @@ class ReproWriter:
     eager_raises: bool
     problem: str = ""  # why the last verification failed
     starts_ranks: bool = True  # else a case with a world gets a fake process group
+    rounding: Rounding | None = None  # of the case that is being written, where the user has set the tolerance
     printed: str = ""  # by the last run that showed the failure
     _ahead: dict[str, Future[PlainRun]] = field(default_factory=dict)  # runs that have started early, by their code
 
@@ -61,6 +63,8 @@ class ReproWriter:
         machine = self.client.machine
         device = machine.gpus[0] if case.uses_cuda else f"CPU ({machine.cpu})"
         header = [f"{failure.label} with torch {machine.torch} on {device}", failure.message]
+        if self.rounding:
+            header += [self.rounding.answer, f"against float64, {self.rounding.against_float64}"]
         header += [f"needs: {'; '.join(explanation.needs)}"] if explanation.needs else []
         header += [f"does not matter: {', '.join(explanation.irrelevant)}"] if explanation.irrelevant else []
         header += [f"shows in {rate[0]} of {rate[1]} runs"] if rate else []
@@ -114,7 +118,7 @@ class ReproWriter:
         has_ranks = self.starts_ranks and case.settings.world is not None
         with ThreadPoolExecutor(self.client.jobs_for(case)) as threads:
             first = ahead or threads.submit(run_alone, self.client, files, limit, has_ranks)
-            if is_compiling(failure.stage):
+            if is_compiling(failure.stage) and not failure.is_between_sides:
                 off = run_in_worker(self.client, files, limit, _COMPILER_OFF, has_ranks)
                 if off.shows(failure) or (off.status != 0 and not _needs_dynamo_in_eager(case)):
                     return self._refuse("it also fails with the compiler turned off", off), rate

@@ -12,13 +12,15 @@ from reprokit.model.case import Case
 from reprokit.model.costs import CompileTime, Cost
 from reprokit.model.graph import Graph, Node
 from reprokit.model.outcome import BUILTIN_STAGES, DYNAMO, EAGER, FAKE, NUMERIC_KINDS, Divergence, Outcome
+from reprokit.model.rounding import Rounding
 
 if TYPE_CHECKING:
     from reprokit.report.ledger import Ledger
 
 
 def precedence(divergence: Divergence) -> tuple[bool, bool, int]:
-    return divergence.is_warning, divergence.is_about_strides, {EAGER: 1, FAKE: 2}.get(divergence.stage, 0)
+    rank = 0 if divergence.is_between_sides else {EAGER: 1, FAKE: 2}.get(divergence.stage, 0)
+    return divergence.is_warning, divergence.is_about_strides, rank
 
 
 def _is_latent(outcome: Outcome) -> bool:
@@ -121,6 +123,8 @@ class Diagnosis:
     costs: list[Cost] = field(default_factory=list)
     compile_times: list[CompileTime] = field(default_factory=list)
     cause: Blame | None = None  # a cache or a guard
+    rounding: Rounding | None = None
+    tables: list[Classification] = field(default_factory=list)  # of all graphs
     whole_graph: Case | None = None  # where the verdict is of a few ops that were cut from it
     whole_call: Case | None = None  # snapshots of the call with the verdict, after those of earlier ones
 

@@ -18,6 +18,7 @@ class Options:
     stages: tuple[str, ...] = ()
     backend: str | None = None
     device: str | None = None
+    against: str | None = None  # a Python, an environment or a device, whose results are a second reference
     dynamic: bool | None = None
     backward: bool | None = None
     rtol: float | None = None
@@ -64,6 +65,8 @@ class Options:
             raise ValueError(
                 "costs are those of the program as it is: leave out --nan, --predicate, --fake, --stage and --device"
             )
+        if self.against and (self.judge or self.only_fake or self.device):
+            raise ValueError("--against compares results: leave out --nan, --predicate, --for, --fake and --device")
         if sum(map(bool, (self.nan, self.predicate, self.fake or self.stages))) > 1:
             raise ValueError("--nan and --predicate replace the stages: give one of them, without --fake and --stage")
 
@@ -73,6 +76,10 @@ class Options:
             return False
         is_asked_for = self.fail_on_warning or self.fake or FAKE in self.stages or found.label == self.own_warning
         return is_asked_for or not found.is_warning
+
+    @property
+    def has_tolerance(self) -> bool:
+        return self.rtol is not None or self.atol is not None
 
     def measures(self, kind: str) -> bool:
         """Tell whether costs of this kind are to be measured, and remedies for them tried."""

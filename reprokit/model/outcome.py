@@ -91,6 +91,7 @@ class Probe:
 
     expression: str
     tolerance: tuple[float, float] | None = None  # (rtol, atol); None compares with ==
+    expected: str | None = None  # the other side's value as source, which takes the place of eager's
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,11 @@ class Divergence:
     def is_warning(self) -> bool:
         """Tell whether it leaves the results of the program's own run as they should be."""
         return self.is_about_strides or self.is_latent or self.stage == FAKE
+
+    @property
+    def is_between_sides(self) -> bool:
+        """Tell whether it is a difference from the results of another Python or device."""
+        return self.probe is not None and self.probe.expected is not None
 
     @property
     def is_about_strides(self) -> bool:

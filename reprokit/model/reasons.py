@@ -25,7 +25,8 @@ class Check(_Code):
     PASSES = "passes"
     KERNELS = "kernels"
     FAKE = "fake"
-    # These two stand in the table only where there is something to say.
+    # These stand in the table only where there is something to say.
+    AGAINST = "against"
     COSTS = "costs"
     RUN = "run"
 

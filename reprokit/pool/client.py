@@ -38,6 +38,7 @@ from reprokit.model.outcome import (
     Signature,
 )
 from reprokit.model.reasons import Omission, Reason
+from reprokit.pool.other_side import OtherSide
 from reprokit.pool.pool import Lease, Pool, in_background
 from reprokit.pool.process import Died, TimedOut
 from reprokit.pool.turns import Turns
@@ -128,6 +129,7 @@ class Client:
     spreads: bool = False  # queries may use every GPU
     lists_costs: bool = False
     exchanges: tuple[tuple[Exchange, ...], ...] = ()  # for each call of the cases, its real collectives
+    other_side: OtherSide | None = None
     _turns: Turns = field(default_factory=Turns)
 
     @staticmethod
@@ -137,7 +139,9 @@ class Client:
         A pool can outlive a run, so it is given this one's memory limit.
         """
         pool.limit_memory(options.memory_limit)
-        return Client(pool, Store(folder), options)
+        client = Client(pool, Store(folder), options)
+        client.other_side = OtherSide.named(client, options.against) if options.against else None
+        return client
 
     def cancelled(self) -> bool:
         return self.stop.is_set() or self.pool.interrupted
@@ -211,6 +215,12 @@ class Client:
             outcome = self._cost_as_outcome(case)
         else:
             outcome = _with_sources(self._in_turn(case, partial(self._run, case, stage, eager, query)), case)
+        is_right = all(divergence.is_about_strides for divergence in outcome.divergences)
+        if self.other_side and is_right and stage not in (FAKE, COST) and isinstance(case.program, Graph):
+            there = self.other_side.compare(self, case, stage, eager or outcome)
+            outcome = (
+                replace(there, seconds=outcome.seconds, uses_rng=outcome.uses_rng) if there.divergence else outcome
+            )
         result = f"{outcome.divergence or outcome.status}" + ", on the program's code" * outcome.ran_programs_code
         _log.debug("the case was:\n%s", case.program.body if isinstance(case.program, Source) else "a graph")
         _log.info(
@@ -255,7 +265,7 @@ class Client:
 
     def _run(self, case: Case, stage: str, eager: Outcome | None, query: Query, alone: bool) -> Outcome:
         """Run the stage. If an exact comparison ends the worker, run it again without them."""
-        wanted = query.exact and self.options.rtol is None and self.options.atol is None  # tolerances decide alone
+        wanted = query.exact and not self.options.has_tolerance  # tolerances decide alone
         if not (wanted and isinstance(case.program, Graph) and (query.code or render.uses_inductor(case, stage))):
             return self._run_once(case, stage, eager, replace(query, exact=False), alone)
         events: list[Any] = []

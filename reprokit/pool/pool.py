@@ -116,6 +116,7 @@ class Pool:
         self._idle: list[Lease] = []
         self._serials = itertools.count()
         self._memory_limit: int | None = None
+        self._beside: dict[Path, Pool] = {}
         self._turns: Counter[tuple[str, ...]] = Counter()
 
     def __enter__(self) -> Pool:
@@ -127,11 +128,19 @@ class Pool:
     def close(self) -> None:
         with self._lock:
             self.closed = True
+        for other in self._beside.values():
+            other.close()
         for worker in self._workers:
             worker.kill()
         for worker in self._workers:
             worker.stop()
         self._scratch.remove()
+
+    def beside(self, python: Path) -> Pool:
+        """Return a pool for another Python, which ends with this one."""
+        if python not in self._beside:
+            self._beside[python] = Pool(self.environment, python)
+        return self._beside[python]
 
     def with_scratch(self, environment: dict[str, str]) -> dict[str, str]:
         return environment | self._scratch.variables(environment)

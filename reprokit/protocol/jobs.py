@@ -15,9 +15,10 @@ from reprokit.model.costs import Measurement
 from reprokit.model.graph import Location
 from reprokit.model.header import ReproHeader
 from reprokit.model.machine import Machine
-from reprokit.model.observation import ValueInfo
+from reprokit.model.observation import Observation, ValueInfo
 from reprokit.model.options import Options
 from reprokit.model.outcome import EAGER, Divergence, Kind, Outcome, Signature
+from reprokit.model.rounding import Errors
 from reprokit.model.tensors import Recorded
 from reprokit.model.torch_tables import Signatures
 from reprokit.protocol.confinement import Confinement
@@ -315,10 +316,36 @@ class LowerToAten(CaseJob[list[Case]]):
 
 
 @dataclass(frozen=True)
-class MeasureErrors(CaseJob[dict[str, tuple[float, float, bool]]]):
-    """For each result, give eager's and the stage's error against float64, and whether that exceeds rounding."""
+class MeasureErrors(CaseJob[dict[str, Errors]]):
+    """Measure each result of these kinds, by its path. With `only_difference`, nothing runs in float64."""
 
-    verdict: Divergence
+    kinds: tuple[Kind, ...]
+    aligned_rng: bool
+    only_difference: bool = False
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What a call has given on the other side of --against."""
+
+    seen: Observation
+    inputs: str  # a digest of its arguments
+
+
+@dataclass(frozen=True)
+class MakeReference(CaseJob[list[Reference]]):
+    """Run each call under the stage, and keep its results in `into`."""
+
+    into: Store
+
+
+@dataclass(frozen=True)
+class CompareWithReference(CaseJob[Outcome]):
+    """Compare eager here with what the stage has given on the other side, whose results are in `kept_in`."""
+
+    references: tuple[Reference, ...]
+    kept_in: Store
+    sides: tuple[str, str]  # this one and the other, each as in "with torch 2.13.0"
 
 
 @dataclass(frozen=True)

@@ -150,8 +150,10 @@ class Ledger:
             if site.cells
         )
 
-    def has_passed(self, place: str, check: Check, call: Hashable) -> bool:
-        return call in self._site(place).cells[check].passed
+    def has_passed(self, place: str, check: Check, call: Hashable = None) -> bool:
+        """Tell whether it has on this call, or without one on any."""
+        passed = self._site(place).cells[check].passed
+        return bool(passed) if call is None else call in passed
 
     @property
     def obstacle(self) -> str | None:
@@ -181,6 +183,8 @@ def why_not_healthy(ledger: Ledger, sites: Iterable[Site]) -> str:
 def _check_that_shows(divergence: Divergence) -> Check:
     if divergence.stage in (FAKE, COST):
         return Check.FAKE if divergence.stage == FAKE else Check.COSTS
+    if divergence.is_between_sides:
+        return Check.AGAINST
     if divergence.is_latent:
         return Check.STAGES
     if divergence.gist == PYTHON_STATE:

@@ -19,6 +19,7 @@ from reprokit.model.graph import Location, Node
 from reprokit.model.machine import Machine
 from reprokit.model.outcome import COST, EAGER, FAKE, Divergence, FakeRun, Outcome, is_compiling
 from reprokit.model.reasons import Check
+from reprokit.model.rounding import Rounding
 from reprokit.protocol.redaction import redact_all
 from reprokit.report.ledger import Ledger
 from reprokit.report.status import FAILED, PASSED, Entry, Site, status_of
@@ -76,6 +77,7 @@ class Report:
     sites: tuple[Site, ...] = ()
     remarks: list[str] = field(default_factory=list)  # the notes that say what was not tested
     blame: Blame | None = None
+    rounding: Rounding | None = None
     costs: list[Cost] = field(default_factory=list)
     compile_times: list[CompileTime] = field(default_factory=list)
     fail_on: tuple[str, ...] = ()  # kinds of costs
@@ -185,6 +187,7 @@ class Report:
             "findings": list(map(finding_as_json, self.findings)),
             "source": [{"op": op, **asdict(location)} for op, location in self.origins],
             "blame": self.blame and self.blame.as_json(),
+            "rounding": self.rounding and self.rounding.as_json(),
             "workaround": self.workaround,
             "workaround_use": self.tested_workaround and self.tested_workaround.use,
             "graph_at_fault": self.graph_at_fault and self.graph_at_fault.at_fault,

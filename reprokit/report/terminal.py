@@ -7,6 +7,7 @@ import math
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from reprokit.model.error_table import ErrorTable
 from reprokit.model.outcome import COST, Divergence, Outcome
 from reprokit.model.paths import near
 from reprokit.model.reasons import Reason
+from reprokit.model.rounding import Rounding
 from reprokit.protocol.redaction import redact
 from reprokit.render.text import one_line
 from reprokit.report.progress import Progress
@@ -110,6 +112,9 @@ def say_on(console: Console, label: str, text: str, style: str = "bold") -> None
 def show(report: Report, console: Console | None = None) -> None:
     console = console or Console(highlight=False)
     say = partial(say_on, console)
+    if report.rounding and report.rounding.failed_assertion:
+        say("Rounding:", f"the assertion at {report.rounding.failed_assertion} fails by rounding alone.", "bold yellow")
+        console.print()
     if report.table:
         show_stages(console, report.table.outcomes)
         console.print()
@@ -140,6 +145,8 @@ def show(report: Report, console: Console | None = None) -> None:
             show_details(console, finding)
         elif finding not in shown and finding != verdict:
             say("Also:", _graded(finding))
+    for label, text in _rounding(report.rounding) if report.rounding else ():
+        say(label, text)
     if report.errors:
         _show_errors(console, report.errors)
     for ops, location in report.origins[:12] if report.reduction or not (verdict and verdict.inputs) else ():
@@ -177,6 +184,24 @@ def show(report: Report, console: Console | None = None) -> None:
     if workaround := report.tested_workaround:
         say("Workaround:", workaround.line, "bold green")
         console.print(Text(f"  {one_line(workaround.use, 2000)}"), soft_wrap=True)
+
+
+def _rounding(rounding: Rounding) -> Iterator[tuple[str, str]]:
+    yield "Difference:", rounding.answer
+    if rounding.errors.difference:
+        yield "Against float64:", f"{rounding.against_float64} (relative, in the norm)"
+    if start := rounding.start:
+        at = start.source
+        place = f" at {at.place}: {at.code}" + (f" (in {at.module_in_words})" if at.module else "") if at else ""
+        yield "Starts at:", f"{start.op}{place}" + (f"; {start.why}" if start.why else "")
+    for line, left in rounding.settings:
+        yield "Tried:", f"`{line}` leaves " + (f"a difference of {left:.2g}" if left else "no difference")
+    if rounding.has_a_tolerance:
+        (rtol, atol), fault = rounding.errors.tolerance, rounding.errors.smallest_fault
+        yield (
+            "Tolerance:",
+            f"rtol={rtol:g}, atol={atol:g} lets it pass, and still fails a result that is off by {100 * fault:.2g}%",
+        )
 
 
 def _what_was_tested(report: Report) -> list[tuple[str, str]]:

@@ -231,17 +231,19 @@ def test_a_fault_that_the_program_keeps_away_is_no_alarm(user, remedy, verdict):
     ("fault", "kind"), [("lowering.lowerings[aten.tanh.default]", "values"), ("lambda x: 1 / 0", "error")]
 )
 def test_a_fault_that_only_replays_meet_says_so(user, fault, kind):
-    script = user.script(
-        f"""
+    source = f"""
+        import os
         from unittest import mock
         from torch._inductor import lowering
-        aten = torch.ops.aten
-        lowering.register_lowering(aten.erf.default)({fault})
-        with mock.patch.dict(lowering.lowerings, {{aten.erf.default: lowering.fallback_handler(aten.erf.default)}}):
+        aten, PROGRAM = torch.ops.aten, os.getpid()
+        wrong, right = {fault}, lowering.fallback_handler(aten.erf.default)
+        lowering.register_lowering(aten.erf.default)(wrong)
+        with mock.patch.dict(lowering.lowerings, {{aten.erf.default: LOWERING}}):
             torch.compile(lambda x: x.erf() * 2)(torch.randn(8))
-    """,
-    )
-    report = user.check_file(script)
+    """
+    assert user.check(source.replace("LOWERING", "right"), stages=("inductor",)).findings == []
+    only_here = "lambda x: (right if os.getpid() == PROGRAM else wrong)(x)"
+    report = user.check(source.replace("LOWERING", only_here), stages=("inductor",))
     assert report.verdict.label == f"inductor/{kind}"
     assert any("agreed with eager" in note for note in report.notes)
 

@@ -147,16 +147,15 @@ def test_a_script_that_never_repeats_itself(user):
     assert report.findings == []
 
 
-def test_a_scripts_own_assertion_is_neither_a_divergence_nor_healthy(user):
+def test_a_scripts_own_assertion_that_fails_by_rounding_is_no_divergence(user):
     report = user.check(
         """
         f = lambda x: x.erf()
         nearly = faults.on_op("erf", lambda y, x: y * (1 + 2**-23))
         assert torch.equal(torch.compile(f, backend=nearly)(torch.ones(3)), f(torch.ones(3)))
-    """,
-        untestable=True,
+    """
     )
-    assert report.findings == [] and "does not without the compiler" in report.error
+    assert report.findings == [] and report.rounding.failed_assertion
 
 
 def test_weights_that_drift_apart_by_rounding(user):

@@ -7,11 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from reprokit.commands.bisect import switches
 from reprokit.commands.bisect.result import BisectReport, Tested
 from reprokit.commands.bisect.search import Mark, in_a_row, search
-from reprokit.commands.bisect.switches import Switch, switched
 from reprokit.commands.workaround.settings import Setting, as_setting
+from reprokit.model import switches
 from reprokit.model.case import Case
 from reprokit.model.classification import Classification
 from reprokit.model.errors import CannotTest, Unsupported
@@ -26,6 +25,7 @@ from reprokit.model.outcome import (
     is_compiling,
     same_failure,
 )
+from reprokit.model.switches import Switch, switched
 from reprokit.pool.client import Client, Query
 from reprokit.protocol.jobs import CompilerStep, DescribeConfig, SkipSteps
 from reprokit.report.progress import Progress

@@ -55,7 +55,7 @@ def bisect_versions(target: Target, options: Options, request: VersionsRequest, 
         pythons = _existing(request, report) if request.pythons else _from_the_index(request, progress)
         versions = list(pythons)
         bad, good = (versions[0], versions[-1]) if request.find_fix else (versions[-1], versions[0])
-        repro = _repro_of(target, options, pythons[bad], Path(folder), progress)
+        repro = _repro_of(target, options, pythons[bad], pythons[good], Path(folder), progress)
         standalone = Standalone(repro, options.repeat or 1, (options.timeout or 0) + FIRST_TIMEOUT)
         history = History(lambda version, _: standalone.failures(pythons[version]()), options.match, report, progress)
         for version in (bad, *versions) if request.test_all else ():
@@ -106,10 +106,17 @@ def _from_the_index(request: VersionsRequest, progress: Progress) -> Pythons:
     return {version: partial(environments.python_with, version) for version in versions}
 
 
-def _repro_of(target: Target, options: Options, bad: Callable[[], Path], folder: Path, progress: Progress) -> Path:
+def _repro_of(
+    target: Target,
+    options: Options,
+    bad: Callable[[], Path],
+    good: Callable[[], Path],
+    folder: Path,
+    progress: Progress,
+) -> Path:
     """Return a standalone repro, made with our torch if that shows the failure, else with the bad one.
 
-    If neither shows it, the repro compares all values.
+    If neither shows it, it is one of results that differ between the ends, or else one that compares all values.
     """
     as_written = replace(options, match=None, repeat=None, timeout=None, jobs=None, trust=False) == Options()
     if target.repro and target.script is None and as_written:
@@ -122,6 +129,8 @@ def _repro_of(target: Target, options: Options, bad: Callable[[], Path], folder:
         if not report.verdict:
             with contextlib.suppress(CannotTest), Pool(python=bad()) as other:
                 report = minify(other, target, options, request, progress)
+                if not (report.verdict or report.interrupted or options.judge or options.only_fake or options.device):
+                    report = minify(other, target, replace(options, against=str(good())), request, progress)
         if options.reduce_for and not (report.verdict or report.error or report.interrupted):
             raise CannotTest(
                 f"{target.name} has no cost of the kind {options.reduce_for}, here or with the bad version."

@@ -34,7 +34,12 @@ class BackgroundSearch:
 
     def start(self, smallest: Classification, rate: Rate | None) -> None:
         stage = smallest.verdict.stage if smallest.verdict else COST  # a cost has remedies instead
-        if self._search is None and is_compiling(stage) and stage != COST:
+        if (
+            self._search is None
+            and is_compiling(stage)
+            and stage != COST
+            and not (smallest.verdict and smallest.verdict.is_between_sides)
+        ):
             options = replace(self._client.options, repeat=attempts_for(rate) if rate else self._client.options.repeat)
             client = replace(self._client, options=options, stop=self._stop)
             original = Original(client, self._diagnosis)

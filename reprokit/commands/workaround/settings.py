@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from reprokit.commands.bisect.switches import Switch, switched
 from reprokit.model.case import Case
 from reprokit.model.classification import Classification
 from reprokit.model.outcome import BUILTIN_STAGES, DYNAMO, EAGER
+from reprokit.model.switches import Switch, switched
 from reprokit.pool.client import Client
 from reprokit.protocol.jobs import CompilerStep, DescribeConfig
 

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Generic, TypeVar
 
-from reprokit.diagnose.findings import hidden_by_rounding
 from reprokit.diagnose.program.explain import bare_finding
 from reprokit.diagnose.program.recording import Item
 from reprokit.diagnose.tester import Tester
@@ -91,7 +90,7 @@ class Subject(ABC, Generic[Recorded]):
             return
         answer = answer or Compared(omission=Omission(Reason.NOT_SAMPLED))
         if answer.excused:
-            self.omit(call, hidden_by_rounding(str(call.call), self.backend(call), answer.excused), [Check.OUTPUTS])
+            self.findings.amplifies_rounding(call.call.where, str(call.call), self.backend(call), answer.excused)
         if answer.is_contended and self.is_contended:
             return self.omit(call, Reason.OTHER_THREAD)
         if not (differences := self.take_in(call, answer)):

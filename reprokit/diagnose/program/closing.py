@@ -73,6 +73,13 @@ def close_graph(tester: Tester, functions: Functions, graph: RecordedGraph, chec
             _add_as_healthy(tester, functions.recording, graph)
         elif checks and checks.is_like_another:
             ledger.omit(where, IN_WORKERS, Reason.SAME_GRAPH)
+        if options.against and (graph.was_called or graph.calls):
+            if checks and not unsupported and (checks.tables or checks.is_like_another):
+                ledger.passed(where, [Check.AGAINST], call.key)
+            elif not tester.findings.first:
+                why = unsupported or "it was not recorded"
+                text = f"the call at {where} was not compared with {options.against}: {why}"
+                ledger.omit(where, [Check.AGAINST], Omission(Reason.UNSUPPORTED, text))
         has_backward = bool(graph.reached) or (checks is None and functions.recording.saw_backward)
         if checks and checks.sites_with_backward:
             has_backward = where in checks.sites_with_backward
@@ -113,6 +120,9 @@ def close_sites_without_graphs(ledger: Ledger, recording: Recording) -> None:
         settings = call.template.settings if isinstance(call.template, Case) else Settings()
         if where not in with_graphs and call.ended and not call.graphs:
             has_results = settings.hides_its_graphs and call.real is not None
+            if against := recording.client.options.against:
+                text = f"the call at {where} was not compared with {against}: it has no graph of Dynamo's"
+                ledger.omit(where, [Check.AGAINST], Omission(Reason.UNSUPPORTED, text))
             if settings.entry == AOT_COMPILE and recording.saw_backward and _requires_grad(call):
                 text = f"the gradients of the call at {where} cannot be compared, since aot_compile hides its graph"
                 ledger.omit(where, [Check.GRADIENTS], Omission(Reason.UNSUPPORTED, text))

@@ -12,6 +12,7 @@ from reprokit.diagnose.program.launch import Launch
 from reprokit.diagnose.program.ranks import Rank, first_to_end, first_to_stall
 from reprokit.diagnose.program.recording import GraphCall, Item, Recording
 from reprokit.diagnose.program.second_runs import ANOTHER_WAY, REFUSED, run_again, was_refused
+from reprokit.diagnose.rounding import explain_rounding
 from reprokit.diagnose.tester import Tester
 from reprokit.model.case import Case
 from reprokit.model.errors import Cancelled, CannotTest
@@ -23,6 +24,8 @@ from reprokit.protocol.confinement import Confinement
 from reprokit.protocol.inbox import Phase, Plan, Status
 
 START_UP = 120  # seconds that a script may take to its next compiled call, beyond the timeout
+_LAST_LINES = 16  # which hold the message of torch.testing.assert_close
+_COMPARES_NUMBERS = re.compile(r"(?i)close|equal|approx|toleran|diff|\babs\b|\berr(or)?\b|[ar]tol")
 _PATIENCE_BY_DEFAULT = 6  # timeouts, where the user has set none
 
 
@@ -185,11 +188,31 @@ class Endings:
             self.ledger.omit_run(
                 Reason.UNEXPLAINED, f"{fails}. Whether it does without the compiler is not known: {problem}."
             )
-        elif not self._failed_again:
-            self._blame_the_compiler(
-                failure, where, f"{fails}, and it does not without the compiler. --every-call compares all calls."
-            )
+        elif not (self._failed_again or self._fails_by_rounding(failure, where)):
+            advice = "" if self._compared_all() else " --every-call compares all calls."
+            self._blame_the_compiler(failure, where, f"{fails}, and it does not without the compiler.{advice}")
         return early
+
+    def _compared_all(self) -> bool:
+        coverage = self.ledger.coverage(self.recording.calls)
+        return coverage.compared >= coverage.calls
+
+    def _fails_by_rounding(self, failure: Divergence, where: str) -> bool:
+        """Tell whether it is an assertion about numbers, and all results before it differ by rounding alone."""
+        findings, words = self.tester.findings, f"{failure.message} {failure.site}"
+        if failure.kind is Kind.CRASH:  # of a command, only the exit status and the output are known
+            words = "".join(list(self.launch.last_lines)[-_LAST_LINES:])
+        if not (
+            "AssertionError" in f"{failure.exception} {words}"
+            and _COMPARES_NUMBERS.search(words)
+            and self._compared_all()
+        ):
+            return False
+        self.tester.progress.step("measuring the rounding")
+        rounding = explain_rounding(self.tester.client, (entry.table for entry in findings.tested))
+        if rounding and rounding.errors.difference and not rounding.errors.exceeds_rounding:
+            findings.rounding = replace(rounding, failed_assertion=where)
+        return findings.rounding is not None
 
     def _was_outside_the_options(self) -> bool:
         """Tell whether a call failed in a stage that the user has left out, or a repro has only shown its cost."""

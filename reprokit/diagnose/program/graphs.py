@@ -177,6 +177,8 @@ class Graph(Subject[GraphCall]):
         if case.uses_cuda and not client.has_gpu:
             return propagated(client, case)
         eager = client.run(case, EAGER)
+        if eager.divergence and eager.divergence.is_between_sides:
+            return untested(client, case, self._stage).with_outcome(eager)
         if eager.divergence and not failed and case.digest != recorded.digest:
             raise CannotTest(f"with --device or --backward as given, the model fails in eager: {eager.message}")
         code = self.graph.code.get(calls[0].graph, ()) if self._backend_comes_first and not failed else None
@@ -191,7 +193,8 @@ class Graph(Subject[GraphCall]):
             raise Unsupported(f"its graph does not run outside the script ({eager.message})")
         if (left_out := self.functions.recording.setting_left_out) and not table.verdict and self.graph.runs_backend:
             raise Unsupported(left_out)
-        if table.verdict and uses_dynamo(table.verdict.stage) and case.digest == recorded.digest:
+        is_ours = table.verdict and not table.verdict.is_between_sides
+        if table.verdict and is_ours and uses_dynamo(table.verdict.stage) and case.digest == recorded.digest:
             self._refuse_artefact(table, failed)
             self._note_if_spared(table, calls)
             table = table if failed else self._with_other_backends_as_warnings(table)
@@ -272,6 +275,8 @@ class Graph(Subject[GraphCall]):
                 self._to_compile.append(call)
         elif not answer.is_contended:
             call.turns, self.was_compared = answer.turns, True
+            if self.client.other_side and call not in self.graph.calls[:FIRST_CALLS]:
+                self._to_compile.append(call)
             self.ledger.passed(call.call.where, RESULTS if answer.has_gradients else self.checks, call.call.key)
         self.has_results |= omission.reason.is_planned if omission else not answer.is_contended
         if answer.makes_nan and not any("--nan" in note for note in findings.notes):

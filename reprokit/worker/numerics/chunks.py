@@ -51,3 +51,13 @@ def mean_magnitude(values: torch.Tensor) -> tuple[float, float]:
         sizes = magnitude(values[start : start + 16 * _CHUNK_SIZE].double())
         total, squares = total + float(sizes.sum()), squares + float(sizes.dot(sizes))
     return total / max(len(values), 1), total * total / squares if squares else 0.0
+
+
+def relative_error(exact: torch.Tensor, other: torch.Tensor) -> float:
+    """Return the norm of the difference over that of `exact`, and 1 at most."""
+    error = norm = 0.0
+    for _, want, got in chunks(flat(exact), flat(other)):
+        if not want.is_floating_point():
+            want, got = want.double(), got.double()
+        error, norm = error + float(magnitude(got - want).square().sum()), norm + float(magnitude(want).square().sum())
+    return min((error / norm) ** 0.5, 1.0) if norm else float(error > 0)

@@ -110,7 +110,7 @@ def _compare(request: CompareWithEager, program: Program, call: int) -> Compared
     comparison = Comparison(
         job.stage, Tolerance(job.rtol, job.atol), measure, lambda path, gross: excused.extend([path] if gross else [])
     )
-    actual = _thawed(real, expected, job.store)
+    actual = thawed(real, expected, job.store)
     has_gradients = bool(actual.gradients)
     # A large input that the real call left as it was is not recorded again.
     if real.written is not None and (unwritten := written - real.written - real.inputs.keys()):
@@ -157,7 +157,7 @@ def _has_nan(tensors: dict[str, Any]) -> bool:
     return any(count_non_finite(tensor) and bool((tensor != tensor).any()) for tensor in tensors.values())
 
 
-def _thawed(seen: Observation, expected: Observation, store: Store) -> Observation:
+def thawed(seen: Observation, expected: Observation, store: Store) -> Observation:
     """Load the recorded tensors, each onto the device of its counterpart."""
 
     def loaded(tensors: dict[str, Any], counterparts: dict[str, Any]) -> dict[str, Any]:

@@ -25,18 +25,25 @@ _SLIGHT_LOSS = 0.1  # of the largest element
 
 
 def measure_noise(
-    program: Program, call: int, estimates: NoiseEstimates, reseed: bool = False, alone: bool = False
+    program: Program,
+    call: int,
+    estimates: NoiseEstimates,
+    reseed: bool = False,
+    alone: bool = False,
+    in_float64: bool = True,
 ) -> Generator[None]:
     """Yields after each run. With `alone`, a float64 run that does not fit now never will, and is left out."""
     channel.emit(Running(call, None, is_judging=True))
     try:
         with plain_loops(program.namespace):
-            yield from _measure_noise(program, call, estimates, reseed, alone)
+            yield from _measure_noise(program, call, estimates, reseed, alone, in_float64)
     finally:
         channel.emit(Running(call, None))
 
 
-def _measure_noise(program: Program, call: int, estimates: NoiseEstimates, reseed: bool, alone: bool) -> Iterator[None]:
+def _measure_noise(
+    program: Program, call: int, estimates: NoiseEstimates, reseed: bool, alone: bool, wide: bool
+) -> Iterator[None]:
     model, unchanged = program.model(), set[int]()
 
     def with_noise(mode: RoundingNoiseMode, seed: int, *args: Any) -> Any:
@@ -62,7 +69,7 @@ def _measure_noise(program: Program, call: int, estimates: NoiseEstimates, resee
         with contextlib.suppress(RunFailed):
             _add_run_without_hooks(program, call, estimates)
     with contextlib.suppress(RunFailed, Unsupported, *([OutOfMemory] if alone else [])):
-        if not program.runnable.has_subclasses:  # which state their own dtypes
+        if wide and not program.runnable.has_subclasses:  # which state their own dtypes
             _add_float64_run(program, call, estimates, set() if needs_gradients else unchanged)
     for estimate in estimates.values():
         estimate.is_complete = True

@@ -108,7 +108,7 @@ def _judge_floats(
     floor = rtol * typical_magnitude(expected) + tiny if tolerance.atol is None else tolerance.atol
     measured = None if tolerance.given else estimate
     bounds = _bounds(measured)
-    atols = [floor if tolerance.given else _round_up(floor + NOISE_FACTOR * b.spread.absolute) for b in bounds]
+    atols = [floor if tolerance.given else round_up(floor + NOISE_FACTOR * b.spread.absolute) for b in bounds]
     for part, want, got in chunks(expected, actual):
         size, error = magnitude(want), (got - want).abs()
         differs = ~(error <= floor + rtol * size)
@@ -159,7 +159,7 @@ def count_non_finite(tensor: torch.Tensor | None) -> int:
     return tensor.numel() - int(tensor.isfinite().sum())
 
 
-def _round_up(number: float) -> float:
+def round_up(number: float) -> float:
     if number < 1e-30 or not math.isfinite(number):
         return 0.0
     unit = 10.0 ** math.floor(math.log10(number))

@@ -11,7 +11,7 @@ import torch
 
 from reprokit import compat
 from reprokit.model.blame import KERNEL, LOWERING
-from reprokit.worker.numerics.chunks import chunks, flat, magnitude
+from reprokit.worker.numerics.chunks import relative_error
 from reprokit.worker.numerics.estimate import NoiseEstimate
 from reprokit.worker.numerics.exact.frozen import FrozenGraph, Node
 from reprokit.worker.numerics.exact.interpreter import Execute, as_it_is, in_float64, interpret
@@ -98,7 +98,7 @@ class KernelComparison:
         expected = exact.to(got.dtype)
         mismatch = judge(expected, got, Tolerance())
         is_half = got.dtype in _HALF_TYPES
-        error = _relative_error(exact, got) if mismatch or is_half else 0.0
+        error = relative_error(exact, got) if mismatch or is_half else 0.0
         in_norm = is_half and error > _ROUNDED_ONCE * torch.finfo(got.dtype).eps
         if not (mismatch or in_norm):
             return None
@@ -108,7 +108,7 @@ class KernelComparison:
                 continue
             estimate.add_run(other)
             # The later runs exaggerate, so that no single element is missed.
-            in_norm &= number > 1 or error > _ABOVE_NOISE * _relative_error(exact, other)
+            in_norm &= number > 1 or error > _ABOVE_NOISE * relative_error(exact, other)
             if not ((mismatch := judge(expected, got, Tolerance(), estimate)) or in_norm):
                 return None
         estimate.is_complete = True
@@ -170,12 +170,3 @@ def _unrounded(value: torch.Tensor, seed: int, widen: bool) -> torch.Tensor:
     spacing = wide.abs().clamp_min_(info.tiny if value.dtype == torch.float16 else 0).mul_(info.eps)
     moved = wide + spacing.mul_(steps).mul_(1 if widen else 2)
     return moved if widen else torch.empty_like(value).copy_(moved.where(moved.to(value.dtype).isfinite(), value))
-
-
-def _relative_error(exact: torch.Tensor, other: torch.Tensor) -> float:
-    error = norm = 0.0
-    for _, want, got in chunks(flat(exact), flat(other)):
-        if not want.is_floating_point():
-            want, got = want.double(), got.double()
-        error, norm = error + float(magnitude(got - want).square().sum()), norm + float(magnitude(want).square().sum())
-    return min((error / norm) ** 0.5, 1.0) if norm else float(error > 0)
