@@ -104,10 +104,15 @@ def _is_a_strangers(value: Any, place: Place) -> bool:
     return not (is_a_package and home.partition(".")[0] in _words_in(str(vars(place.module).get("__file__"))))
 
 
+@functools.cache
+def tables_at_start() -> Signatures:
+    """The fork server calls this before anything is compiled, which would add to them."""
+    return {path: _signatures(compat.patching.find(path).items()) for path in OPERATOR_TABLES}
+
+
 @DescribeTables.handler
 def describe_tables(job: DescribeTables) -> Signatures:
-    pristine.take_new_modules()
-    return {place.path: _signatures(place.live.items()) for place in pristine.operator_tables()}
+    return tables_at_start()
 
 
 def assume_tables(clean: Signatures) -> None:

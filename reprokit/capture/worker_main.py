@@ -20,9 +20,10 @@ def preload(job: Preload) -> bool:
     import torch
 
     from reprokit import compat
-    from reprokit.capture import handlers  # noqa: F401
+    from reprokit.capture import handlers, patches  # noqa: F401
 
     compat.config.load_compiler()
+    patches.tables_at_start()
     compat.inductor.load_packages_in_tmpdir()
     compat.caches.without_shape_profiles()
     _make_progress_bars_safe_to_fork()

@@ -232,7 +232,8 @@ class Recording:
                 nodes, compilation = list(graph.nodes), compat.compilation
                 known = {name: nodes[at] for name, at in buffers.items() if at is not None}
                 known = {name: node for name, node in known.items() if node in lowered.graph.by_node}
-                kernels = taps.install(compilation.source_of(compiled), compilation.globals_of(compiled), known)
+                source = compilation.source_of(compiled)
+                kernels = taps.install(source, compilation.globals_of(compiled), known) if known else {}
                 lowered.compiled, lowered.buffers = compiled, {name: known.get(name) for name in buffers}
                 lowered.kernels = {node: kernels[name] for name, node in known.items() if name in kernels}
                 self._by_key[compilation.key_of(compiled)] = lowered
