@@ -51,7 +51,7 @@ class Patches:
             return is_outside_torch(new) and (
                 type(key) in _CONSTANTS or compat.operators.operator_path(key) is not None
             )
-        if type(key) is not str or (type(place.live) is dict and key in _assigned_by(place.module)):
+        if type(key) is not str or (place.live is vars(place.module) and key in _assigned_by(place.module)):
             return False
         if is_outside_torch(new):
             return True

@@ -27,7 +27,7 @@ class Difference:
 
 
 class Place:
-    """The attributes of a module or a class, or one of a module's dicts or lists."""
+    """The attributes of a module, a class or an object such as `extern_kernels`; or a module's dict or list."""
 
     def __init__(self, module: types.ModuleType, name: str, live: Any, is_table: bool, is_late: bool) -> None:
         self.module, self.path, self.live = module, f"{module.__name__}.{name}".rstrip("."), live
@@ -54,7 +54,7 @@ def _holds_the_same(old: Any, now: Any) -> bool:
 
 
 is_watched = False  # its imports, so that no module is noted late
-places: dict[int, Place] = {}  # by the id of the module, the class or the table
+places: dict[int, Place] = {}  # by the id of the module, the class, the object or the table
 atexit.register(places.clear)  # or Python would take the modules apart in another way than it does without reprokit
 
 
@@ -73,10 +73,12 @@ def take_new_modules(is_late: bool = False, finishing: Any = None, skip: int = 0
         places.setdefault(id(module), Place(module, "", vars(module), False, is_late))
         has_tables = module.__name__.startswith(PACKAGES_WITH_TABLES)
         for name, value in list(vars(module).items()):
-            is_class = issubclass(type(value), type) and vars(value).get("__module__") == module.__name__
-            is_table = has_tables and type(value) in (dict, list) and not name.startswith("__")
-            if (is_class or is_table) and id(value) not in places:
-                places[id(value)] = Place(module, name, vars(value) if is_class else value, is_table, is_late)
+            kind = type(value)
+            is_class = issubclass(kind, type) and vars(value).get("__module__") == module.__name__
+            is_singleton = has_tables and kind.__module__ == module.__name__ and kind.__dictoffset__ and not is_class
+            is_table = has_tables and kind in (dict, list) and not name.startswith("__")
+            if (is_class or is_singleton or is_table) and id(value) not in places:
+                places[id(value)] = Place(module, name, value if is_table else vars(value), is_table, is_late)
 
 
 def operator_tables() -> list[Place]:

@@ -70,7 +70,7 @@ torch.compile(layers)(torch.randn(16, 32), torch.randn(32, 32))
 def test_a_repeated_kernel_is_compared_a_few_times_unless_its_code_differs(user):
     few, many = (user.check(COLD + LAYERS.format(faulty=-1, layers=n)).coverage.inspection for n in (12, 24))
     assert many.buffers < min(1.5 * few.buffers, sum(count for _, count in many.buffers_left_out))
-    assert "aten.relu" in user.check(COLD + LAYERS.format(faulty=4, layers=24), untestable=True).error
+    assert "aten.relu.default" in user.check(COLD + LAYERS.format(faulty=4, layers=24)).blame.ops
 
 
 EARLIER_FAULT = """

@@ -62,7 +62,7 @@ def _add_taps(function: ast.FunctionDef, buffers: Collection[str], kernels: dict
             for name in (node.id for node in ast.walk(statement) if isinstance(node, ast.Name)):
                 kernels.setdefault(name, kernel)
                 last[name] = block, statement
-    for name in (tapped := sorted(last.keys() & buffers)):
+    for name in (tapped := sorted(last.keys() & buffers, reverse=True)):
         block, statement = last[name]
         call = ast.Call(ast.Name(_TAP, ast.Load()), [ast.Constant(name), ast.Name(name, ast.Load())], [])
         block.insert(block.index(statement) + 1, ast.copy_location(ast.Expr(call), statement))
