@@ -144,6 +144,7 @@ def test_an_op_defined_in_main_travels_and_a_packages_op_is_imported(user, monke
     assert user.python("out/repro.py").returncode == 125  # the package is absent
 
 
+@pytest.mark.long
 def test_a_patched_lowering_travels(user):
     report = user.minify(
         """
@@ -158,6 +159,7 @@ def test_a_patched_lowering_travels(user):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_repro_that_was_made_in_ci_fails_elsewhere(user):
     """An op that returns its input is an error in CI, and a warning elsewhere."""
     script = user.script(
@@ -249,6 +251,7 @@ def test_a_fault_that_only_replays_meet_says_so(user, fault, kind):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_repro_sets_the_variable_that_its_patch_reads(user):
     user.script("""
         import os, sys

@@ -30,12 +30,13 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
-def test_a_fault_that_a_patch_causes_has_a_repro(user, fault):
-    report = user.minify(SCALED + fault, workaround=False)
+@pytest.mark.parametrize("how", ["mock", *(pytest.param(how, marks=pytest.mark.long) for how in list(FAULTS)[1:])])
+def test_a_fault_that_a_patch_causes_has_a_repro(user, how):
+    report = user.minify(SCALED + FAULTS[how], workaround=False)
     assert report.verdict.kind == "values" and report.table.case.program.ops == 1
 
 
+@pytest.mark.long
 def test_a_patch_that_an_installed_package_makes_is_made_once(user, tmp_path, monkeypatch):
     package = (
         "import torch\n"

@@ -209,6 +209,7 @@ def test_actionlint(repo):
 
 
 @pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.long
 def test_each_commit_gets_its_submodules(repo, user, in_place):
     """The backend is in a submodule whose origin is gone, as is that of one which the user never checked out."""
     library = Repo(user.folder / "library")

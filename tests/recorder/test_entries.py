@@ -98,6 +98,7 @@ loaded(torch.randn(4))
 """
 
 
+@pytest.mark.long
 def test_a_precompiled_function_is_compared_with_its_source(user):
     healthy = user.check(PRECOMPILED + "loaded(torch.randn(4))")
     assert (healthy.findings, healthy.coverage.compared, healthy.sites[0].entry) == ([], 2, "aot_compile")
