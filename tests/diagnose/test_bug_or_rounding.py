@@ -20,7 +20,11 @@ def test_an_assertion_that_fails_by_rounding_is_told_so_with_a_tolerance_that_wo
     assert answer["nearer"] == "compiled" and 0 < answer["compiled_error"] < answer["eager_error"]
     assert (answer["starts_at"]["op"], answer["starts_at"]["line"]) == ("sin", 9)
     assert "dropped cast" in answer["starts_at"]["why"]
-    assert answer["settings"] == [{"line": "torch._inductor.config.emulate_precision_casts = True", "difference": 0}]
+    (setting,) = answer["settings"]
+    assert setting["line"] == "torch._inductor.config.emulate_precision_casts = True"
+    plain = f"import torch._inductor.config\n{setting['line']}\ntorch.manual_seed(0){HALF}"
+    plain += "print((torch.compile(function)(x).double() - function(x)).abs().max().item())"
+    assert setting["difference"] == float(user.python("-c", plain).stdout)
     advice = answer["tolerance"]
     passing = OWN_ASSERTION.format(atol=advice["atol"]).replace("rtol=0", f"rtol={advice['rtol']}")
     assert user.check(passing).rounding is None
