@@ -35,7 +35,8 @@ class Patches:
             _forget_earlier_patches(place)
 
     def look(self) -> None:
-        self.in_effect = list(filter(self._is_a_patch, pristine.differences()))
+        files = [*(str(vars(module).get("__file__")) for module in self._project.modules()), *cells()]
+        self.in_effect = [each for each in pristine.differences() if _is_a_patch(each, files)]
         self.looks, self.last_look = self.looks + 1, time.monotonic()
 
     @property
@@ -43,26 +44,23 @@ class Patches:
         """Return a value that changes when the patches do."""
         return [(id(each.place), id(each.new)) for each in self.in_effect]
 
-    def _is_a_patch(self, difference: Difference) -> bool:
-        place, key, old, new = difference.place, difference.key, difference.old, difference.new
-        if place.path in OPERATOR_TABLES:  # Inductor adds a fallback for each op that it meets
-            return place.path != LOWERINGS or old is not ABSENT or is_outside_torch(new)
-        if place.is_table:
-            return is_outside_torch(new) and (
-                type(key) in _CONSTANTS or compat.operators.operator_path(key) is not None
-            )
-        if type(key) is not str or (place.live is vars(place.module) and key in _assigned_by(place.module)):
-            return False
-        if is_outside_torch(new):
-            return True
-        # It holds nothing of the program's, so only its name in the program's source tells it from torch's own state.
-        is_plain = new is ABSENT or type(new) in _PLAIN or _is_importable(new)
-        owner = place.path.rpartition(".")[2]
-        return is_plain and old is not ABSENT and not key.startswith("__") and self._are_named(owner, key)
 
-    def _are_named(self, *names: str) -> bool:
-        files = [*(str(vars(module).get("__file__")) for module in self._project.modules()), *cells()]
-        return any(_words_in(file).issuperset(names) for file in files)
+def _is_a_patch(difference: Difference, files: list[str]) -> bool:
+    """`files` are the program's own."""
+    place, key, old, new = difference.place, difference.key, difference.old, difference.new
+    if place.path in OPERATOR_TABLES:  # Inductor adds a fallback for each op that it meets
+        return place.path != LOWERINGS or old is not ABSENT or is_outside_torch(new)
+    if place.is_table:
+        return is_outside_torch(new) and (type(key) in _CONSTANTS or compat.operators.operator_path(key) is not None)
+    if type(key) is not str or (place.live is vars(place.module) and key in _assigned_by(place.module)):
+        return False
+    if is_outside_torch(new):
+        return True
+    if old is ABSENT or key.startswith("__") or not (new is ABSENT or type(new) in _PLAIN or _is_importable(new)):
+        return False
+    # It holds nothing of the program's, so only its name in the program's source tells it from torch's own state.
+    names = {place.path.rpartition(".")[2], key}
+    return any(names <= _words_in(file) for file in files)
 
 
 def _is_importable(value: Any) -> bool:

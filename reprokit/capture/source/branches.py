@@ -16,18 +16,7 @@ from typing import Any
 from reprokit.capture.source.conditions import is_true, places_read_by
 from reprokit.capture.source.statements import Function, branches_of, spans, statements_of
 
-_CHANGES_A_CONTAINER = (
-    "add",
-    "append",
-    "clear",
-    "discard",
-    "extend",
-    "insert",
-    "pop",
-    "remove",
-    "setdefault",
-    "update",
-)
+_EDITS = ("add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "setdefault", "update")
 
 
 @dataclass
@@ -138,7 +127,7 @@ def _written_by(statements: list[Any], with_names: bool) -> Iterator[str]:
     for node in (node for statement in statements for node in ast.walk(statement)):
         if isinstance(node, ast.Global | ast.Nonlocal):
             yield from node.names
-        elif isinstance(node, ast.Attribute) and node.attr in _CHANGES_A_CONTAINER:
+        elif isinstance(node, ast.Attribute) and node.attr in _EDITS:
             yield ast.unparse(node.value)
         elif isinstance(node, assignable) and not isinstance(node.ctx, ast.Load):
             yield ast.unparse(node.value if isinstance(node, ast.Subscript) else node)
