@@ -15,7 +15,7 @@ from reprokit import compat
 from reprokit.capture.source.project import Project, cells
 from reprokit.capture.source.wrappers import home_of, is_outside_torch
 from reprokit.compat.static import is_a
-from reprokit.model.torch_tables import LOWERINGS, OPERATOR_TABLES, Signatures
+from reprokit.model.torch_tables import GENERATED_MODULES, LOWERINGS, OPERATOR_TABLES, Signatures
 from reprokit.protocol.jobs import DescribeTables
 from reprokit.recorder import pristine
 from reprokit.recorder.pristine import ABSENT, UNKNOWN, Difference, Place
@@ -35,7 +35,8 @@ class Patches:
             _forget_earlier_patches(place)
 
     def look(self) -> None:
-        files = [*(str(vars(module).get("__file__")) for module in self._project.modules()), *cells()]
+        own = (vars(module) for module in self._project.modules() if not module.__name__.startswith(GENERATED_MODULES))
+        files = [*(str(names.get("__file__")) for names in own), *cells()]
         self.in_effect = [each for each in pristine.differences() if _is_a_patch(each, files)]
         self.looks, self.last_look = self.looks + 1, time.monotonic()
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from operator import is_
 from typing import Any
 
-from reprokit.model.torch_tables import OPERATOR_TABLES, PACKAGES_WITH_TABLES
+from reprokit.model.torch_tables import GENERATED_MODULES, OPERATOR_TABLES, PACKAGES_WITH_TABLES
 
 ABSENT: Any = object()
 UNKNOWN: Any = object()  # an entry that torch had, but that was replaced before it could be seen
@@ -66,6 +66,7 @@ def take_new_modules(is_late: bool = False, finishing: Any = None, skip: int = 0
         for name, module in loaded
         if name.partition(".")[0] == "torch"
         and type(module) is types.ModuleType
+        and not name.startswith(GENERATED_MODULES)
         and (module is finishing or not getattr(module.__spec__, "_initializing", False))
     ]
     # Other modules import these tables, and they are to go by their own names.

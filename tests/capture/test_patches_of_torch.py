@@ -90,6 +90,8 @@ def test_torchs_own_changes_are_no_patches(user, new_python):
         for size in (2, 3):
             compiled(torch.randn(size, 4)).sum().backward()
             optimizer.step()
+        import gc, torch.utils.benchmark  # with this import, the generated modules are seen
+        torch.compiler.reset(), gc.collect()
         torch.compile(lambda x: x.view(3), backend="eager")(torch.randn(4))
     """)
     assert report.verdict.stage == "eager" and all(each.role == "import" for each in report.table.case.setup)
