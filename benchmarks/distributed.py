@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import re
 import sys
@@ -15,7 +16,9 @@ JOB = Path(__file__).with_name("llama_job.py")
 
 
 def step_seconds(folder: Path) -> float:
-    return float(re.search(r"seconds a step: (\S+)", (folder / "log.txt").read_text())[1])
+    return float(
+        re.search(r"seconds a step: (\S+)", (folder / "out.txt").read_text() + (folder / "log.txt").read_text())[1]
+    )
 
 
 def main() -> None:
@@ -32,18 +35,15 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "tmp").mkdir()
         for how, _, ranks in (job.partition(":") for job in options.jobs):
             launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
             job = (*launcher, f"--nproc-per-node={ranks}", str(JOB), how, str(options.steps), options.backend)
-            measure(folder, *job)
+            measure(folder, {}, *job)
             plain = step_seconds(folder)
-            _, _, disk = measure(
-                folder, "-m", "reprokit", "check", "--json", "--", sys.executable, *job
-            )  # exits at an alarm
-            calls, compared = re.search(
-                r'"calls": (\d+),\s+"compared": (\d+)', (folder / "log.txt").read_text()
-            ).groups()
+            disk = measure(folder, {}, "-m", "reprokit", "check", "--json", "--", sys.executable, *job)["disk"]
+            if (report := json.loads((folder / "out.txt").read_text()))["status"] != "healthy":
+                sys.exit((folder / "log.txt").read_text())
+            calls, compared = report["calls"], report["coverage"]["compared"]
             cells = (
                 how,
                 ranks,

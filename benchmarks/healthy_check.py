@@ -1,68 +1,72 @@
-"""Time a healthy `reprokit check` against plain `python`, on one training script and one warm cache."""
+"""Measure `reprokit check` against plain `python` on the programs in jobs/, with one warm cache."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import json
 import os
+import shutil
+import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
 
-SCRIPT = """
-import sys, torch
-from torch import nn
-
-steps, device = int(sys.argv[1]), sys.argv[2]
-layer = nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0, batch_first=True)
-model = nn.Sequential(nn.Embedding(100, 64), nn.TransformerEncoder(layer, 2), nn.Linear(64, 100)).to(device)
-compiled, optimizer = torch.compile(model), torch.optim.AdamW(model.parameters(), 1e-3)
-for step in range(steps):
-    tokens = torch.randint(100, (8, 16), device=device)
-    nn.functional.cross_entropy(compiled(tokens).flatten(0, 1), tokens.flatten()).backward()
-    optimizer.step()
-    optimizer.zero_grad()
-"""
+JOBS = Path(__file__).parent / "jobs"
+ON_CPU = ["small_transformer:STEPS=3", "small_transformer:STEPS=3000", "deep_stack"]
 
 
-def measure(folder: Path, *arguments: str) -> tuple[float, int, int]:
-    """Return the seconds, the peak memory of the largest process, and the peak size of temporary files."""
-    environment = os.environ | {"TMPDIR": str(folder / "tmp"), "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache")}
-    start, memory, disk = time.monotonic(), 0, 0
-    with (folder / "log.txt").open("w") as log:
-        process = psutil.Popen([sys.executable, *arguments], cwd=folder, env=environment, stdout=log, stderr=log)
+def gpu_bytes() -> int:
+    if not shutil.which("nvidia-smi"):
+        return 0
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return sum(map(int, subprocess.check_output(query).split())) << 20
+
+
+def measure(folder: Path, variables: dict[str, str], *arguments: str) -> Counter[str]:
+    """Return the seconds, and the peaks of host memory, GPU memory and disk above what was in use before."""
+
+    def in_use() -> Counter[str]:
+        return Counter(host=psutil.virtual_memory().used, gpu=gpu_bytes(), disk=shutil.disk_usage(folder).used)
+
+    environment = os.environ | variables | {"TMPDIR": str(folder), "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache")}
+    before, peaks, start = in_use(), Counter[str](), time.monotonic()
+    with (folder / "out.txt").open("w") as out, (folder / "log.txt").open("w") as log:
+        process = subprocess.Popen([sys.executable, *arguments], cwd=folder, env=environment, stdout=out, stderr=log)
     while process.poll() is None:
-        with contextlib.suppress(psutil.Error, OSError):
-            memory = max(memory, *(member.memory_info().rss for member in [process, *process.children(True)]))
-            disk = max(disk, sum(file.stat().st_size for file in (folder / "tmp").rglob("*")))
-        time.sleep(0.25)
-    if process.returncode:
+        peaks |= in_use() - before
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(0.25)
+    if process.returncode and "reprokit" not in arguments:
         sys.exit((folder / "log.txt").read_text())
-    return time.monotonic() - start, memory, disk
+    return peaks + Counter(seconds=time.monotonic() - start)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--steps", type=int, nargs="+", default=[3, 3000])
-    options = parser.parse_args()
+    parser.add_argument("jobs", nargs="*", default=ON_CPU, help="NAME[:VARIABLE=VALUE]...")
+    print("| Job | Seconds | Ratio | Host, GB | GPU, GB | Disk, GB | Status | Calls compared |")
+    print("|---|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "tmp").mkdir()
-        (folder / "train.py").write_text(SCRIPT)
-        print("| Steps | Cache | `python`, s | `check`, s | Ratio | Largest process, MB | Temporary files, MB |")
-        print("|---|---|---|---|---|---|---|")
-        for number, steps in enumerate([options.steps[0], *options.steps]):
-            arguments = (str(steps), options.device)
-            plain, _, _ = measure(folder, "train.py", *arguments)
-            if number == 0:
-                (folder / "cache").rename(folder / "used")
-            checked, memory, disk = measure(folder, "-m", "reprokit", "check", "train.py", "--", *arguments)
-            cells = (steps, "warm" if number else "empty", f"{plain:.0f}", f"{checked:.0f}", f"{checked / plain:.1f}")
-            print("|", " | ".join(map(str, (*cells, memory >> 20, disk >> 20))), "|", flush=True)
+        folder, warm = Path(name), set()
+        for job in parser.parse_args().jobs:
+            file, *settings = job.split(":")
+            script, variables = str(JOBS / f"{file}.py"), dict(setting.split("=") for setting in settings)
+            if (graphs := (file, *(each for each in settings if not each.startswith("STEPS=")))) not in warm:
+                warm.add(graphs)
+                measure(folder, variables | {"STEPS": "1"}, script)
+            plain = measure(folder, variables, script)
+            checked = measure(folder, variables, "-m", "reprokit", "check", "--json", script)
+            report = json.loads((folder / "out.txt").read_text())
+            times = f"{plain['seconds']:.0f}, {checked['seconds']:.0f}", f"{checked['seconds'] / plain['seconds']:.1f}"
+            peaks = (f"{plain[what] / 1e9:.1f}, {checked[what] / 1e9:.1f}" for what in ("host", "gpu"))
+            calls = f"{(report['coverage'] or {}).get('compared', 0)} of {report['calls']}"
+            cells = (job, *times, *peaks, f"{checked['disk'] / 1e9:.1f}", report["status"], calls)
+            print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -46,9 +46,30 @@ def passes(around_phase: Callable[[str, Any, Run], Any], around_pass: Callable[[
         yield
 
 
-def compiled_graph_calls(around: Callable[[Run, Any, list[Any]], Any]) -> contextlib.AbstractContextManager[Any]:
+class InterpretedGraph:
+    """Stands for one of Inductor's compiled graphs, and runs the ops one by one."""
+
+    source_code = ""
+
+    def __init__(self, module: Any, settings: Any) -> None:
+        self._module, self.fx_kwargs, self.cache_key = module, settings, f"interpreted {id(self)}"
+        self._boxed_call = True  # of the instance, from which torch's wrappers copy it
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        with torch.no_grad():
+            return list(torch.fx.Interpreter(self._module).boxed_run(inputs))
+
+    def post_compile(self, *args: Any) -> None:
+        pass
+
+    set_triton_bundle = post_compile
+
+
+@contextlib.contextmanager
+def compiled_graph_calls(around: Callable[[Run, Any, list[Any]], Any]) -> Iterator[None]:
     """Put `around(run, compiled graph, inputs)` around each call of a compiled graph."""
-    return _around(f"{_COMPILED}.__call__", around)
+    with _around(f"{_COMPILED}.__call__", around), _around(f"{__name__}.InterpretedGraph.__call__", around):
+        yield
 
 
 def key_of(compiled: Any) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_arg
 
+from reprokit.compat.compilation import InterpretedGraph, is_lowering_pattern
 from reprokit.compat.fakes import size_hint
 from reprokit.compat.patching import find, replacement
 
@@ -88,42 +89,79 @@ def pack(compiled: Any, lowering: Any) -> tuple[str, bytes] | None:
     return _signature(lowering.graph), packed
 
 
-class _IsGenerated(BaseException):
+class _NeedsNoLowering(BaseException):
     """Not an Exception, so that the compiler does not wrap it."""
+
+
+@contextlib.contextmanager
+def _instead_of_lowering(other_way: Callable[[Any, Any, Any, Any], Any]) -> Iterator[None]:
+    """After the passes, ask `other_way(module, example inputs, inputs to check, settings)`.
+
+    It returns a function that makes the compiled graph, or None to have the graph lowered.
+    """
+    compiling: list[tuple[Any, Any, Any]] = []
+
+    def lowering(init: Callable[..., None]) -> Callable[..., None]:
+        def lower(self: Any, module: Any, example_inputs: Any = None, *args: Any, **kwargs: Any) -> None:
+            is_whole = compiling and module is compiling[-1][0]
+            if is_whole and (make := other_way(module, example_inputs, *compiling[-1][1:])):
+                raise _NeedsNoLowering(make)
+            init(self, module, example_inputs, *args, **kwargs)
+
+        return lower
+
+    def generating(generate: Callable[..., Any]) -> Callable[..., Any]:
+        def take_or_generate(self: Any, module: Any, example_inputs: Any, inputs_to_check: Any, settings: Any) -> Any:
+            compiling.append((module, inputs_to_check, settings))
+            try:
+                return generate(self, module, example_inputs, inputs_to_check, settings)
+            except _NeedsNoLowering as found:
+                make = found.args[0]
+            finally:
+                compiling.pop()
+            find("torch._inductor.utils.BoxedBool").disable(settings["cudagraphs"])
+            return make()
+
+        return take_or_generate
+
+    with (
+        replacement("torch._inductor.graph.GraphLowering.__init__", lowering),
+        replacement("torch._inductor.compile_fx._InProcessFxCompile.codegen_and_compile", generating),
+    ):
+        yield
+
+
+def without_kernels(on_made: OnCode) -> contextlib.AbstractContextManager[None]:
+    """Run the graphs that the passes leave op by op, and generate no code unless one holds Inductor's IR."""
+
+    def interpreted(module: Any, example_inputs: Any, inputs_to_check: Any, settings: Any) -> Any:
+        def make() -> InterpretedGraph:
+            on_made(made := InterpretedGraph(module, settings), module.graph, {})
+            return made
+
+        return None if any(is_lowering_pattern(node.target) for node in module.graph.nodes) else make
+
+    return _instead_of_lowering(interpreted)
 
 
 @contextlib.contextmanager
 def in_place_of_lowering(code: Mapping[str, bytes], on_loaded: OnCode) -> Iterator[None]:
     """Where the passes arrive at a graph whose signature is in `code`, load that code. CUDA graphs are left off."""
-    modules: list[Any] = []
 
-    def lowering(init: Callable[..., None]) -> Callable[..., None]:
-        def lower(self: Any, module: Any, example_inputs: Any = None, *args: Any, **kwargs: Any) -> None:
-            if modules and module is modules[-1] and (data := code.get(_signature(module.graph))):
-                with torch._subclasses.fake_tensor.unset_fake_temporarily():
-                    packed = pickle.loads(data)
-                sizes = _backed_sizes(example_inputs)
-                if not packed.guards or sizes[0].node.shape_env.evaluate_guards_expression(packed.guards, sizes):
-                    raise _IsGenerated(packed)
-            init(self, module, example_inputs, *args, **kwargs)
+    def loading(module: Any, example_inputs: Any, inputs_to_check: Any, settings: Any) -> Any:
+        if not (data := code.get(_signature(module.graph))):
+            return None
+        with torch._subclasses.fake_tensor.unset_fake_temporarily():
+            packed = pickle.loads(data)
 
-        return lower
-
-    def compiling(generate: Callable[..., Any]) -> Callable[..., Any]:
-        def load_or_generate(self: Any, module: Any, example_inputs: Any, inputs_to_check: Any, settings: Any) -> Any:
-            modules.append(module)
-            try:
-                return generate(self, module, example_inputs, inputs_to_check, settings)
-            except _IsGenerated as found:
-                packed = found.args[0]
-            finally:
-                modules.pop()
-            on_loaded(
-                compiled := _loaded(packed, module.graph, inputs_to_check, settings), module.graph, packed.buffers
-            )
+        def load() -> Any:
+            compiled = _loaded(packed, module.graph, inputs_to_check, settings)
+            on_loaded(compiled, module.graph, packed.buffers)
             return compiled
 
-        return load_or_generate
+        sizes = _backed_sizes(example_inputs)
+        holds = not packed.guards or sizes[0].node.shape_env.evaluate_guards_expression(packed.guards, sizes)
+        return load if holds else None
 
     def tracing(run: Callable[..., Any]) -> Callable[..., Any]:
         def run_with_inputs_in_order(translator: Any) -> Any:
@@ -136,8 +174,7 @@ def in_place_of_lowering(code: Mapping[str, bytes], on_loaded: OnCode) -> Iterat
 
     with (
         replacement("torch._dynamo.symbolic_convert.InstructionTranslator.run", tracing),
-        replacement("torch._inductor.graph.GraphLowering.__init__", lowering),
-        replacement("torch._inductor.compile_fx._InProcessFxCompile.codegen_and_compile", compiling),
+        _instead_of_lowering(loading),
     ):
         yield
 
@@ -150,7 +187,6 @@ def _loaded(packed: _Packed, graph: Any, inputs_to_check: Any, settings: Any) ->
 
     compiled.output_strides = [each and tuple(map(renamed, each)) for each in compiled.output_strides]
     compiled.fx_kwargs, compiled.inputs_to_check = settings, inputs_to_check
-    find("torch._inductor.utils.BoxedBool").disable(settings["cudagraphs"])
     compiled.after_deserialization(find(f"{_COMPILED}Constants")())
     return compiled
 

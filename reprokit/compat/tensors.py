@@ -76,3 +76,8 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         return tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()
     return ()
+
+
+def is_of_a_weight(tensor: torch.Tensor) -> bool:
+    """Tell whether it is a parameter, or a view of one."""
+    return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)

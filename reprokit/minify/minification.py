@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +15,7 @@ from reprokit.diagnose.guards import stale_guard
 from reprokit.diagnose.ladder import classify
 from reprokit.diagnose.rounding import explain_rounding
 from reprokit.minify import state
-from reprokit.minify.edit import Context
+from reprokit.minify.edit import Answer, Context, Pass
 from reprokit.minify.explain import Explanation, explain
 from reprokit.minify.kernel import write_kernel
 from reprokit.minify.oracle import Oracle
@@ -24,7 +24,7 @@ from reprokit.minify.passes import PHASES, PHASES_OF_THE_SAME_SIZE
 from reprokit.minify.private_values import origins_in
 from reprokit.minify.reducer import Reducer, Step
 from reprokit.minify.verify import Rate, ReproWriter, attempts_for, has_recorded_values, privacy_notes
-from reprokit.model.blame import GUARD
+from reprokit.model.blame import DECOMPOSITION, GUARD, PASS
 from reprokit.model.classification import Classification
 from reprokit.model.costs import MEASURED
 from reprokit.model.errors import Cancelled, CannotTest, Unsupported
@@ -178,6 +178,8 @@ class Minification:
     def _reduce(self) -> None:
         # Smaller sizes would leave only the overhead of a call to measure.
         phases = PHASES_OF_THE_SAME_SIZE if self.oracle.pinned.kind in MEASURED else PHASES
+        if self.table.blame and self.table.blame.level in (PASS, DECOMPOSITION):
+            self._reduce_without_kernels(phases)
         self.reducer.reduce(phases)
         self._verify_ahead()
         # A failure seldom slips to an earlier stage, so only then is every candidate tested there too.
@@ -194,6 +196,18 @@ class Minification:
             self.reducer.context.sweep = 0
             self.reducer.reduce(PHASES)
             self._measure_rate()
+
+    def _reduce_without_kernels(self, phases: Sequence[Sequence[Pass]]) -> None:
+        """Most of a query is the building of kernels, which a fault of the graphs does not need."""
+        self.oracle.without_kernels = True
+        try:
+            if self.reducer.ask([self.reducer.best]) == [Answer.FAILS]:
+                self.reducer.reduce(phases)
+        finally:
+            self.oracle.without_kernels = False
+        if len(self.reducer.history) > 1 and not self.reducer.confirm_best():
+            self.reducer.start_over()
+            self._checkpoint()
 
     def _verify_ahead(self) -> None:
         step = self.reducer.history[-1]

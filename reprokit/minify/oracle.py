@@ -32,6 +32,7 @@ class Oracle(ValueRecorder):
         self.journal = journal
         self.pinned = table.verdict
         self.trials = 1  # more for a failure that shows only sometimes
+        self.without_kernels = False  # Inductor's graphs are interpreted, which builds nothing
         self.guarded: list[str] = []  # earlier stages that `test` requires a candidate to pass
         self.others: dict[Any, Divergence] = {}
         in_eager = table.outcome(EAGER).divergence
@@ -95,12 +96,13 @@ class Oracle(ValueRecorder):
         return Trial(Answer.INVALID)
 
     def _at_pinned_stage(self, case: Case, obsolete: Callable[[], bool]) -> Trial:
-        key = f"{self.pinned.label} {case.digest}"
+        key = f"{self.pinned.label} {case.digest}" + " without kernels" * self.without_kernels
         if known := self.journal.get(f"{key} {self.trials}"):
             return known
         cancelled, queries = _cancellation(case, obsolete), 0
         for number in range(self.trials):
-            trial = self._once(case, Query(self.pinned, self.timeout(case), fresh=number > 0, cancelled=cancelled))
+            query = Query(self.pinned, self.timeout(case), number > 0, cancelled, without_kernels=self.without_kernels)
+            trial = self._once(case, query)
             queries += trial.queries
             if trial.answer is not Answer.PASSES or obsolete():
                 break

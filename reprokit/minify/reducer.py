@@ -7,7 +7,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from reprokit.minify.edit import Answer, Context, Edit, Pass, Trial
 from reprokit.model.case import Case
@@ -89,6 +89,13 @@ class Reducer:
         del self.history[1:]
         self.context.failure, self.context.sweep, self.needs = self.history[0].failure, 0, []
         self._futile.clear()
+
+    def confirm_best(self) -> bool:
+        """Test the best case again, after the test has changed, and take its failure as that test sees it."""
+        if is_failing := (trial := self.test(self.best, lambda: False)).answer is Answer.FAILS:
+            self.history[-1] = replace(self.history[-1], failure=trial.divergence)
+            self.context.failure = trial.divergence
+        return is_failing
 
     def ask(self, cases: Sequence[Case]) -> list[Answer]:
         """Test cases without making any of them the best, and return the answers."""

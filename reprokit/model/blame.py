@@ -11,6 +11,7 @@ from reprokit.model.reasons import Omission
 PASS, DECOMPOSITION, LOWERING, KERNEL = "pass", "decomposition", "lowering", "kernel"
 CACHE, GUARD = "cache", "guard"  # these run code that was right for something else
 AOT_AUTOGRAD = "AOTAutograd"
+NO_MEMORY = "there is too little memory"
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Inspection:
     graphs_left_out: tuple[tuple[str, int], ...] = ()  # each reason, with its count
     buffers_left_out: tuple[tuple[str, int], ...] = ()
     faults: tuple[Omission, ...] = ()  # of the comparisons themselves
+    parts: tuple[tuple[int, tuple[int, ...]], ...] = ()  # to compare in place of a large graph: a call, and statements
 
     @staticmethod
     def total(parts: Iterable[Inspection]) -> Inspection:
@@ -65,6 +67,7 @@ class Inspection:
             _summed(part.graphs_left_out for part in parts),
             _summed(part.buffers_left_out for part in parts),
             tuple(dict.fromkeys(fault for part in parts for fault in part.faults)),
+            tuple(each for part in parts for each in part.parts),
         )
 
     def as_json(self) -> dict[str, object]:

@@ -11,11 +11,12 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from reprokit.model.blame import Inspection
+from reprokit.model.blame import NO_MEMORY, Inspection
 from reprokit.model.case import Case, Source, Statement, recurrent_nodes
 from reprokit.model.collectives import Exchange
 from reprokit.model.costs import MEASURED, Measurement
@@ -39,8 +40,10 @@ from reprokit.model.outcome import (
 )
 from reprokit.model.reasons import Omission, Reason
 from reprokit.pool.other_side import OtherSide
+from reprokit.pool.parts import with_parts_compared
 from reprokit.pool.pool import Lease, Pool, in_background
 from reprokit.pool.process import Died, TimedOut
+from reprokit.pool.recorder import ValueRecorder
 from reprokit.pool.turns import Turns
 from reprokit.protocol import confinement
 from reprokit.protocol.environment import LARGE_MODEL, available_cores, available_memory, case_env
@@ -117,6 +120,18 @@ class Query:
     uncompiled: Location | None = None
     exact: bool = False  # look into the compilation too, if it is Inductor's
     code: Code = ()  # to run in place of what Inductor would generate
+    without_kernels: bool = False
+
+
+class _Room(IntEnum):
+    """The ways to run a job, each for when memory has run out in the one before."""
+
+    SHARED = 0
+    ALONE = 1
+    WITH_A_SHELF = 2
+
+    def given_to(self, run: StageRun) -> StageRun:
+        return replace(run, alone=self >= _Room.ALONE, shelves=self is _Room.WITH_A_SHELF)
 
 
 @dataclass
@@ -131,6 +146,7 @@ class Client:
     exchanges: tuple[tuple[Exchange, ...], ...] = ()  # for each call of the cases, its real collectives
     other_side: OtherSide | None = None
     _turns: Turns = field(default_factory=Turns)
+    _shelved: set[tuple[int, ...]] = field(default_factory=set)  # the sizes of cases that have needed it
 
     @staticmethod
     def set_up(pool: Pool, folder: Path, options: Options) -> Client:
@@ -215,6 +231,11 @@ class Client:
             outcome = self._cost_as_outcome(case)
         else:
             outcome = _with_sources(self._in_turn(case, partial(self._run, case, stage, eager, query)), case)
+        if outcome.inspection and outcome.inspection.parts:
+            on_part = partial(self._run_part, stage=stage, eager=eager, query=query)
+            outcome = replace(
+                outcome, inspection=with_parts_compared(case, outcome.inspection, ValueRecorder(self), on_part)
+            )
         is_right = all(divergence.is_about_strides for divergence in outcome.divergences)
         if self.other_side and is_right and stage not in (FAKE, COST) and isinstance(case.program, Graph):
             there = self.other_side.compare(self, case, stage, eager or outcome)
@@ -226,6 +247,14 @@ class Client:
         _log.info(
             "%s on %d ops, %d calls: %s (%.2f s)", stage, case.program.ops, len(case.calls), result, outcome.seconds
         )
+        return outcome
+
+    def _run_part(self, part: Case, stage: str, eager: Outcome | None, query: Query) -> Outcome:
+        """Where the graph that the passes leave cannot be interpreted, its kernels are built."""
+        for without_kernels in (True, False):
+            how = replace(query, code=(), without_kernels=without_kernels)
+            if not (outcome := self._in_turn(part, partial(self._run, part, stage, eager, how))).divergence:
+                break
         return outcome
 
     def measure(self, case: Case, setting: str = "", on_arguments: str = "") -> Measurement:
@@ -254,31 +283,55 @@ class Client:
         found = Divergence(COST, kind, measured.text, len(case.calls) - 1, severity=severity)
         return Outcome.diverged(found, seconds=time.monotonic() - start)
 
-    def _in_turn(self, case: Case, query: Callable[[bool], T]) -> T:
-        """Beside other queries, and alone if memory then runs out. The query is told which."""
-        if case.uses_cuda or case.measure()["input_bytes"] <= LARGE_MODEL:
+    def _in_turn(self, case: Case, query: Callable[[_Room], T]) -> T:
+        """Beside other queries; alone if memory then runs out; and then with the activations on a shelf."""
+        size = tuple(case.measure().values())
+        if size not in self._shelved and (case.uses_cuda or case.measure()["input_bytes"] <= LARGE_MODEL):
             with suppress(OutOfMemory), self._turns.shared():
-                return query(False)
+                return query(_Room.SHARED)
         with self._turns.alone():
             self.pool.dismiss_idle()
-            return query(True)
+            if size not in self._shelved:
+                try:
+                    return query(_Room.ALONE)
+                except OutOfMemory:
+                    if case.uses_private_calls:  # torch.func refuses the hooks that it takes
+                        raise
+                    _log.info("memory has run out, so activations are kept on the host or on disk")
+            self._shelved.add(size)
+            self.pool.dismiss_idle()
+            return query(_Room.WITH_A_SHELF)
 
-    def _run(self, case: Case, stage: str, eager: Outcome | None, query: Query, alone: bool) -> Outcome:
+    def _run(self, case: Case, stage: str, eager: Outcome | None, query: Query, room: _Room) -> Outcome:
         """Run the stage. If an exact comparison ends the worker, run it again without them."""
         wanted = query.exact and not self.options.has_tolerance  # tolerances decide alone
         if not (wanted and isinstance(case.program, Graph) and (query.code or render.uses_inductor(case, stage))):
-            return self._run_once(case, stage, eager, replace(query, exact=False), alone)
+            return self._run_once(case, stage, eager, replace(query, exact=False), room)
         events: list[Any] = []
-        outcome = self._run_once(case, stage, eager, replace(query, on_event=events.append), alone)
-        if [event for event in events if isinstance(event, Inspecting)][-1:] != [Inspecting.BEGINS]:
-            return outcome
-        gap = Inspection(faults=(Omission(Reason.REPLAY_CRASHED, f"a run in float64 ended badly: {outcome.message}"),))
-        return replace(self._run_once(case, stage, eager, replace(query, exact=False), alone), inspection=gap)
 
-    def _run_once(self, case: Case, stage: str, eager: Outcome | None, query: Query, alone: bool) -> Outcome:
-        job = self.stage_run(case, stage, eager, query.pinned)
+        def has_ended_inside() -> bool:
+            return [event for event in events if isinstance(event, Inspecting)][-1:] == [Inspecting.BEGINS]
+
+        try:
+            outcome = self._run_once(case, stage, eager, replace(query, on_event=events.append), room)
+            if not has_ended_inside():
+                return outcome
+            why = Omission(Reason.REPLAY_CRASHED, f"a run in float64 ended badly: {outcome.message}")
+            gap = Inspection(faults=(why,))
+        except OutOfMemory:
+            if room is _Room.SHARED or not has_ended_inside():
+                raise
+            gap = Inspection(graphs_left_out=((NO_MEMORY, 1),))
+        return replace(self._run_once(case, stage, eager, replace(query, exact=False), room), inspection=gap)
+
+    def _run_once(self, case: Case, stage: str, eager: Outcome | None, query: Query, room: _Room) -> Outcome:
         job = replace(
-            job, change=query.change, uncompiled=query.uncompiled, alone=alone, exact=query.exact, code=query.code
+            room.given_to(self.stage_run(case, stage, eager, query.pinned)),
+            change=query.change,
+            uncompiled=query.uncompiled,
+            exact=query.exact,
+            code=query.code,
+            without_kernels=query.without_kernels,
         )
         inductor = render.uses_inductor(case, stage)
         timeout = self.options.timeout or query.timeout or usual_timeout(case, eager) * unrolling(case)
@@ -391,10 +444,10 @@ class Client:
         """Run a job on a case. Returns None if the case ends the worker, as one that crashes or hangs does."""
         waiting = {"timeout": self.options.timeout or FIRST_TIMEOUT, "on_event": on_event, "cancelled": self.cancelled}
 
-        def attempt(alone: bool) -> T | None:
+        def attempt(room: _Room) -> T | None:
             with self._lease(case, job.run.runnable, inductor=inductor) as lease, suppress(Died, TimedOut):
                 lease.reusable = not _needs_own_worker(case)
-                return lease.worker.call(job, **waiting)
+                return lease.worker.call(replace(job, run=room.given_to(job.run)), **waiting)
             return None
 
         return self._in_turn(case, attempt)

@@ -19,7 +19,7 @@ from typing import Any
 
 import reprokit
 from reprokit.model.errors import Cancelled, OutOfMemory
-from reprokit.protocol.environment import OUTSIDE_SIGNALS, OVER_THE_LIMIT
+from reprokit.protocol.environment import NONE_LEFT, OUTSIDE_SIGNALS, OVER_THE_LIMIT
 from reprokit.protocol.jobs import Fork, Job, Result, Running
 
 # The worker finds reprokit where the supervisor did, and then forgets that folder and the current one.
@@ -155,6 +155,8 @@ class Worker:
             status = self._status.recv(32)
             if status == OVER_THE_LIMIT:
                 raise OutOfMemory("a worker went over --memory-limit. Raise it, or make the target smaller.")
+            if status == NONE_LEFT:
+                raise OutOfMemory("a worker was stopped before the host ran out of memory. Make the target smaller.")
             return int(status)
         except (OSError, ValueError):
             return None

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from reprokit.model.case import Case
 from reprokit.model.graph import Code, Graph, Node
 from reprokit.model.observation import ValueInfo
 from reprokit.model.tensors import HALF_TYPES, Recorded, Tensor
-from reprokit.pool.client import Client
 from reprokit.protocol.jobs import CastData
+
+if TYPE_CHECKING:
+    from reprokit.pool.client import Client
 
 _HALF_CODES = [Code(f"torch.{name}") for name in (*HALF_TYPES, "half")]
 

@@ -24,7 +24,7 @@ LARGE_MODEL = 2**29  # bytes. Host memory gives no warning before it runs out, s
 
 # How the supervisor sets a worker up.
 ROLE, WORKER, PROGRAM = "REPROKIT_ROLE", "worker", "program"
-MEMORY_LIMIT, OVER_THE_LIMIT = "REPROKIT_MEMORY_LIMIT", b"memory"
+MEMORY_LIMIT, OVER_THE_LIMIT, NONE_LEFT = "REPROKIT_MEMORY_LIMIT", b"over the limit", b"no memory left"
 REDIRECT = "REPROKIT_REDIRECT"
 
 # What people and schedulers send to a job. The first four ask it to end.
@@ -88,6 +88,8 @@ def plain_environment(env: Env = ()) -> dict[str, str]:
 def worker_environment(env: Env) -> dict[str, str]:
     return {
         "OMP_WAIT_POLICY": "PASSIVE",  # else the idle threads of workers spin on each other's cores
+        # Large tensors go back to the system when they are freed, and huge pages make the new ones cheap.
+        "GLIBC_TUNABLES": f"glibc.malloc.mmap_threshold={2**21}:glibc.malloc.hugetlb=1",
         **plain_environment(env),
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # else importing Inductor breaks CUDA in forked children
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
@@ -111,6 +113,12 @@ def available_cores() -> int:
 
 
 def available_memory() -> int:
+    """Return what this process may still take. A worker has --memory-limit too."""
+    allowed = float(os.environ.get(MEMORY_LIMIT) or math.inf) - own_memory(os.getpid())
+    return int(max(min(memory_of_the_host(), allowed), 0))
+
+
+def memory_of_the_host() -> int:
     return int(min(_memory_of_the_machine(), cgroups.memory_left()))
 
 

@@ -32,6 +32,7 @@ class Compared:
     backward_hooks: tuple[tuple[str, int], ...] = ()  # of the modules that it reaches. No result shows them.
     turns: tuple[Turn | None, ...] = ()  # that eager's collectives had in the real run, in eager's order
     makes_nan: bool = False  # eager does, from inputs without one
+    call: int = 0
 
 
 @dataclass(frozen=True)

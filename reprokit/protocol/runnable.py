@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from reprokit.model.observation import Snapshot
@@ -28,3 +29,8 @@ class Runnable:
     snapshots: tuple[Snapshot, ...]  # for a whole call: they stand in for `make_args`
     has_world: bool
     has_subclasses: bool
+
+    @property
+    def may_differentiate(self) -> bool:
+        """Tell whether its forward pass may read what autograd saves, or refuse hooks for that as torch.func does."""
+        return self.is_source or bool(re.search(r"_functorch|autograd\.grad|higher_order", self.body))

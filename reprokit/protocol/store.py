@@ -41,9 +41,12 @@ class Store:
     def path(self, key: str) -> Path:
         return self.folder / key
 
+    def has(self, key: str) -> bool:
+        return self.path(key).exists()
+
     def put(self, data: bytes | memoryview) -> str:
         key = key_of(data)
-        if not self.path(key).exists():
+        if not self.has(key):
             self.folder.mkdir(exist_ok=True)  # not its parents: they may just have been cleaned up
             write_atomically(self.path(key), data)
         return key

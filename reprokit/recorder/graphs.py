@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from reprokit.model.case import Case, Statement
 from reprokit.model.errors import NeedsRanks, Unsupported
 from reprokit.protocol import events
 from reprokit.protocol.inbox import Phase
-from reprokit.protocol.sampling import Backoff, Sampler, cost_of_graph, cost_of_snapshot
+from reprokit.protocol.sampling import FIRST_CALLS, Backoff, Sampler, cost_of_graph, cost_of_snapshot
 from reprokit.protocol.store import Store
 from reprokit.recorder.backward import BackwardWatch
 from reprokit.recorder.calls import ActiveCall
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from reprokit.recorder.recorder import Recorder
 
 _CALLS_WATCHED_FOR_REUSE = 8
+_MOST_WITHDRAWABLE = 1024
 
 
 def _definitions_in(case: Case) -> tuple[Statement, ...]:
@@ -66,7 +68,7 @@ class WatchedGraph:
         self._reuse: ReuseWatch | None = None
         self._was_finite, self._has_turned, self._mutates = True, False, False
         self._first_inputs: list[Any] | None = None
-        self._beyond_the_room: int | None = None  # the latest call that was recorded although the outbox was crowded
+        self._withdrawable: deque[int] = deque(maxlen=_MOST_WITHDRAWABLE)  # the sampled calls after the first ones
         template: Case | str
         try:
             # Now, since a backend may change the graph, and Dynamo then clears its metadata.
@@ -156,7 +158,8 @@ class WatchedGraph:
         """Report a graph anew that an earlier test has compiled, or the process of which this one is a fork."""
         self._outbox, self._first_inputs, self._was_finite = self.recorder.outbox, None, True
         self._sampler, self._rare_events = Sampler(self.recorder.plan.first_calls_only), Backoff()
-        self.id, self._beyond_the_room = _new_id(self._outbox), None
+        self.id = _new_id(self._outbox)
+        self._withdrawable.clear()
         self._outbox.post(replace(self._found, graph=self.id, call=call.ref))
 
     def _before_recorded_call(
@@ -167,10 +170,11 @@ class WatchedGraph:
         if index > 0 and not self.recorder.has_room():
             if self._outbox.is_unwanted():
                 return None, None
-            # The sample must reach the end of the run, so one call at a time may go beyond the room.
-            if self._beyond_the_room is not None and not call.wanted:
-                self._outbox.withdraw((self.id, self._beyond_the_room))
-            self._beyond_the_room = None if call.wanted else index
+            # The sample must reach the end of the run, so the oldest call that is still waiting makes room.
+            while self._withdrawable and not self._outbox.withdraw((self.id, self._withdrawable.popleft())):
+                pass
+        if index >= FIRST_CALLS and not call.wanted:
+            self._withdrawable.append(index)
         cost = cost_of_graph(self.converted.graph.ops, nbytes(inputs))
         self._sampler.recorded(cost + (cost_of_snapshot(0) if self._definitions else 0))
         watch = ResultWatch(inputs, rng_state())

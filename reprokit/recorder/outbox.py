@@ -14,7 +14,9 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from reprokit.protocol import events, redaction
 from reprokit.protocol.inbox import (
@@ -31,12 +33,28 @@ from reprokit.protocol.inbox import (
 from reprokit.protocol.store import Store
 
 _MOST_PARCELS = 4000
+_LARGE = 2**20  # bytes
+_MOST_WAITING_BYTES = 10 * 2**30  # or a quarter of the free disk
 _SPARED_BYTES, _SPARED_SHARE = 2**30, 0.1  # the smaller of these is left free for the program's own files
 
 
+@dataclass(frozen=True)
+class _Parcel(Store):
+    """Links to the data that an earlier parcel or the supervisor still has."""
+
+    holders: Callable[[str], list[Path]]
+
+    def has(self, key: str) -> bool:
+        for folder in () if super().has(key) else self.holders(key):
+            with contextlib.suppress(OSError):
+                os.link(folder / key, self.path(key))
+        return super().has(key)
+
+
 class Outbox:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.process = folder, os.getpid()
+    def __init__(self, folder: Path, store: Path | None = None) -> None:
+        self.folder, self.process, self._store = folder, os.getpid(), store
+        self._holders: dict[str, Path] = {}  # of large data, among the waiting parcels
         self.calls, self.graph, self.phase, self.disk_full = 0, 0, Phase.OUTSIDE, False
         self.counts = memoryview(bytearray(8 * COUNTS)).cast("q")
         self.sites: dict[str, int | None] = {}  # each with the place of its count
@@ -99,26 +117,34 @@ class Outbox:
         try:
             self._check_room(expected_bytes)
             partial.mkdir()
-            (partial / EVENT).write_bytes(pickle.dumps(make(Store(partial))))
-            self._waiting.append((partial.rename(self.folder / name), expected_bytes, tag))
+            (partial / EVENT).write_bytes(pickle.dumps(make(_Parcel(partial, self._holders_of))))
+            files = {file.name: file.stat() for file in os.scandir(partial)} if expected_bytes >= _LARGE else {}
+            shared = sum(file.st_size for file in files.values() if file.st_nlink > 1)
+            self._holders.update({key: self.folder / name for key, file in files.items() if file.st_size >= _LARGE})
+            self._waiting.append((partial.rename(self.folder / name), max(expected_bytes - shared, 0), tag))
         except BaseException as error:
             shutil.rmtree(partial, ignore_errors=True)
             self.disk_full |= getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
             raise
 
+    def _holders_of(self, key: str) -> list[Path]:
+        return [folder for folder in (self._holders.get(key), self._store) if folder]
+
     def _check_room(self, wanted: int) -> None:
-        disk = shutil.disk_usage(self.folder)
+        disk = self._disk()
         if disk.free - wanted < min(_SPARED_BYTES, disk.total * _SPARED_SHARE):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    def withdraw(self, tag: object) -> None:
-        """Take back the parcels with this tag, unless the supervisor has begun on them."""
-        for entry in [entry for entry in list(self._waiting) if entry[2] == tag]:
+    def withdraw(self, tag: object) -> bool:
+        """Take back the parcels with this tag, unless the supervisor has begun on them. Tell whether any were."""
+        entries = [entry for entry in list(self._waiting) if entry[2] == tag]
+        for entry in entries:
             try:
                 shutil.rmtree(entry[0].rename(entry[0].with_name(f".{entry[0].name}")))
             except FileNotFoundError:
-                return
+                return False
             self._waiting.remove(entry)
+        return bool(entries)
 
     def is_unwanted(self) -> bool:
         return (self.folder / CLOSED).exists()
@@ -128,5 +154,11 @@ class Outbox:
         with contextlib.suppress(IndexError):
             while not self._waiting[0][0].exists():
                 self._waiting.popleft()
-        waiting = list(self._waiting)
-        return len(waiting) > _MOST_PARCELS or sum(size for _, size, _ in waiting) > MOST_UNTESTED_BYTES
+        if not (waiting := list(self._waiting)):
+            self._holders.clear()
+        size = sum(size for _, size, _ in waiting)
+        is_large = size > _MOST_WAITING_BYTES or (size > MOST_UNTESTED_BYTES and 3 * size > self._disk().free)
+        return len(waiting) > _MOST_PARCELS or is_large
+
+    def _disk(self) -> Any:
+        return shutil.disk_usage(self.folder)

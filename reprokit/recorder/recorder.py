@@ -59,7 +59,7 @@ class Recorder:
     def __init__(self, plan: Plan, inbox: Path, describer: Describer) -> None:
         self.plan, self.describer = plan, describer
         self.options = plan.setup.options
-        self.outbox = Outbox(inbox)
+        self.outbox = Outbox(inbox, plan.setup.store.folder)
         self.thread, self.exports = _Thread(), Exports(self)
         self.collectives, self.costs = CollectiveWatch(self), CostWatch(self)
         self.late_answers, self.entries, self.code = LateAnswers(), Entries(self), CodeWatch(self)
@@ -70,7 +70,8 @@ class Recorder:
 
     def start_anew_in_fork(self) -> None:
         self.outbox.close()
-        self.outbox, self._lock, self._active_calls = Outbox(self.outbox.folder), threading.Lock(), 0
+        self.outbox = Outbox(self.outbox.folder, self.plan.setup.store.folder)
+        self._lock, self._active_calls = threading.Lock(), 0
         self.late_answers = LateAnswers()
 
     def start_over(self, inbox: Path) -> None:

@@ -47,11 +47,15 @@ def extract_kernel(request: ExtractKernel) -> str | None:
     return None
 
 
+def _inputs(run: KernelRun) -> list[Any]:
+    return list(map(run.input, run.lowered.graph.inputs))
+
+
 def _differences(run: KernelRun) -> list[tuple[str, Mismatch]]:
     """Compare the launch's results with the reference's, each named as the script does."""
 
     def results(function: Any) -> dict[str, Any]:
-        args = copies([v.detach() if torch.is_tensor(v) else v for v in run.inputs], lambda _: True)
+        args = copies([v.detach() if torch.is_tensor(v) else v for v in _inputs(run)], lambda _: True)
         with torch.no_grad():
             outputs = function(list(args))
         named = {f"outputs[{at}]": value for at, value in enumerate(outputs)}
@@ -76,12 +80,12 @@ def _script(run: KernelRun, blame: Blame, label: str, result: str, mismatch: Mis
         generated="\n".join(lines).strip(),
         constants=[(name, _spelled(value)) for name, value in constants.items()],
         reference=reference,
-        inputs=list(map(_spelled, run.inputs)),
+        inputs=list(map(_spelled, _inputs(run))),
         result=result + mismatch.seen_by,
         rtol=mismatch.rtol,
         atol=mismatch.atol,
         label=label,
-        cuda=any(torch.is_tensor(value) and value.is_cuda for value in run.inputs),
+        cuda=any(torch.is_tensor(value) and value.is_cuda for value in _inputs(run)),
     )
 
 

@@ -7,6 +7,7 @@ socket, or dies.
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import resource
 import signal
@@ -15,8 +16,20 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from reprokit.protocol.environment import MEMORY_LIMIT, OUTSIDE_SIGNALS, OVER_THE_LIMIT, PROGRAM, ROLE, own_memory
+from reprokit.protocol.environment import (
+    MEMORY_LIMIT,
+    NONE_LEFT,
+    OUTSIDE_SIGNALS,
+    OVER_THE_LIMIT,
+    PROGRAM,
+    ROLE,
+    WORKER,
+    memory_of_the_host,
+    own_memory,
+)
 from reprokit.worker import orphans
+
+_GROWTH, _SPARED_MEMORY = 2**25, 2**28  # a worker that grows by the first must leave the second
 
 
 def monitor(jobs: int, status: int, serve: Callable[[int], NoReturn]) -> NoReturn:
@@ -46,17 +59,15 @@ def monitor(jobs: int, status: int, serve: Callable[[int], NoReturn]) -> NoRetur
             os.read(status, 1)
         _signal_group(pid, signal.SIGKILL)
 
-    def kill_when_too_large(limit: int) -> None:
-        # A limit on the address space would break CUDA, and look like a crash.
-        while own_memory(pid) <= limit:
-            time.sleep(0.02)
-        too_large.set()
+    def kill_when_too_large(limit: float) -> None:
+        excess.append(_wait_until_too_large(pid, limit))
         _signal_group(pid, signal.SIGKILL)
 
-    too_large = threading.Event()
+    excess: list[bytes] = []
     threading.Thread(target=kill_when_abandoned, daemon=True).start()
-    if limit := os.environ.get(MEMORY_LIMIT):
-        threading.Thread(target=kill_when_too_large, args=(int(limit),), daemon=True).start()
+    if role == WORKER:
+        limit = float(os.environ.get(MEMORY_LIMIT) or math.inf)
+        threading.Thread(target=kill_when_too_large, args=(limit,), daemon=True).start()
     ended = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if role == PROGRAM:
         _wait_for_signalled_children(pid, ended)
@@ -64,8 +75,21 @@ def monitor(jobs: int, status: int, serve: Callable[[int], NoReturn]) -> NoRetur
     if role:
         orphans.kill_all()
     with contextlib.suppress(OSError):
-        os.write(status, OVER_THE_LIMIT if too_large.is_set() else str(ended).encode())
+        os.write(status, excess[0] if excess else str(ended).encode())
     os._exit(0)
+
+
+def _wait_until_too_large(pid: int, limit: float) -> bytes:
+    """A limit on the address space would break CUDA. With none, the kernel might kill the program to make room."""
+    at_last_look = own_memory(pid)
+    while (used := own_memory(pid)) <= limit:
+        if used > at_last_look + _GROWTH:
+            if memory_of_the_host() < _SPARED_MEMORY:
+                return NONE_LEFT
+            at_last_look = used
+        at_last_look = min(at_last_look, used)
+        time.sleep(0.02)
+    return OVER_THE_LIMIT
 
 
 def _wait_for_signalled_children(group: int, ended: int) -> None:

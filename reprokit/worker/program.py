@@ -37,6 +37,7 @@ from reprokit.recorder.values.python_state import Facts, StateWatch, facts_of, h
 from reprokit.recorder.values.rebuild import LeftOut
 from reprokit.recorder.values.snapshot import StoredData
 from reprokit.worker import functions, peers
+from reprokit.worker.memory import activations_on_a_shelf
 from reprokit.worker.saved_calls import LoadedCall, exported_again, load_call
 
 _PATCHES_AN_ATTRIBUTE = re.compile(r"^ *torch\.(?![\w.]*(config|backends)\.)[\w.]+ = ", re.MULTILINE)
@@ -78,6 +79,7 @@ class Program:
     def __init__(self, job: StageRun) -> None:
         runnable, store = job.runnable, job.store
         self.runnable, self.exchanges, self.uncompiled = runnable, job.exchanges, job.uncompiled
+        self._saving = activations_on_a_shelf if job.shelves else nullcontext
         self.conversation = peers.Conversation((), store)  # of the last run
         if runnable.has_world:
             peers.install()
@@ -140,6 +142,7 @@ class Program:
         self.conversation = peers.Conversation(self.exchanges[call] if self.exchanges else (), self.store)
         with (
             peers.talking(self.conversation),
+            self._saving(),
             torch.autograd.forward_ad.dual_level() if has_duals else nullcontext(),
         ):
             self.namespace["run"](fn, *([call] if self.runnable.varies else []))

@@ -39,7 +39,7 @@ from reprokit.model.outcome import (
 from reprokit.protocol.environment import available_cores
 from reprokit.protocol.jobs import RunCompiled, RunEager, Running, StageRun, WarmUp
 from reprokit.worker import channel
-from reprokit.worker.numerics.compare import Comparison
+from reprokit.worker.numerics.compare import Comparison, agree_plainly
 from reprokit.worker.numerics.exact.inspection import inspect
 from reprokit.worker.numerics.exact.recording import Recording
 from reprokit.worker.numerics.repeatability import follows_the_seed, frozen_random_numbers, keep_what_repeats
@@ -49,6 +49,7 @@ from reprokit.worker.program import Program, RunFailed
 
 _DISTURBED = "the compiled call changes the state of the random number generator; eager draws no numbers"
 _NOT_ADVANCED = "the compiled call does not advance the random number generator, so every call draws the same numbers"
+_SLACK_OF_A_LARGE_GRAPH = 10  # measuring its rounding would take many times as long as all else
 _DRAW_AS_EAGER = (DYNAMO, "aot_eager", EXPORT)
 
 
@@ -124,7 +125,7 @@ class _Run:
         self.builds = 0
         self.has_checkpoint = self.sensitive = self.has_loaded = False
         self.note: str | None = None
-        self.recording = Recording() if job.exact and numeric else None
+        self.recording = Recording(not job.without_kernels) if job.exact and numeric else None
         self.inspections: list[Inspection] = []
 
     def outcome(self) -> Outcome:
@@ -133,11 +134,16 @@ class _Run:
                 stack.enter_context(self.recording.watching())
             if self.job.code:
                 stack.enter_context(compat.generated.in_place_of_lowering(dict(self.job.code), self._on_loaded))
+            if self.job.without_kernels:
+                stack.enter_context(compat.generated.without_kernels(self._on_code))
             outcome = replace(self._outcome(), ran_programs_code=self.has_loaded)
         return replace(outcome, inspection=Inspection.total(self.inspections)) if self.recording else outcome
 
     def _on_loaded(self, compiled: Any, graph: Any, buffers: Buffers) -> None:
         self.has_loaded = True
+        self._on_code(compiled, graph, buffers)
+
+    def _on_code(self, compiled: Any, graph: Any, buffers: Buffers) -> None:
         if self.recording:
             self.recording.on_code(compiled, graph, buffers)
 
@@ -190,6 +196,8 @@ class _Run:
             return [replace(in_eager, stage=stage, kind=Kind.MISSING_ERROR, message=message)]
         if self.recording:
             self.inspections.append(inspect(self.recording, self.program, call))
+        if self.job.exact and self.job.without_kernels:
+            return []
         try:
             expected = self.program.observe(self.program.model(), call)
         except RunFailed as failure:
@@ -210,9 +218,11 @@ class _Run:
         tolerance = Tolerance(self.job.rtol, self.job.atol)
         measure = partial(measure_noise, self.program, call, reseed=other_numbers, alone=self.job.alone)
         on_excused = partial(self._note_excused, other_numbers)
-        if self.job.runnable.is_source:
+        if self.job.runnable.is_source and not agree_plainly(expected, actual):
             keep_what_repeats(expected, self.program, call)
-        found = Comparison(stage, tolerance, measure, on_excused).divergences(expected, actual, self.numeric)
+        is_large = any(each.parts and each.buffers and not each.suspects for each in self.inspections)
+        comparison = Comparison(stage, tolerance, measure, on_excused, _SLACK_OF_A_LARGE_GRAPH if is_large else 0)
+        found = comparison.divergences(expected, actual, self.numeric)
         if found and self.job.runnable.is_source and differs_on_purpose(self.job, self.program, call):
             # Libraries often keep other books while they are compiled.
             return [_on_purpose(divergence) for divergence in found if not is_bookkeeping(divergence)]

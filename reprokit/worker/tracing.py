@@ -37,6 +37,8 @@ def _watch(job: StageRun, call: int, before_line: BeforeLine) -> None:
         code = program.forward_code
         variables = dict(zip(code.co_varnames[1 : code.co_argcount], args, strict=True))
         with contextlib.ExitStack() as all_blocks:
+            if not job.runnable.may_differentiate:
+                all_blocks.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None))
             blocks: list[contextlib.ExitStack] = []
             for number, line in enumerate(map(str.lstrip, job.runnable.body.splitlines()[code.co_firstlineno :])):
                 before_line(number, variables, program)

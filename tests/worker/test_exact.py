@@ -73,6 +73,15 @@ def test_one_percent_in_one_layer(user, script, fault, call, blame):
     assert f"Blame: the {blame[0]} {blame[1]}" in repr(report)
 
 
+@pytest.mark.parametrize("how", ["mode='reduce-overhead'", "mode='max-autotune'", "dynamic=True"])
+@pytest.mark.long
+def test_one_percent_in_a_kernel_however_it_is_compiled(user, script, how):
+    calls = (
+        f"compiled = torch.compile(model, {how})\nwith torch.no_grad():\n    [compiled(x).clone() for _ in range(4)]"
+    )
+    assert blame_of(user.check(script(BY_A_LOWERING, calls))) == ("lowering", "aten.relu.default")
+
+
 def test_a_fault_in_the_backward_graph(user, script):
     report = user.check(script("config.post_grad_custom_post_pass = planted.scaling(aten.where.self)", TRAINING))
     assert (report.verdict.label, blame_of(report)[0]) == ("inductor/gradients", "pass") and names_the_relu(report)

@@ -122,6 +122,6 @@ class Subject(ABC, Generic[Recorded]):
             except Exception as error:
                 _log.info("real results could not be compared", exc_info=error)
                 missing = Omission.of(error, Reason.CALL_UNSUPPORTED)
-            given = [event for event in events if isinstance(event, Compared)]
-            answers.update(zip(group, given + [Compared(omission=missing)] * len(group), strict=False))
+            given = {event.call: event for event in events if isinstance(event, Compared)}  # the job may start again
+            answers.update({call: given.get(at, Compared(omission=missing)) for at, call in enumerate(group)})
         return answers

@@ -33,7 +33,6 @@ from reprokit.protocol import events
 from reprokit.protocol.confinement import Confinement
 from reprokit.protocol.environment import available_cores, available_memory, why_compiler_is_off
 from reprokit.protocol.inbox import MOST_UNTESTED_BYTES, Plan
-from reprokit.protocol.jobs import DescribeMachine
 from reprokit.read.target import Target
 from reprokit.report.ledger import WHOLE_RUN, Ledger
 from reprokit.report.report import untestable
@@ -138,7 +137,7 @@ class _Examination:
         self.collectives = CollectiveChecks(tester, self.recording)
         self.graphs: dict[RecordedGraph, Graph] = {}
         self._verdict_since: float | None = None
-        self._gpu_is_free: bool | None = None
+        self._waits_for_the_gpu = False
         self._last_round = 0.0
         self._trouble: Exception | None = None
 
@@ -188,16 +187,21 @@ class _Examination:
 
     def _has_room(self) -> bool:
         """Tell whether workers can run beside the program without taking memory that it may need."""
-        if self.client.options.every_call:
+        if self.client.options.every_call:  # then the program waits for the workers
             return True
-        cases = [
-            graph.case(graph.calls[:1]) for graph in self.recording.graphs if graph.calls and graph not in self.graphs
-        ]
-        if 16 * max((case.measure()["input_bytes"] for case in cases), default=0) > available_memory():
+        if self._waits_for_the_gpu:
             return False
-        if self._gpu_is_free is None and any(case.uses_cuda for case in cases):
-            self._gpu_is_free = self.client.job(DescribeMachine(True), gpu=True).free_gpu_share >= 0.75
-        return self._gpu_is_free is not False
+        new = [g.case(g.calls[:1]) for g in self.recording.graphs if g.calls and g not in self.graphs]
+        whole = [call.case() for call in self.recording.whole_calls.values() if call.is_replayable and not call.tested]
+        # However much of a GPU is free now, the program may need it later.
+        if any(case.uses_cuda for case in (*new, *whole)):
+            self._waits_for_the_gpu = True
+            self.tester.progress.step(
+                f"running {self.target.name}, which has the GPU to itself; its calls are tested once it ends, "
+                "and --max-calls ends it sooner"
+            )
+            return False
+        return 16 * max((case.measure()["input_bytes"] for case in new), default=0) <= available_memory()
 
     def _stop_if_pointless(self) -> None:
         launch, findings = self.launch, self.tester.findings

@@ -72,6 +72,8 @@ class Graph(Subject[GraphCall]):
         self._at_fault: list[tuple[GraphCall, Divergence]] = []
         self._laddered: frozenset[int] | None = None  # the outputs with cotangents, when it last went down the ladder
         self._follows_peer = False  # another rank's graph went down the ladder in its place
+        self._on_the_ladder: list[GraphCall] = []  # of its first calls
+        self._has_varied = False  # the real results of those show what a compiler has baked in
         self._compiled_for: set[str] = set()  # the specializations that workers have compiled
         self._to_compile: list[GraphCall] = []
         options = self.client.options
@@ -84,7 +86,8 @@ class Graph(Subject[GraphCall]):
     def has_work(self, final: bool) -> bool:
         ready = self._ready(final)
         if self._laddered is None:  # its first calls go together, unless something is wrong
-            return len(ready) >= (1 if final else FIRST_CALLS) or any(call.failure for call in ready) or _is_old(ready)
+            has_paused = len(ready) == len(self.graph.calls) and _is_old(ready[-1:])
+            return len(ready) >= (1 if final else FIRST_CALLS) or any(call.failure for call in ready) or has_paused
         return bool(ready) or (final and (bool(self._to_compile) or self._laddered != self.graph.reached))
 
     def _ready(self, final: bool) -> list[GraphCall]:
@@ -100,7 +103,8 @@ class Graph(Subject[GraphCall]):
             first = [c for c in self.graph.calls[:FIRST_CALLS] if c.tested and (c.exact or c.failure)]
             self._compiled_for.update(map(self._specialization, first))
             self._follows_peer = self.is_like_another = self._is_like_a_peers(first)
-            self._down_the_ladder([] if self._follows_peer else first, True)
+            self._on_the_ladder = [] if self._follows_peer else self._without_repeats(first)
+            self._down_the_ladder(self._on_the_ladder, True)
         for call in (call for call in ready if call.index == 0 and call.exact and not call.failure):
             # Dynamo compiled the graph again, as for a new shape, and the compiler may have taken another way.
             if not self.is_at_fault and (specialization := self._specialization(call)) not in self._compiled_for:
@@ -109,6 +113,18 @@ class Graph(Subject[GraphCall]):
         self.check([call for call in ready if not call.failure])
         self._compile_waiting_calls(final)
         self.check([call for call in ready if call.failure])
+
+    def _without_repeats(self, calls: list[GraphCall]) -> list[GraphCall]:
+        """Of calls that differ only in their values, the first will do if the real results of all can be compared."""
+
+        def has_results(call: GraphCall) -> bool:
+            return bool((real := call.real) and not real.seen.uses_rng and (real.cotangents or not self.graph.reached))
+
+        if self._backend_comes_first and not self.client.other_side and all(map(has_results, calls)):
+            firsts = {self._specialization(call): call for call in reversed(calls)}
+            self._has_varied = len(self.graph.case(calls).distinct_calls) > 1
+            return [call for call in calls if call in firsts.values()]
+        return calls
 
     def backend(self, call: GraphCall) -> str:
         return self._stage
@@ -183,7 +199,9 @@ class Graph(Subject[GraphCall]):
             raise CannotTest(f"with --device or --backward as given, the model fails in eager: {eager.message}")
         code = self.graph.code.get(calls[0].graph, ()) if self._backend_comes_first and not failed else None
         query = Query(exact=calls[0].index == 0, code=code or ())
-        if is_first or eager.divergence or not self.graph.runs_backend:
+        if is_first and self._has_varied:
+            table = self.tester.classify(case, eager, code)
+        elif is_first or eager.divergence or not self.graph.runs_backend:
             table = self.tester.down_the_ladder(case, eager, code)
         elif (last := client.run(case, self._stage, eager, query)).divergences or last.has_suspects:
             table = self.tester.classify(case)
@@ -271,7 +289,7 @@ class Graph(Subject[GraphCall]):
             self.why_no_results = omission.text
             self.omit(call, replace(omission, message="") if omission.reason.is_of_single_calls else omission)
             self.omit(call, omission.reason, [Check.GRADIENTS] if call.cotangents else [])
-            if (self._follows_peer or call not in self.graph.calls[:FIRST_CALLS]) and call.exact:
+            if call not in self._on_the_ladder and call.exact:
                 self._to_compile.append(call)
         elif not answer.is_contended:
             call.turns, self.was_compared = answer.turns, True

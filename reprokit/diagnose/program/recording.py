@@ -331,6 +331,7 @@ class Recording:
             graph.retained |= event.retained
             if call:
                 call.awaits_backward = call.in_backward = False
+                call.ended = call.ended and time.monotonic()
                 call.cotangents, call.exchanges = event.cotangents, call.exchanges + event.exchanges
                 if isinstance(call.result, Observation) and event.gradients:
                     call.result.gradients, call.tested = event.gradients, False

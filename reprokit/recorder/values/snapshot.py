@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from reprokit import compat
 from reprokit.model.errors import Unsupported
 from reprokit.model.tensors import Recorded, Tensor, contiguous_strides
-from reprokit.protocol.store import Store
+from reprokit.protocol.store import Store, key_of
 from reprokit.recorder.values.subclasses import inner_tensors
 
 # A small view of a large storage, such as a batch of a data set, keeps this many elements around it at most.
@@ -22,6 +23,9 @@ LARGE_TENSOR = 2**20  # bytes
 _MEMORY = ctypes.c_char * 2**48  # one type for all sizes, since only the collector frees a type
 _ROW = 1021  # odd, so that a bit which flips in every element still shows
 FREED = "a tensor whose storage was freed"
+_MOST_WEIGHTS = 2**14
+
+_weights: OrderedDict[object, tuple[object, Recorded]] = OrderedDict()  # by their place, each with its state
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -58,8 +62,26 @@ def record(tensor: torch.Tensor, store: Store) -> Recorded:
     if unsupported_kind(tensor) == FREED:
         raise Unsupported(f"{FREED} is not supported")
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu().reshape(-1)
-    data = memoryview(_MEMORY.from_address(flat.data_ptr()))[: flat.nbytes] if flat.numel() else b""
-    return Recorded(store.put(data), flat.numel(), *_finite_range(flat))
+    return Recorded(store.put(bytes_of(flat)), flat.numel(), *_finite_range(flat))
+
+
+def _record_weight(weight: torch.Tensor, flat: torch.Tensor, store: Store) -> Recorded:
+    """One that has not changed since it was last recorded need not leave its device."""
+    sums = checksum(flat).cpu()
+    place = flat.device, flat.data_ptr(), flat.nbytes, flat.dtype
+    state = compat.tensors.version_of(weight), key_of(bytes_of(sums))
+    earlier, recorded = _weights.pop(place, (None, None))
+    if not (recorded and earlier == state and store.has(recorded.key)):
+        recorded = record(flat, store)
+    _weights[place] = state, recorded
+    if len(_weights) > _MOST_WEIGHTS:
+        _weights.popitem(last=False)
+    return recorded
+
+
+def bytes_of(flat: torch.Tensor) -> bytes | memoryview:
+    """Return the memory of a contiguous tensor on the CPU, which the caller must keep alive."""
+    return memoryview(_MEMORY.from_address(flat.data_ptr()))[: flat.nbytes] if flat.numel() else b""
 
 
 def _finite_range(flat: torch.Tensor) -> tuple[float, float]:
@@ -179,7 +201,8 @@ class Snapshots:
             if window.data is None:
                 flat = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
                 flat.set_(tensor.untyped_storage(), window.start, (window.end - window.start,))
-                window.data = record(flat, self._store)
+                is_weight = isinstance(tensor, torch.nn.Parameter) and flat.nbytes >= LARGE_TENSOR
+                window.data = _record_weight(tensor, flat, self._store) if is_weight else record(flat, self._store)
             identity, _ = self._objects.setdefault(id(tensor), (f"{self._prefix}t{len(self._objects)}", tensor))
             return Tensor(
                 tuple(tensor.shape),

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 _SAMPLE = 2**16
-_CHUNK_SIZE = 2**18
+CHUNK_SIZE = 2**18
 
 
 def flat(tensor: torch.Tensor) -> torch.Tensor:
@@ -23,14 +23,26 @@ def chunks(first: torch.Tensor, second: torch.Tensor) -> Iterator[tuple[slice, t
 
     A comparison makes several float64 copies, of what may be a model's largest tensor.
     """
-    length = _CHUNK_SIZE * (1 if first.is_cpu else 16)
-    for start in range(0, len(first), length):
-        part = slice(start, start + length)
+    for part in _slices(first):
         yield part, wide(first[part]), wide(second[part])
 
 
+def pieces(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Return views that cover a tensor, for elementwise work whose temporaries are to be small."""
+    in_memory_order = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    if tensor.numel() <= CHUNK_SIZE or not in_memory_order.is_contiguous():
+        return [tensor]
+    values = in_memory_order.view(-1)
+    return [values[part] for part in _slices(values)]
+
+
+def _slices(values: torch.Tensor) -> Iterator[slice]:
+    length = CHUNK_SIZE * (1 if values.is_cpu else 16)
+    return (slice(start, start + length) for start in range(0, len(values), length))
+
+
 def magnitude(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.abs().nan_to_num(0, 0, 0)
+    return tensor.abs().nan_to_num_(0, 0, 0)
 
 
 def same(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
@@ -47,8 +59,8 @@ def typical_magnitude(values: torch.Tensor) -> float:
 def mean_magnitude(values: torch.Tensor) -> tuple[float, float]:
     """Return the mean size of the finite elements, and how many of them really count towards it."""
     total = squares = 0.0
-    for start in range(0, len(values), 16 * _CHUNK_SIZE):
-        sizes = magnitude(values[start : start + 16 * _CHUNK_SIZE].double())
+    for part in _slices(values):
+        sizes = magnitude(values[part].double())
         total, squares = total + float(sizes.sum()), squares + float(sizes.dot(sizes))
     return total / max(len(values), 1), total * total / squares if squares else 0.0
 

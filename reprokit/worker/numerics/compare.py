@@ -25,6 +25,7 @@ class Comparison:
     measure_noise: Callable[[NoiseEstimates], Generator[None]]  # costly, so it yields after each run that it adds
     # Gets an output whose large difference is rounding, and whether it is gross.
     on_excused: Callable[[str, bool], None] = lambda path, is_gross: None
+    slack: float = 0  # up to so many times the floor, a difference is left to the exact comparisons
 
     def divergences(self, expected: Observation, actual: Observation, numeric: bool = True) -> list[Divergence]:
         """At most one of each kind. It takes the tensors that agree out of both observations."""
@@ -56,7 +57,8 @@ class Comparison:
             left = {}
             for kind, path in list(keys):
                 pair = expected.tensor(kind, path), actual.tensor(kind, path)
-                if mismatch := judge(*pair, self.tolerance, suspects.get((kind, path))):
+                mismatch = judge(*pair, self.tolerance, suspects.get((kind, path)))
+                if mismatch and (suspects or mismatch.severity > self.slack):
                     left[kind, path] = mismatch
                 else:
                     del expected.tensors_by_kind()[kind][path], actual.tensors_by_kind()[kind][path]
@@ -177,6 +179,17 @@ def _comparable(expected: Observation, actual: Observation) -> Iterator[tuple[Ki
             want, got = expected.tensor(kind, path), actual.tensor(kind, path)
             if want is not None and got is not None and (want.shape, want.dtype) == (got.shape, got.dtype):
                 yield kind, path
+
+
+def agree_plainly(expected: Observation, actual: Observation) -> bool:
+    """Tell whether nothing differs that another eager run would have to explain. Both stay as they are."""
+
+    def spare(seen: Observation) -> Observation:
+        return replace(seen, outputs=dict(seen.outputs), inputs=dict(seen.inputs), gradients=dict(seen.gradients))
+
+    return not Comparison("", Tolerance(), lambda estimates: (_ for _ in ())).divergences(
+        spare(expected), spare(actual)
+    )
 
 
 def add_run(estimates: NoiseEstimates, run: Observation, *, float64: bool = False) -> None:

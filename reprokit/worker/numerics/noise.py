@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import random
 import re
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from reprokit import compat
 from reprokit.recorder.values.subclasses import PlainTensorMode
+from reprokit.worker.numerics.chunks import CHUNK_SIZE, pieces
 from reprokit.worker.numerics.float64 import WIDER
 
 NOISY_RUNS = 6
@@ -51,6 +53,8 @@ class RoundingNoiseMode(PlainTensorMode):
         super().__init__()
         self._run, self._sign = run, 1 - 2 * (run % 2)
         self._generators: dict[torch.device, torch.Generator] = {}
+        self._starts = random.Random(run // 2)
+        self._table: torch.Tensor | None = None
 
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if compat.operators.is_higher_order(func):
@@ -112,12 +116,20 @@ class RoundingNoiseMode(PlainTensorMode):
         )
         return values.mul_(2 * self._sign).sub_(self._sign)
 
+    def _for_a_piece(self, piece: torch.Tensor) -> torch.Tensor:
+        """The CPU's generator is slow, so the pieces of large tensors take their values from anywhere in one table."""
+        if piece.shape != (CHUNK_SIZE,) or not piece.is_cpu:
+            return self._uniform(piece)
+        if self._table is None:
+            self._table = self._uniform(piece.new_empty(8 * CHUNK_SIZE))
+        start = self._starts.randrange(7 * CHUNK_SIZE)
+        return self._table[start : start + CHUNK_SIZE]
+
     def _round_otherwise(self, result: torch.Tensor, ulps: float = _ULPS) -> torch.Tensor:
-        if _takes_noise(result):
-            narrow = result.element_size() == 2
-            step = torch.finfo(result.dtype).eps * (1 if narrow else ulps)
-            moved = (result + result * (self._uniform(result) * step)).to(result.dtype)
-            result.copy_(torch.where(moved.isfinite() & ~_looks_exact(result), moved, result))
+        for piece in pieces(result) if _takes_noise(result) else ():
+            step = torch.finfo(piece.dtype).eps * (1 if piece.element_size() == 2 else ulps)
+            moved = (piece + piece * (self._for_a_piece(piece) * step)).to(piece.dtype)
+            piece.copy_(torch.where(moved.isfinite() & ~_looks_exact(piece), moved, piece))
         return result
 
     def _as_terms(self, operand: torch.Tensor, name: str) -> torch.Tensor:
@@ -129,12 +141,14 @@ class RoundingNoiseMode(PlainTensorMode):
         eps = torch.finfo(operand.dtype).eps
         multiplies = name in _PRODUCTS or _FUSED_PRODUCTS.search(name)
         spread = _TF32_EPS if multiplies and _may_use_tf32(name, operand) else eps
-        moved = operand + operand.abs() * (self._uniform(operand) * spread + self._sign * eps)
-        if spread > eps:  # Triton cuts the bits off, which shrinks every product
-            moved *= 1 + self._sign * spread / 2
         # Kernels may rely on the layout that they were handed.
         same_layout = torch.empty_strided(operand.shape, operand.stride(), dtype=operand.dtype, device=operand.device)
-        return same_layout.copy_(torch.where(moved.isfinite(), moved, operand))
+        for piece in pieces(same_layout.copy_(operand)):
+            moved = piece + piece.abs() * (self._for_a_piece(piece) * spread + self._sign * eps)
+            if spread > eps:  # Triton cuts the bits off, which shrinks every product
+                moved *= 1 + self._sign * spread / 2
+            piece.copy_(torch.where(moved.isfinite(), moved, piece))
+        return same_layout
 
     def _fill(self, result: torch.Tensor) -> torch.Tensor:
         if result.layout != torch.strided or result.is_quantized:

@@ -24,7 +24,7 @@ from reprokit.recorder.values.observe import restore_rng, tensors_in
 from reprokit.recorder.values.snapshot import thaw
 from reprokit.recorder.values.subclasses import with_values
 from reprokit.worker import channel, peers
-from reprokit.worker.numerics.compare import Comparison
+from reprokit.worker.numerics.compare import Comparison, agree_plainly
 from reprokit.worker.numerics.repeatability import keep_what_repeats
 from reprokit.worker.numerics.reruns import measure_noise
 from reprokit.worker.numerics.rounding import Tolerance, count_non_finite
@@ -73,7 +73,7 @@ def compare_with_eager(request: CompareWithEager) -> bool:
             answer = _unsupported(f"it fails when replayed in eager ({exceptions.as_reason(failure.error)})")
         except Unsupported as error:
             answer = Compared(omission=Omission.of(error, Reason.CALL_UNSUPPORTED))
-        channel.emit(answer)
+        channel.emit(replace(answer, call=call))
     retire_if_tainted(job, modes)
     return True
 
@@ -116,7 +116,7 @@ def _compare(request: CompareWithEager, program: Program, call: int) -> Compared
     if real.written is not None and (unwritten := written - real.written - real.inputs.keys()):
         before = tensors_in("args", list(program.namespace["make_args"](call)))
         actual.inputs.update({path: before[path].detach() for path in unwritten if f"{path}.shape" in real.input_form})
-    if job.runnable.is_source and keep_what_repeats(expected, program, call):
+    if job.runnable.is_source and not agree_plainly(expected, actual) and keep_what_repeats(expected, program, call):
         expected.aliases = {}
     random = expected.uses_rng
     same_draws = not random or (bool(actual.rng_before) and same_state(expected.rng_after, actual.rng_after))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -35,6 +36,9 @@ class Op(NamedTuple):
     def label(self) -> str:
         return (compat.operators.operator_path(self.target) or self.name).removeprefix("torch.ops.")
 
+    def with_operands(self, describe: Callable[[Node], object]) -> object:
+        return map_arg((self.args, self.kwargs), describe)
+
     @property
     def is_call(self) -> bool:
         return self.kind.startswith("call")
@@ -59,6 +63,19 @@ class Op(NamedTuple):
         if compat.operators.is_overload(self.target) and compat.operators.mutates_arguments(self.target):
             return nodes_in(compat.operators.written_arguments(self.target, self.args, self.kwargs))
         return []
+
+
+def layout_of(node: Node) -> object:
+    value = compat.graphs.example_value(node) if node else None
+    return [getattr(value, name, None) for name in ("shape", "dtype")]
+
+
+def wide_bytes(node: Node) -> int:
+    """Return the size of a value in float64."""
+    values = compat.tree_leaves(compat.graphs.example_value(node)) if node else ()
+    return sum(
+        8 * math.prod(map(compat.fakes.size_hint, t.shape)) for t in values if torch.is_tensor(t) and not t.is_nested
+    )
 
 
 def nodes_in(value: Any) -> list[Node]:

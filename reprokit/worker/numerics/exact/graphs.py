@@ -50,7 +50,7 @@ class Trace:
 class GraphComparison:
     def __init__(self, recording: Recording, run: GraphRun) -> None:
         self.recording, self.run = recording, run
-        self.backward = any(lowered.phase == "backward" for lowered in run.lowered)
+        self.backward = run.has_backward
         self.inputs: dict[str, list[Any]] = {}  # of the forward and the backward graph, widened
 
     def suspects(self) -> list[Suspect]:
@@ -60,7 +60,7 @@ class GraphComparison:
                 return []
             self._compiled(keep_inputs=True)
             found = [suspect for phase in self._phases() for suspect in self._search(*phase)][:_MOST_PASSES]
-            if error > 3 * sum(suspect.error for suspect in found):
+            if error > _AMPLIFIED * sum(suspect.error for suspect in found):
                 found.append(self._before_the_passes(error))
             return found
 
@@ -80,8 +80,7 @@ class GraphComparison:
             lowered, given = self.recording.lowered(compiled), list(inputs)
             inputs.clear()
             if keep_inputs:
-                mutated = compat.compilation.mutated_inputs(compiled)
-                self.inputs[lowered.phase] = copies([_detached(value) for value in given], mutated.__contains__)
+                self.inputs[lowered.phase] = copies([_detached(value) for value in given], lowered.mutated.__contains__)
             with torch.no_grad():
                 return list(interpret(lowered.runnable_graph, given, in_float64))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import os
 import traceback
 import warnings
@@ -14,10 +13,10 @@ from functools import partial
 import torch
 
 from reprokit import compat
-from reprokit.model.blame import Blame, Inspection
+from reprokit.model.blame import NO_MEMORY, Blame, Inspection
 from reprokit.model.graph import Location
 from reprokit.model.reasons import Omission, Reason
-from reprokit.protocol.environment import PACKAGE_FOLDER, available_memory
+from reprokit.protocol.environment import PACKAGE_FOLDER
 from reprokit.protocol.jobs import Inspecting, Running
 from reprokit.recorder.values import exceptions
 from reprokit.recorder.values.observe import restore_rng, rng_state
@@ -27,14 +26,15 @@ from reprokit.worker.numerics.exact.frozen import FrozenGraph, Op
 from reprokit.worker.numerics.exact.graphs import GraphComparison
 from reprokit.worker.numerics.exact.interpreter import as_it_is
 from reprokit.worker.numerics.exact.kernels import KernelComparison
-from reprokit.worker.numerics.exact.recording import NO_MEMORY, GraphRun, KernelRun, Recording
+from reprokit.worker.numerics.exact.parts import parts_of
+from reprokit.worker.numerics.exact.recording import GraphRun, KernelRun, Recording
 from reprokit.worker.numerics.exact.suspects import Suspect
 from reprokit.worker.program import Program
 
 LinesOf = Callable[[list[Op]], tuple[int, ...]]
 
 _MOST_OPS = 8
-_COPIES = 6  # of its largest value, that the comparison of one op may hold
+TOO_LARGE = "some of its values do not fit in memory"
 _CLEAR = 10  # times the floor of rounding
 
 _log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ _log = logging.getLogger(__name__)
 
 def inspect(recording: Recording, program: Program, call: int) -> Inspection:
     """Compare in a worker, which goes on afterwards as if nothing had happened."""
-    if not (recording.kernel_runs or recording.error):
+    if not (recording.kernel_runs or recording.error or any(run.lowered for run in recording.graph_runs)):
         recording.take()
         return Inspection()
     modes, generators = compat.modes.mode_state(), rng_state()
@@ -56,7 +56,8 @@ def inspect(recording: Recording, program: Program, call: int) -> Inspection:
         torch.cuda.empty_cache()
     channel.emit(Running(call, None))
     channel.emit(Inspecting.ENDS)
-    return replace(whole, suspects=tuple(replace(suspect, call=call) for suspect in whole.suspects))
+    suspects = tuple(replace(suspect, call=call) for suspect in whole.suspects)
+    return replace(whole, suspects=suspects, parts=tuple((call, lines) for _, lines in whole.parts))
 
 
 def compare_exactly(recording: Recording, lines_of: LinesOf = lambda ops: ()) -> Inspection:
@@ -80,7 +81,6 @@ def compare_exactly(recording: Recording, lines_of: LinesOf = lambda ops: ()) ->
 def _check_kernels(run: KernelRun, lines_of: LinesOf) -> Inspection:
     comparison, suspects, gap = KernelComparison(run), [], Inspection()
     try:
-        _require_memory(run.lowered.graph, keeps_all=False)
         suspects = comparison.suspects()
     except Exception as error:
         gap = _without(error)
@@ -91,10 +91,11 @@ def _check_kernels(run: KernelRun, lines_of: LinesOf) -> Inspection:
 
 
 def _check_graph(recording: Recording, run: GraphRun, lines_of: LinesOf) -> Inspection:
-    comparison = GraphComparison(recording, run)
     try:
-        _require_memory(run.graph, keeps_all=comparison.backward)
-        suspects = comparison.suspects()
+        if recording.with_kernels and (cut := parts_of(run, lambda op: next(iter(lines_of([op])), None))):
+            left_out = () if cut[1] else ((TOO_LARGE, 1),)
+            return Inspection(graphs_left_out=left_out, parts=tuple((0, lines) for lines in cut[0]))
+        suspects = GraphComparison(recording, run).suspects()
     except Exception as error:
         return _without(error)
     floor = max(map(floor_of, {t.dtype for t in _examples(run.graph) if t.is_floating_point()}), default=1.0)
@@ -117,13 +118,6 @@ def _without(error: Exception) -> Inspection:
 def _examples(graph: FrozenGraph) -> list[torch.Tensor]:
     values = (compat.graphs.example_value(op.node) for op in graph.ops if not op.is_view)
     return [value for value in values if isinstance(value, torch.Tensor)]
-
-
-def _require_memory(graph: FrozenGraph, keeps_all: bool) -> None:
-    """A GPU refuses what does not fit, but on a CPU the kernel would kill some process, perhaps the user's."""
-    sizes = [8 * math.prod(map(compat.fakes.size_hint, t.shape)) for t in _examples(graph) if t.device.type == "cpu"]
-    if _COPIES * max(sizes, default=0) + (2 * sum(sizes) if keeps_all else 0) > available_memory() // 2:
-        raise MemoryError
 
 
 def _blames(suspects: list[Suspect], lines_of: LinesOf) -> tuple[Blame, ...]:

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from reprokit import compat
-from reprokit.model.blame import KERNEL, LOWERING
+from reprokit.model.blame import KERNEL, LOWERING, NO_MEMORY
 from reprokit.worker.numerics.chunks import relative_error
 from reprokit.worker.numerics.estimate import NoiseEstimate
 from reprokit.worker.numerics.exact.frozen import FrozenGraph, Node
 from reprokit.worker.numerics.exact.interpreter import Execute, as_it_is, in_float64, interpret
+from reprokit.worker.numerics.exact.parts import fits, room_for
 from reprokit.worker.numerics.exact.recording import KernelRun, copies
 from reprokit.worker.numerics.exact.suspects import Suspect
 from reprokit.worker.numerics.float64 import WIDER
@@ -35,14 +36,14 @@ _HALF_TYPES = (torch.float16, torch.bfloat16)
 class KernelComparison:
     def __init__(self, run: KernelRun) -> None:
         self.run, self.graph = run, run.lowered.graph
-        self.inputs = dict(zip(self.graph.inputs, run.inputs, strict=True))
+        self._room = room_for(self.graph)
         self.compared, self.left_out = 0, Counter(run.left_out)
 
     def suspects(self) -> list[Suspect]:
         found = []
         with torch.no_grad():
             for nodes in self._kept(self.run.choice.compared):
-                for node, result in self._check(nodes, self.run.written):
+                for node, result in self._check_if_it_fits(nodes):
                     if isinstance(result, Suspect) and self._is_stale(node, self._kept(self.run.choice.readers)):
                         del self.run.written[node]
                         result = STALE
@@ -55,6 +56,12 @@ class KernelComparison:
 
     def _kept(self, groups: list[list[Node]]) -> list[list[Node]]:
         return list(filter(None, ([node for node in nodes if node in self.run.written] for nodes in groups)))
+
+    def _check_if_it_fits(self, nodes: list[Node]) -> list[tuple[Node, Suspect | str | None]]:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            if fits(self.graph.region(nodes, self.run.written), False, self._room):
+                return self._check(nodes, self.run.written)
+        return [(node, NO_MEMORY) for node in nodes]
 
     def _check(self, nodes: list[Node], known: Collection[Node]) -> list[tuple[Node, Suspect | str | None]]:
         """Return each node with a suspect, with the reason why it cannot be compared, or with None if it is right."""
@@ -131,12 +138,11 @@ class KernelComparison:
     def _evaluate(self, region: FrozenGraph, execute: Execute, mode: Any = None, unround: int | None = None) -> Any:
         widen, inputs = execute is in_float64, []
         for node in region.inputs:
-            if node in self.inputs:
-                is_changed = node in self.graph.writers
-                value = self.inputs[node]
+            if self.graph.by_node[node].kind == "placeholder":
+                is_changed, value = node in self.graph.writers, self.run.input(node)
                 inputs += copies([_detached(value)], lambda _: True, widen) if is_changed else [value]
             else:
-                value = self.run.written[node].to(compat.graphs.example_value(node).device)
+                value = self.run.on_its_device(node, self.run.written)
                 inputs.append(value if unround is None else _unrounded(value, unround, widen))
         with mode or contextlib.nullcontext():
             return interpret(region, inputs, execute)

@@ -6,10 +6,9 @@ import itertools
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 
-from torch.fx.node import map_arg
+from reprokit.worker.numerics.exact.frozen import FrozenGraph, Node, layout_of, wide_bytes
 
-from reprokit import compat
-from reprokit.worker.numerics.exact.frozen import FrozenGraph, Node
+_LARGE_LAUNCH = 2**25  # bytes in float64
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class Choice:
 
 
 def choose(graph: FrozenGraph, known: Collection[Node], code: Mapping[Node, str]) -> Choice:
-    """Take the first, the middle and the last of the `known` values that the same ops and the same code compute."""
+    """Of the `known` values that the same ops and code compute, take the middle one, and the ends if they are small."""
 
     def maker(node: Node) -> Node:
         op = graph.by_node[node]
@@ -31,7 +30,12 @@ def choose(graph: FrozenGraph, known: Collection[Node], code: Mapping[Node, str]
     alike: dict[Hashable, list[int]] = {}
     for at, region in enumerate(regions):
         alike.setdefault((_form(region), *map(code.get, groups[at])), []).append(at)
-    chosen = sorted({each[at] for each in alike.values() for at in (0, len(each) // 2, -1)})
+
+    def sample(each: list[int]) -> list[int]:
+        is_large = max(map(wide_bytes, (*groups[each[0]], *regions[each[0]].inputs))) > _LARGE_LAUNCH
+        return [each[len(each) // 2], *(() if is_large else (each[0], each[-1]))]
+
+    chosen = sorted({at for each in alike.values() for at in sample(each)})
     values = {node for at in chosen for node in groups[at]}
     reading = [at for at, region in enumerate(regions) if not values.isdisjoint(region.inputs)]
     needed = {node for at in (*chosen, *reading) for node in (*groups[at], *regions[at].inputs)}
@@ -39,14 +43,7 @@ def choose(graph: FrozenGraph, known: Collection[Node], code: Mapping[Node, str]
 
 
 def _form(region: FrozenGraph) -> str:
-    def layout(node: Node) -> object:
-        value = compat.graphs.example_value(node) if node else None
-        return [getattr(value, name, None) for name in ("shape", "dtype")]
-
     position = region.position.__getitem__
     return repr(
-        [
-            (op.name, op.is_call and op.label, map_arg((op.args, op.kwargs), position), layout(op.node))
-            for op in region.ops
-        ]
+        [(op.name, op.is_call and op.label, op.with_operands(position), layout_of(op.node)) for op in region.ops]
     )

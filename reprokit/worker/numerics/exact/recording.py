@@ -15,10 +15,10 @@ from reprokit import compat
 from reprokit.compat.compilation import POST_GRAD, Run
 from reprokit.compat.generated import Buffers
 from reprokit.model.observation import RngState
-from reprokit.protocol.environment import available_memory
 from reprokit.recorder.values.observe import rng_state
 from reprokit.recorder.values.snapshot import LARGE_TENSOR, unsupported_kind
 from reprokit.recorder.values.subclasses import is_traceable
+from reprokit.worker.memory import Shelf, taken_down
 from reprokit.worker.numerics.exact import taps
 from reprokit.worker.numerics.exact.frozen import FrozenGraph, Node
 from reprokit.worker.numerics.exact.launches import Choice, choose
@@ -27,7 +27,6 @@ from reprokit.worker.numerics.float64 import WIDER
 NO_NODE = "it holds no op's result, or cpp_wrapper hides it"
 OVERWRITTEN = "it is overwritten within one kernel call, or inside a CUDA graph"
 REPEATED = "the same code is compared on the same shapes elsewhere"
-NO_MEMORY = "there is too little memory"
 
 
 @dataclass
@@ -62,6 +61,14 @@ class LoweredGraph:
         return next(g for _, g in reversed(self.passes.steps) if not any(is_ir(op.target) for op in g.ops))
 
     @property
+    def mutated(self) -> set[int]:
+        """Return the positions of the inputs that it changes."""
+        written = {at for at, node in enumerate(self.graph.inputs) if node in self.graph.writers}
+        return (
+            compat.compilation.mutated_inputs(self.compiled) if compat.compilation.source_of(self.compiled) else written
+        )
+
+    @property
     def phase(self) -> str:
         return "backward" if compat.compilation.is_backward(self.compiled) else "forward"
 
@@ -70,9 +77,17 @@ class LoweredGraph:
 class KernelRun:
     lowered: LoweredGraph
     choice: Choice
-    inputs: list[Any]  # None for one that no comparison needs
-    written: dict[Node, torch.Tensor] = field(default_factory=dict)  # copies on the CPU
+    inputs: dict[Node, Any]  # that a comparison needs, but for those on the shelf
+    shelved: dict[Node, torch.Tensor] = field(default_factory=dict)  # activations, which the kernels may write over
+    written: dict[Node, torch.Tensor] = field(default_factory=dict)  # on the shelf too
     left_out: Counter[str] = field(default_factory=Counter)
+
+    def input(self, node: Node) -> Any:
+        return self.on_its_device(node, self.shelved) if node in self.shelved else self.inputs.get(node)
+
+    @staticmethod
+    def on_its_device(node: Node, shelved: dict[Node, torch.Tensor]) -> torch.Tensor:
+        return taken_down(shelved[node], compat.graphs.example_value(node).device)
 
 
 @dataclass
@@ -88,6 +103,10 @@ class GraphRun:
     rng: RngState
     grad_enabled: bool
     lowered: list[LoweredGraph] = field(default_factory=list)  # those that the call ran
+
+    @property
+    def has_backward(self) -> bool:
+        return any(lowered.phase == "backward" for lowered in self.lowered)
 
 
 def copies(values: Sequence[Any], mutated: Callable[[int], bool], widen: bool = False) -> list[Any]:
@@ -121,7 +140,8 @@ def copies(values: Sequence[Any], mutated: Callable[[int], bool], widen: bool = 
 
 
 class Recording:
-    def __init__(self) -> None:
+    def __init__(self, with_kernels: bool = True) -> None:
+        self.with_kernels = with_kernels
         self.graph_runs: list[GraphRun] = []
         self.kernel_runs: list[KernelRun] = []
         self.error: Exception | None = None
@@ -131,7 +151,7 @@ class Recording:
         self._has_run: set[str] = set()
         self._phases: list[Phase] = []  # of the graph that the backend has now
         self._open: tuple[Phase, Any] | None = None
-        self._room = available_memory() // 8
+        self._shelf = Shelf()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -149,7 +169,7 @@ class Recording:
     def take(self) -> tuple[list[GraphRun], list[KernelRun]]:
         """Hand over the runs since the last time."""
         runs, self.graph_runs, self.kernel_runs = (self.graph_runs, self.kernel_runs), [], []
-        self._room = available_memory() // 8
+        self._shelf = Shelf()
         return runs
 
     @contextlib.contextmanager
@@ -258,25 +278,32 @@ class Recording:
         if key in self._has_run or key not in self._by_key:
             return None
         self._has_run.add(key)
-        lowered, mutated = self._by_key[key], compat.compilation.mutated_inputs(compiled)
+        lowered = self._by_key[key]
         for graph_run in self.graph_runs[-1:]:
             graph_run.lowered.append(lowered)
+        if not self.with_kernels:
+            return None
+        mutated = lowered.mutated
         # A backward graph may write over the activations that it is given.
         reused = {at for at, node in enumerate(lowered.graph.inputs) if not node.name.startswith("primals")}
-        changing = mutated | (reused if lowered.phase == "backward" else set())
+        reused = reused - mutated if lowered.phase == "backward" else set()
         graph, sources = lowered.graph, taps.kernel_sources(compat.compilation.source_of(compiled))
         written = {writer: inputs[at] for at in mutated if (writer := _last_writer(graph, graph.inputs[at]))}
         known = {*lowered.kernels, *_results(graph).values(), *written}
         choice = choose(graph, known, {node: sources.get(name, name) for node, name in lowered.kernels.items()})
         repeated = len(known) - sum(map(len, choice.compared))
-        is_needed = [not repeated or node in choice.needed for node in graph.inputs]
+        needed = {at: node for at, node in enumerate(graph.inputs) if not repeated or node in choice.needed}
+        shelved = {
+            needed.pop(at): self._shelf.put(inputs[at]) for at in reused & needed.keys() if _is_large(inputs[at])
+        }
         kept = copies(
-            [value if needed else None for value, needed in zip(inputs, is_needed, strict=True)], changing.__contains__
+            [value if at in needed else None for at, value in enumerate(inputs)], (mutated | reused).__contains__
         )
+        given = {node: kept[at] for at, node in needed.items()}
         untapped = Counter(
             NO_NODE if node is None else OVERWRITTEN for node in lowered.buffers.values() if node not in known
         )
-        return KernelRun(lowered, choice, kept, left_out=untapped + Counter({REPEATED: repeated})), written
+        return KernelRun(lowered, choice, given, shelved, left_out=untapped + Counter({REPEATED: repeated})), written
 
     def _receive(self, run: KernelRun, name: str, value: Any) -> None:
         is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
@@ -292,11 +319,11 @@ class Recording:
     def _keep(self, run: KernelRun, node: Node, value: Any) -> None:
         if node not in run.choice.needed or not isinstance(value, torch.Tensor) or unsupported_kind(value):
             return
-        if value.nbytes > self._room:
-            run.left_out[NO_MEMORY] += 1
-        else:
-            self._room -= value.nbytes
-            run.written[node] = value.detach().to("cpu", copy=True)
+        run.written[node] = self._shelf.put(value)
+
+
+def _is_large(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not unsupported_kind(value) and value.nbytes >= LARGE_TENSOR
 
 
 def _results(graph: FrozenGraph) -> dict[int, Node]:
