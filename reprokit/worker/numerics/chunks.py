@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -73,3 +74,12 @@ def relative_error(exact: torch.Tensor, other: torch.Tensor) -> float:
             want, got = want.double(), got.double()
         error, norm = error + float(magnitude(got - want).square().sum()), norm + float(magnitude(want).square().sum())
     return min((error / norm) ** 0.5, 1.0) if norm else float(error > 0)
+
+
+def largest_error(expected: torch.Tensor, other: torch.Tensor) -> float:
+    """Return it as a share of the largest element. It is not finite for integers, or if an element is not."""
+    if not expected.is_floating_point():
+        return math.inf
+    largest = [((got - want).abs().max(), want.abs().max()) for _, want, got in chunks(flat(expected), flat(other))]
+    errors, sizes = zip(*largest, strict=True)
+    return float(torch.stack(errors).max() / torch.stack(sizes).max())

@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reprokit.model.observation import ABSENT, Change, Observation, SameAs, is_of_outputs
 from reprokit.model.outcome import NUMERIC_KINDS, PYTHON_STATE, Divergence, Kind, Probe
+from reprokit.worker.numerics.chunks import largest_error
 from reprokit.worker.numerics.estimate import NoiseEstimate
 from reprokit.worker.numerics.rounding import UNBOUNDED, Mismatch, Tolerance, judge
 
 NoiseEstimates = dict[tuple[Kind, str], NoiseEstimate]  # by kind and path
 _PRIVATE_ATTRIBUTE = re.compile(r'hasattr\(.*, "_\w+"\)')  # torch leaves marks on what it compiles
+_SLIGHT, _AS_BEFORE = 5e-6, 4  # of the largest element; and how much larger the next may be
 _LARGE = 100  # times the floor of rounding: 0.2% in float32
 
 
@@ -26,6 +28,8 @@ class Comparison:
     # Gets an output whose large difference is rounding, and whether it is gross.
     on_excused: Callable[[str, bool], None] = lambda path, is_gross: None
     slack: float = 0  # up to so many times the floor, a difference is left to the exact comparisons
+    # Shared by the calls of one graph: for each tensor, the largest slight error that rounding has explained.
+    explained: dict[tuple[Kind, str], float] = field(default_factory=dict)
 
     def divergences(self, expected: Observation, actual: Observation, numeric: bool = True) -> list[Divergence]:
         """At most one of each kind. It takes the tensors that agree out of both observations."""
@@ -51,6 +55,7 @@ class Comparison:
 
     def _numeric(self, expected: Observation, actual: Observation) -> dict[Kind, Divergence]:
         suspects: NoiseEstimates = {}
+        errors: dict[tuple[Kind, str], float] = {}
 
         def unexplained(keys: Iterable[tuple[Kind, str]]) -> dict[tuple[Kind, str], Mismatch]:
             """The reruns need the memory, so what is settled goes. Most tensors, such as weights, are at once."""
@@ -58,9 +63,15 @@ class Comparison:
             for kind, path in list(keys):
                 pair = expected.tensor(kind, path), actual.tensor(kind, path)
                 mismatch = judge(*pair, self.tolerance, suspects.get((kind, path)))
-                if mismatch and (suspects or mismatch.severity > self.slack):
+                if mismatch and not suspects:
+                    errors[kind, path] = error = largest_error(*pair)
+                    is_familiar = error < _AS_BEFORE * self.explained.get((kind, path), 0)
+                    mismatch = None if is_familiar or mismatch.severity <= self.slack else mismatch
+                if mismatch:
                     left[kind, path] = mismatch
                 else:
+                    if (kind, path) in suspects and errors[kind, path] < _SLIGHT:
+                        self.explained[kind, path] = errors[kind, path]
                     del expected.tensors_by_kind()[kind][path], actual.tensors_by_kind()[kind][path]
                     suspects.pop((kind, path), None)
             return left

@@ -36,6 +36,7 @@ class _AsItWasCalled(Program):
     """Runs each call with the generators and the cotangents that it really had."""
 
     results: tuple[RealResult, ...]
+    explained: dict[tuple[Kind, str], float]
 
     def make_args(self, make: Callable[..., Any], call: int = 0) -> Any:
         args = make(call) if self.runnable.varies else make()
@@ -63,7 +64,7 @@ class _AsItWasCalled(Program):
 def compare_with_eager(request: CompareWithEager) -> bool:
     job, modes = request.run, compat.modes.mode_state()
     program = _AsItWasCalled(job)
-    program.results = request.results
+    program.results, program.explained = request.results, {}
     program.namespace["make_args"] = partial(program.make_args, program.namespace["make_args"])
     for call in range(len(request.results)):
         channel.emit(Running(call, "forward"))
@@ -93,7 +94,7 @@ def _in_eager(program: Program, call: int) -> tuple[Observation, set[str]]:
     return program.observe(program.model(), call, convert=watched), watches[0].written()
 
 
-def _compare(request: CompareWithEager, program: Program, call: int) -> Compared:
+def _compare(request: CompareWithEager, program: _AsItWasCalled, call: int) -> Compared:
     job, (expected, written) = request.run, _in_eager(program, call)
     conversation, real = program.conversation, request.results[call].seen
     if conversation.unanswered:
@@ -110,6 +111,7 @@ def _compare(request: CompareWithEager, program: Program, call: int) -> Compared
     comparison = Comparison(
         job.stage, Tolerance(job.rtol, job.atol), measure, lambda path, gross: excused.extend([path] if gross else [])
     )
+    comparison = replace(comparison, explained=program.explained)
     actual = thawed(real, expected, job.store)
     has_gradients = bool(actual.gradients)
     # A large input that the real call left as it was is not recorded again.
