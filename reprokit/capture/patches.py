@@ -55,13 +55,25 @@ def _is_a_patch(difference: Difference, files: list[str]) -> bool:
         return is_outside_torch(new) and (type(key) in _CONSTANTS or compat.operators.operator_path(key) is not None)
     if type(key) is not str or (place.live is vars(place.module) and key in _assigned_by(place.module)):
         return False
-    if is_outside_torch(new):
-        return True
+    if home := home_of(new):
+        # Torch never calls what a package adds for its own use.
+        is_an_extra = old is ABSENT and not key.startswith("__") and _is_a_package(home) and not _overrides(place, key)
+        return not is_an_extra or any(key in _words_in(file) for file in files)
     if old is ABSENT or key.startswith("__") or not (new is ABSENT or type(new) in _PLAIN or _is_importable(new)):
         return False
     # It holds nothing of the program's, so only its name in the program's source tells it from torch's own state.
     names = {place.path.rpartition(".")[2], key}
     return any(names <= _words_in(file) for file in files)
+
+
+def _is_a_package(module: str) -> bool:
+    return is_installed(str(getattr(sys.modules.get(module), "__file__", "")))
+
+
+def _overrides(place: Place, key: str) -> bool:
+    """Tell whether a new attribute of a class hides that of a base, as most of Tensor's would."""
+    owner = vars(place.module).get(place.path.rpartition(".")[2])
+    return any(key in vars(base) for base in (owner if is_a(owner, type) else type(owner)).__mro__ if base is not owner)
 
 
 def _is_importable(value: Any) -> bool:
@@ -99,8 +111,7 @@ def _forget_earlier_patches(place: Place) -> None:
 def _is_a_strangers(value: Any, place: Place) -> bool:
     if (home := home_of(value)) is None:
         return False
-    is_a_package = is_installed(str(getattr(sys.modules.get(home), "__file__", "")))
-    return not (is_a_package and home.partition(".")[0] in _words_in(str(vars(place.module).get("__file__"))))
+    return not (_is_a_package(home) and home.partition(".")[0] in _words_in(str(vars(place.module).get("__file__"))))
 
 
 @functools.cache

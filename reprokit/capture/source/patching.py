@@ -62,7 +62,8 @@ def _statement(definitions: Definitions, patch: Difference) -> str:
     if home and not definitions.project.is_local(home) and getattr(new, "__closure__", None) and " = " in text:
         # Importing the package may have made the patch, and another would then wrap it.
         definitions.add(f"import {home}", "import")
-        return f"if getattr({target}, '__globals__', None) is not vars({home}):\n    {text}"
+        held = f"{place.path}.get({_key(key)})" if place.is_table else f"getattr({place.path}, {key!r}, None)"
+        return f"if getattr({held}, '__globals__', None) is not vars({home}):\n    {text}"
     return text
 
 

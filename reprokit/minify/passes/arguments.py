@@ -16,6 +16,7 @@ MAX_OPS = 30  # in a larger graph, these many small queries would not pay
 _RESHAPES = ("view", "reshape")
 # Without these, an op warns or guesses, which no one would write.
 _KEPT_KEYWORDS = ("device", "use_reentrant")
+_GUESS_THEIR_DIM = ("softmax", "log_softmax", "softmin")
 
 
 def _swapping(case: Case, node: Node) -> Case:
@@ -35,11 +36,13 @@ def drop_arguments(case: Case, context: Context) -> Iterator[Edit]:
         if node.target.startswith("operator.") or node.target == "getattr":
             continue
         for key, value in node.kwargs.items():
+            if key == "dim" and node.op in _GUESS_THEIR_DIM:
+                continue
             if key not in _KEPT_KEYWORDS or (key == "device" and not case.uses_cuda):
                 rest = {name: item for name, item in node.kwargs.items() if name != key}
                 needs = f"{key}={_short(value)} in {node.op}"
                 yield Edit((node.name, key), ready(_swapping(case, replace(node, kwargs=rest))), needs=needs)
-        for count in range(1, len(node.args)) if node.op not in ("softmax", "log_softmax") else ():
+        for count in range(1, len(node.args)) if node.op not in _GUESS_THEIR_DIM else ():
             yield Edit((node.name, "args", count), ready(_swapping(case, replace(node, args=node.args[:count]))))
         for position, arg in enumerate(node.args[2:-1], 2):
             if isinstance(arg, Ref):  # an optional tensor, such as a bias
