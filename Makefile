@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # Named after the pins, so that other pins install again.
 INSTALLED := $(VENV)/.installed-$(firstword $(shell cksum < "$(CONSTRAINTS)"))
 
-.PHONY: demo test test-ci test-all test-models lint benchmark
+.PHONY: demo test test-ci test-all test-models lint schema benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/reprokit minify examples/attention_over_heads.py
@@ -32,6 +32,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+schema: $(INSTALLED)
+	$(BIN)/python tests/report_schema.py > reprokit/report/schema.json
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/run.py

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import report_schema
 
 from reprokit.commands import check as checking
 from reprokit.commands.minify import minify
@@ -110,6 +112,7 @@ class User:
             Progress(),
             checking.Extras(**extras),
         )
+        report_schema.validate(report.as_json())
         if untestable:
             assert report.status == "cannot_test"
         elif report.status not in ("healthy", "diverges"):
@@ -129,7 +132,9 @@ class User:
             if name in given
         }
         target = read_target(spec, trust=given.get("trust", False))
-        return minify(self.pool, target, Options(**given), Request(Path(folder), **request), progress or Progress())
+        report = minify(self.pool, target, Options(**given), Request(Path(folder), **request), progress or Progress())
+        report_schema.validate(report.as_json())
+        return report
 
     def start(self, *arguments, **popen):
         environment = {**os.environ, "PYTHONPATH": str(ROOT), **popen.pop("env", {})}
@@ -142,7 +147,10 @@ class User:
         return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
     def cli(self, *arguments, **popen):
-        return self.python("-m", "reprokit", *arguments, **popen)
+        result = self.python("-m", "reprokit", *arguments, **popen)
+        if "--json" in arguments and result.stdout:
+            report_schema.validate(json.loads(result.stdout))
+        return result
 
 
 @pytest.fixture

@@ -12,5 +12,5 @@ def test_the_wheel_holds_every_module_and_template(user):
     done = user.python("-c", build, cwd="source")
     assert done.returncode == 0, done.stderr
     (wheel,) = user.folder.glob("torch_reprokit-*.whl")
-    files = {path for path in (ROOT / "reprokit").rglob("*") if path.suffix in (".py", ".j2")}
+    files = {path for path in (ROOT / "reprokit").rglob("*") if path.suffix in (".py", ".j2", ".json", ".md")}
     assert {str(path.relative_to(ROOT)) for path in files} <= set(zipfile.ZipFile(wheel).namelist())

@@ -50,6 +50,7 @@ class ConvertedGraph:
     def __init__(self, module: fx.GraphModule, definitions: Definitions | None, all_dynamic: bool) -> None:
         self._definitions = definitions
         self._inputs: dict[str, _Input] = {}
+        self.labels: dict[str, str] = {}  # what the user calls each input
         self._groups, self.is_distributed = Groups(), False
         self._has_symbolic_int = False
         self.graph = self._convert(module, top_level=True)
@@ -164,6 +165,8 @@ class ConvertedGraph:
         for position, node in enumerate(placeholders):
             example, name = compat.graphs.example_value(node), values[node].name
             if isinstance(example, torch.Tensor):
+                if label := compat.graphs.users_name(node):
+                    self.labels[name] = label
                 self._inputs[name] = _Input(position, None, compat.graphs.is_boxed_float(node), _dynamic_dims(example))
                 self._has_symbolic_int |= is_traceable(example) and bool(_dynamic_dims(example))
             elif compat.distributed.mesh_in(example) is not None:

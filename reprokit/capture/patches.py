@@ -15,11 +15,11 @@ from reprokit import compat
 from reprokit.capture.source.project import Project, cells
 from reprokit.capture.source.wrappers import home_of, is_outside_torch
 from reprokit.compat.static import is_a
+from reprokit.model.origins import is_installed
 from reprokit.model.torch_tables import GENERATED_MODULES, LOWERINGS, OPERATOR_TABLES, Signatures
 from reprokit.protocol.jobs import DescribeTables
 from reprokit.recorder import pristine
 from reprokit.recorder.pristine import ABSENT, UNKNOWN, Difference, Place
-from reprokit.recorder.values.bytecode import is_installed
 
 _CONSTANTS = (bool, int, float, str, type(None))
 _PLAIN = (*_CONSTANTS, tuple, list, dict, set, functools.partial)
@@ -73,7 +73,8 @@ def _is_a_package(module: str) -> bool:
 def _overrides(place: Place, key: str) -> bool:
     """Tell whether a new attribute of a class hides that of a base, as most of Tensor's would."""
     owner = vars(place.module).get(place.path.rpartition(".")[2])
-    return any(key in vars(base) for base in (owner if is_a(owner, type) else type(owner)).__mro__ if base is not owner)
+    kind: Any = owner if is_a(owner, type) else type(owner)
+    return any(key in vars(base) for base in kind.__mro__ if base is not owner)
 
 
 def _is_importable(value: Any) -> bool:

@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -132,7 +133,7 @@ class CompileSite:
                 converted, dynamic = ConvertedGraph(module, definitions, self.dynamic is True), self.dynamic
                 converted.spell_subclasses(inputs)
             template = self.case(converted.graph, [], definitions, converted.all_dynamic or dynamic)
-        return converted, converted.in_its_world(template)
+        return converted, converted.in_its_world(replace(template, labels=converted.labels))
 
     def case(self, program: Graph | Source, calls: list[Call], definitions: Definitions, dynamic: bool | None) -> Case:
         """Under the modes and config that hold right now."""

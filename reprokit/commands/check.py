@@ -31,7 +31,7 @@ from reprokit.report.report import SCHEMA, Report, Workaround
 
 _WITHOUT_CACHES = Workaround(
     "export " + " ".join(f"{name}={value}" for name, value in NO_GRAPH_CACHES),
-    "Run it in the shell that starts the program. Run again with it, your program was right in that call.",
+    "Run it in the shell that starts the program. In a second run with it, that call was right.",
 )
 
 
@@ -106,7 +106,7 @@ def client_for(pool: Pool, target: Target, options: Options, folder: Path) -> Cl
 
 
 def report_of(client: Client, diagnosis: Diagnosis) -> Report:
-    others = [divergence for table in diagnosis.other_findings for divergence in table.findings]
+    others = [table.located(divergence) for table in diagnosis.other_findings for divergence in table.findings]
     report = Report(
         diagnosis.table,
         diagnosis.where,

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import sysconfig
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
 from reprokit.compat.patching import replacement
 from reprokit.compat.paths import TORCH_FOLDER
+from reprokit.model.origins import is_pythons
 
 PRE_GRAD, JOINT, POST_GRAD = PHASES = ("pre_grad_passes", "joint_graph_passes", "post_grad_passes")
 
@@ -44,6 +46,36 @@ def passes(around_phase: Callable[[str, Any, Run], Any], around_pass: Callable[[
         for method in ("apply_graph_pass", "apply_gm_pass"):
             stack.enter_context(_around(f"{_OBSERVER}.{method}", one_pass))
         yield
+
+
+@contextlib.contextmanager
+def applied_patterns(on_match: Callable[[str, str, list[Any]], None]) -> Iterator[None]:
+    """Call back with the name of each pattern that is about to be applied, its place, and the nodes that it matched."""
+    from torch._inductor.pattern_matcher import PatternEntry
+
+    def noting(apply: Callable[..., None]) -> Callable[..., None]:
+        def apply_pattern(entry: Any, match: Any, *args: Any) -> None:
+            if code := getattr(_function_of(entry), "__code__", None):
+                file = code.co_filename.replace(TORCH_FOLDER, "torch/")
+                on_match(f"{Path(file).stem}: {code.co_name}", f"{file}:{code.co_firstlineno}", list(match.nodes))
+            apply(entry, match, *args)
+
+        return apply_pattern
+
+    with contextlib.ExitStack() as stack:
+        for kind in PatternEntry.__subclasses__():
+            stack.enter_context(mock.patch.object(kind, "apply", noting(kind.apply)))
+        yield
+
+
+def _function_of(entry: Any) -> Any:
+    """Return the function that spells a pattern, or that rewrites its matches."""
+    if (function := getattr(entry, "handler", None)) is None and inspect.isfunction(check := entry.extra_check):
+        cells = dict(zip(check.__code__.co_freevars, check.__closure__ or (), strict=True))
+        function = cells["search_fn"].cell_contents if "search_fn" in cells else None
+    while isinstance(function := function and inspect.unwrap(function), partial):
+        function = function.func
+    return function
 
 
 class InterpretedGraph:
@@ -114,9 +146,7 @@ def is_users(function: Any, depth: int = 4) -> bool:
         return depth == 4 and callable(function) and not type(function).__module__.startswith("torch.")
     if (code := getattr(function, "__code__", None)) is None:
         return False
-    file = code.co_filename
-    is_standard = file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
-    if not (is_standard or file.startswith(TORCH_FOLDER)):
+    if not (is_pythons(code.co_filename) or code.co_filename.startswith(TORCH_FOLDER)):
         return True
     inner = []
     for cell in getattr(function, "__closure__", None) or () if depth else ():

@@ -16,14 +16,15 @@ _PASSES = ("_recursive_pre_grad_passes", "_recursive_joint_graph_passes", "_recu
 _SKIPPING = "log_cudagraph_skip_and_bump_counter"
 
 
-def graph_breaks(on_break: Callable[[str, Any], None]) -> contextlib.AbstractContextManager[Any]:
-    """Call back with the text and the traced stack of each break, also of one that makes Dynamo skip a frame."""
+def graph_breaks(on_break: Callable[[str, Any, Any], None]) -> contextlib.AbstractContextManager[Any]:
+    """Call back with the text and the traced stack of each break, and with the code that Dynamo skips for it."""
 
     def watching(log: Callable[..., None]) -> Callable[..., None]:
         def watched(translator: Any, code_options: Any, reason: str, exc: Any) -> None:
             if not exc.logged:
                 stack = getattr(exc, "real_stack", None) or torch._guards.TracingContext.extract_stack()
-                on_break(str(getattr(exc, "msg", exc)), stack)
+                is_skipped = "Skipping the function" in reason
+                on_break(str(getattr(exc, "msg", exc)), stack, translator.f_code if is_skipped else None)
             log(translator, code_options, reason, exc)
 
         return watched

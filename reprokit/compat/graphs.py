@@ -86,6 +86,13 @@ def module_path(node: Any) -> str | None:
     return max(filter(None, reversed(paths)), key=lambda path: path.count("."), default=None)
 
 
+def users_name(placeholder: Any) -> str | None:
+    """Return how the traced code reaches an input, as in `layers.0.attn.weight`."""
+    name = getattr(getattr(placeholder.meta.get("grapharg"), "source", None), "name", None)
+    name = re.sub(r"\._(parameters|buffers)\[", "[", name() if callable(name) else name or "")
+    return dotted if re.fullmatch(r"[\w.]+", dotted := _as_attributes(name)) else None
+
+
 def _as_attributes(source: str) -> str:
     dotted = re.sub(r"""\._modules\[['"]([^]]*)['"]\]|\[['"]?([^]'"]*)['"]?\]""", lambda m: f".{m[1] or m[2]}", source)
     return re.sub(r"^[LG]\.(self|fn|args\.0|__import_\w+)\b\.?|^[LG]\.", "", dotted)

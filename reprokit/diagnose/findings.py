@@ -52,12 +52,12 @@ class Findings:
         if table.case and (table.case.is_snapshot or not (table.findings or len(self.tested) < _MOST_CASES)):
             table = replace(table, case=None)
         for outcome in (outcome for outcome in table.outcomes if outcome.sensitive):
-            self.amplifies_rounding(site_of(position), where, outcome.stage, "an output")
+            self.amplifies_rounding(site_of(position), where, outcome.stage, (outcome.message or "").partition(". ")[0])
         with self._lock:
             self.tested.append(Tested(position, where, table, size))
 
-    def amplifies_rounding(self, site: str, where: str, stage: str, what: str) -> None:
-        text = f"in {where}, {what} of {stage} is far from eager's, but rounding alone moves it as far"
+    def amplifies_rounding(self, site: str, where: str, stage: str, difference: str) -> None:
+        text = f"in {where}, under {stage}, {difference}, but rounding alone moves it as far"
         self._amplified.setdefault(site, text)
 
     def _judge_amplified_sites(self) -> None:

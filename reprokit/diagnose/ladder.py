@@ -29,7 +29,9 @@ def untested(client: Client, case: Case | None, backend: str) -> Classification:
     if unknown := [stage for stage in client.options.stages if stage not in (*stages, EVERY_STAGE)]:
         known = dict.fromkeys((*stages, *EXPORTING))
         raise CannotTest(f"there is no stage {unknown[0]}. This target has: {', '.join(known)}.")
-    return Classification(case, tuple(Outcome(stage, "skipped") for stage in stages), client.options.match)
+    selected = client.options.selected(backend)
+    skipped = (Outcome(s, "skipped", message=None if s in selected else Reason.NOT_SELECTED.in_words) for s in stages)
+    return Classification(case, tuple(skipped), client.options.match)
 
 
 def classify(

@@ -15,6 +15,7 @@ from reprokit.model.rounding import Errors, Rounding, Start
 from reprokit.model.switches import Switch, switched
 from reprokit.pool.client import Client
 from reprokit.protocol.jobs import DescribeConfig
+from reprokit.render.names import with_names
 
 _MOST_GRAPHS = 6
 _CONFIG = "torch._inductor.config."
@@ -35,13 +36,13 @@ def explain_rounding(client: Client, tables: Iterable[Classification], in_full: 
         return None
     table, path, errors = max(measured, key=lambda each: _interest(*each[1:]))
     if not (in_full and errors.difference):
-        return Rounding(path, errors)
+        return Rounding(with_names(path, _case(table)), errors)
     case, stage = _case(table), _stage(table)
     settings = []
     for switch in _switches(client, case) if stage == INDUCTOR and not errors.exceeds_rounding else ():
         left = measure(client, switched(case, [switch]), stage, NUMERIC_KINDS, table.outcome(EAGER).uses_rng, True)
         settings += [(str(switch), left[path].difference)] if path in left else []
-    return Rounding(path, errors, _start(client, table, errors.exceeds_rounding), tuple(settings))
+    return Rounding(with_names(path, case), errors, _start(client, table, errors.exceeds_rounding), tuple(settings))
 
 
 def _stage(table: Classification) -> str:

@@ -36,8 +36,8 @@ class Tester:
 
     def warm_up_workers(self, case: Case) -> None:
         """Start the workers that a reduction would need, once."""
-        if not (self.every_stage or self.client.spreads):
-            self.client.spreads = True
+        if not (self.every_stage or self.client.uses_all_gpus):
+            self.client.uses_all_gpus = True
             self.client.warm_up_workers(case)
 
     def down_the_ladder(self, case: Case, eager: Outcome, code: Code | None = None) -> Classification:
@@ -54,7 +54,7 @@ class Tester:
     def _confirmed(self, table: Classification) -> Classification:
         if not table.inspection.suspects:
             return table
-        self.progress.step("an exact comparison has a suspect; testing its ops alone")
+        self.progress.step(f"{table.inspection.suspects[0]} changes values in float64; testing its ops alone")
         alone = partial(classify, self.client, every_stage=self.every_stage, exact=False)
         return confirm_suspects(self.client, self.findings, table, alone)
 

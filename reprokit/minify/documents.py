@@ -36,7 +36,8 @@ def issue(report: Report, has_data: bool) -> str:
     """Return the bug report, with as much of each part as fits. A repro that is cut would be none, so it goes whole."""
     reduction, verdict, case = report.reduction, report.verdict, report.table and report.table.case
     assert reduction and verdict and case
-    ops = list(dict.fromkeys(node.op for node in case.graph.all_nodes())) if isinstance(case.program, Graph) else []
+    nodes = case.graph.all_nodes() if isinstance(case.program, Graph) else ()
+    ops = list(dict.fromkeys(node.op for node in sorted(nodes, key=lambda node: node.commonness)))
     log, environment = public(reduction.output or verdict.detail or verdict.message), public(reduction.environment)
     for repro in (without_folders(without_tokens(reduction.text)), None):
         for longest in (_LONGEST_LOG, _SHORTEST_PART):

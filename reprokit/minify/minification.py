@@ -83,7 +83,7 @@ class Minification:
         self.on_smallest: Callable[[Classification, Rate | None], None] = lambda table, rate: None
         self.rank = report.verdict.rank if report.verdict else None
         self._written: tuple[int, ...] | None = None
-        client.spreads = True
+        client.uses_all_gpus = True
         self._pin(self._made_renderable(report.table))
 
     def _made_renderable(self, table: Classification) -> Classification:
@@ -300,7 +300,7 @@ class Minification:
             assert step.failure
             if stage := self.oracle.slips_to(step.case):  # as it can where the time limit cut the reduction short
                 if index == len(history) - 1:
-                    self.report.notes.append(f"the smallest case was set aside: it already fails at the stage {stage}")
+                    self.report.notes.append(f"a smaller repro was not kept: it already fails at the stage {stage}")
                 self.explanation = Explanation()
                 continue
             self.report.rounding = self.writer.rounding = self._rounding(step)
@@ -325,7 +325,7 @@ class Minification:
                     write_kernel(self.client, self.output, self.report, self.request.force)
                 return
             if index == len(history) - 1 > 0:
-                self.report.notes.append(f"the smallest case was set aside: {self.writer.problem}")
+                self.report.notes.append(f"a smaller repro was not kept: {self.writer.problem}")
             self.explanation = Explanation()
         self._describe(step, verified=False)
         self.complete = True
@@ -367,6 +367,11 @@ class Minification:
         assert self.report.table
         self.report.table = self.report.table.on_rank(self.rank)
         case, history = step.case, self.reducer.history
+        self.report.notes += [
+            f"{other.where or 'another call'} fails too, and was not reduced: {other}"
+            for other in self.report.other_findings
+            if not other.is_warning
+        ]
         self.report.other_findings = []
         self.report.reduction = Reduction(
             before=self.before,

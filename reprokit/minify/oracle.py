@@ -14,13 +14,12 @@ from reprokit.minify.state import Journal
 from reprokit.model.case import Case, Source
 from reprokit.model.classification import Classification
 from reprokit.model.errors import OutOfMemory, Unsupported
+from reprokit.model.margins import Margin
 from reprokit.model.outcome import EAGER, FAKE, Divergence, Kind, Outcome, is_as_grave, ladder, same_failure
 from reprokit.pool.client import Client, Query
 from reprokit.pool.recorder import ValueRecorder
 from reprokit.protocol.jobs import LaunchesAreValid
 
-# A search for any difference would slide towards the edge of rounding, and the repro with it.
-_CLEAR_SEVERITY = 8
 _FIXED_COST = 10  # what any compilation costs, in ops
 _SLOWER_AT_MOST, _SHORTEST_TIMEOUT = 5, 60
 
@@ -158,7 +157,7 @@ class Oracle(ValueRecorder):
         return (
             same_failure(divergence, self.pinned)
             and divergence.matches(self.client.options.match)
-            and divergence.severity >= min(self.pinned.severity / 2, _CLEAR_SEVERITY)
+            and divergence.severity >= min(self.pinned.severity / 2, Margin.KEPT_IN_A_REPRO)
             and (divergence.renderable or not self.pinned.renderable)
             and divergence.expects_non_finite <= self.pinned.expects_non_finite  # a reader would blame the inputs
         )

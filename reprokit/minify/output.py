@@ -11,12 +11,10 @@ import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from reprokit.model.case import Case
 from reprokit.model.errors import CannotTest
 from reprokit.model.paths import OUTPUT_FILES
 from reprokit.pool.client import Client
 from reprokit.protocol.store import key_of, write_atomically
-from reprokit.render import repro as render
 
 DEFAULT_NAME = "reprokit_out"
 STATE = ".reprokit"
@@ -49,9 +47,9 @@ class Output:
         self._reserve(name, key_of(data))
         write_atomically(self.folder / name, data)
 
-    def write_repro(self, client: Client, case: Case, text: str) -> list[Path]:
+    def write_repro(self, client: Client, names: list[str], text: str) -> list[Path]:
         """Write the repro and its data. It finds its data at every moment: new data comes first, old data goes last."""
-        names, old = render.data_names(case), self._data_names
+        old = self._data_names
         if not set(names) <= set(old):
             old = sorted({*names, *old})
             self._write_data(client, old)

@@ -24,6 +24,7 @@ from reprokit.pool.plain_python import PlainRun, run_alone, run_in_worker
 from reprokit.pool.pool import in_background
 from reprokit.protocol.redaction import without_tokens
 from reprokit.render import repro as render
+from reprokit.render.layout import packed_data
 from reprokit.render.text import without_folders
 from reprokit.report.report import Reduction
 
@@ -79,10 +80,13 @@ class ReproWriter:
             attempts=attempts_for(rate),
             eager_raises=self.eager_raises,
             starts_ranks=self.starts_ranks and case.settings.world is not None,
+            packed=packed_data(self.client.store, render.data_names(case)),
         )
 
     def write(self, case: Case, failure: Divergence, explanation: Explanation, rate: Rate | None) -> list[Path]:
-        return self.output.write_repro(self.client, case, self.text(case, failure, explanation, rate))
+        names = render.data_names(case)
+        in_a_file = [] if packed_data(self.client.store, names) else names
+        return self.output.write_repro(self.client, in_a_file, self.text(case, failure, explanation, rate))
 
     def run_ahead(self, case: Case, failure: Divergence) -> None:
         """Start verifying a case that is likely to stay the best. Its explanation will add only comments."""
@@ -159,7 +163,7 @@ def privacy_notes(output: Output, reduction: Reduction) -> list[str]:
     if output.has_data:
         notes.append("inputs.pt holds values recorded from your run. Look before you share it.")
     elif reduction.has_recorded_values:
-        notes.append("the repro holds a few values recorded from your run, as literals.")
+        notes.append("the repro holds values recorded from your run. Look before you share it.")
     if reduction.private_values:
         notes.append(f"the repro {_holding(reduction.private_values)}. Look before you share it.")
     if without_folders(without_tokens(reduction.text)) != reduction.text:

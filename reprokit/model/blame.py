@@ -25,10 +25,13 @@ class Blame:
     phase: str = "forward"
     call: int = 0
     diff: str = ""  # of a cache: between its code and that of a cold compilation
+    place: str = ""  # of a pattern: its file and line
 
     def __str__(self) -> str:
         if self.level == GUARD:
             return f"a missing guard on {self.name}"
+        if self.place:
+            return f"the pattern {self.name}, at {self.place}"
         return f"the {self.level} {self.name}" + (f" ({', '.join(self.ops)})" if self.ops else "")
 
     @property
@@ -40,9 +43,8 @@ class Blame:
         return self.level in (LOWERING, KERNEL)
 
     def as_json(self) -> dict[str, object]:
-        return {"level": self.level, "name": self.name, "ops": list(self.ops)} | (
-            {"diff": self.diff} if self.diff else {}
-        )
+        stated = {name: text for name, text in (("diff", self.diff), ("place", self.place)) if text}
+        return {"level": self.level, "name": self.name, "ops": list(self.ops), **stated}
 
 
 @dataclass(frozen=True)

@@ -138,6 +138,7 @@ class Case:
     settings: Settings = field(default_factory=Settings)
     setup: tuple[Statement, ...] = ()
     names: dict[str, str] = field(default_factory=dict, repr=False, compare=False)  # to show for inputs that cuts made
+    labels: dict[str, str] = field(default_factory=dict, repr=False, compare=False)  # what the user calls each input
 
     @property
     def graph(self) -> Graph:

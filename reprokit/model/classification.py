@@ -71,6 +71,18 @@ class Classification:
             return []
         return [node for line, node in enumerate(self.case.program.nodes) if line in self.blame.lines]
 
+    def located(self, divergence: Divergence) -> Divergence:
+        """Give a finding the op that it points at, or the most telling of those that are blamed or left."""
+        nodes = self.case.program.nodes if self.case and isinstance(self.case.program, Graph) else ()
+        if divergence.line is not None:
+            suspected = list(nodes[divergence.line :][:1])
+        else:
+            is_blamed = divergence.kind in NUMERIC_KINDS and self.blamed_nodes
+            suspected = self.blamed_nodes if is_blamed else list(nodes) if self.pinned or len(nodes) == 1 else []
+        if (node := min(suspected, key=lambda node: node.commonness, default=None)) is None:
+            return divergence
+        return replace(divergence, op=divergence.op or node.op, source=divergence.source or node.location)
+
     def with_inspection(self, inspection: Inspection) -> Classification:
         *earlier, last = (replace(outcome, inspection=None) for outcome in self.outcomes)
         return replace(self, outcomes=(*earlier, replace(last, inspection=inspection)))

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from reprokit.model.tensors import Tensor
 
 WORLD_GROUP = "0"  # torch's name for the default process group
-_OF_A_PEER = re.compile(
-    r"\b(DistBackendError|DistNetworkError|DistStoreError)\b|gloo/transport|Connection (closed|reset) by peer"
+_OF_A_BACKEND = re.compile(r"\b(DistBackendError|DistNetworkError|DistStoreError)\b|gloo/transport")
+_IS_GONE = re.compile(
+    r"(?i)by peer|timed? ?out|broken pipe|connection (was likely closed|refused)|remote process exited|aborted"
 )
 
 
@@ -56,7 +57,7 @@ class Exchange:
 
 def is_about_a_peer(error: str) -> bool:
     """Tell whether an error says only that another rank is gone or does not answer."""
-    return _OF_A_PEER.search(error) is not None
+    return bool(_OF_A_BACKEND.search(error) and _IS_GONE.search(error))
 
 
 def partition(ranks: list[int], world_size: int) -> list[list[int]]:

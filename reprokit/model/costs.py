@@ -37,11 +37,13 @@ class Cost:
     seconds: float = 0.0  # that it has cost, where that is known
     is_dire: bool = False  # the code runs uncompiled, or memory grows without end
     is_known: bool = False  # the baseline has it
+    is_normal: bool = False  # nearly every program has it, and nothing need be done
 
     @property
     def order(self) -> tuple[Any, ...]:
         """Sorts the worst first."""
-        return self.is_known, not self.is_dire, self.kind not in (Kind.SLOW, Kind.MEMORY), -self.seconds, -self.count
+        is_counted = self.kind not in (Kind.SLOW, Kind.MEMORY)
+        return self.is_known, self.is_normal, not self.is_dire, is_counted, -self.seconds, -self.count
 
     def as_divergence(self) -> Divergence:
         return Divergence(COST, self.kind, self.message, gist=self.what, source=self.at)
@@ -57,6 +59,7 @@ class Cost:
             "count": self.count,
             "hint": self.hint,
             "known": self.is_known,
+            "normal": self.is_normal,
         }
 
 

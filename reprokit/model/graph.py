@@ -18,6 +18,11 @@ BINARY = {
     **{"and_": "&", "or_": "|", "xor": "^", "lshift": "<<", "rshift": ">>"},
 }
 IN_PLACE = {f"operator.i{name.rstrip('_')}": f"{symbol}=" for name, symbol in BINARY.items()}
+_PRODUCTS = ("matmul", "mm", "bmm", "addmm", "linear")
+_MOVES = frozenset(
+    """view reshape transpose permute t expand contiguous clone to squeeze unsqueeze flatten unflatten getitem getattr
+    split chunk size dropout""".split()  # noqa: SIM905
+)
 
 
 @dataclass(frozen=True)
@@ -98,6 +103,11 @@ class Node:
         """Return the bare name: `add` for `torch.add`, `.add` and `torch.ops.aten.add.Tensor`."""
         parts = self.target.split(".")
         return parts[3] if parts[:2] == ["torch", "ops"] else parts[-1]
+
+    @property
+    def commonness(self) -> int:
+        """Sorts first the ops that say most about a failure: softmax before matmul, and that before a view."""
+        return 3 if self.op in _MOVES else 2 if self.op in BINARY and self.op != "matmul" else int(self.op in _PRODUCTS)
 
     @property
     def is_collective(self) -> bool:

@@ -58,9 +58,16 @@ class FailedGuard:
             return {"identity": "_obj_id", "type": "_type_id"}.get(self.aspect, f"{self.aspect} mismatch")
         return "GLOBAL_STATE" if "GLOBAL_STATE" in self.text else ""
 
+    @property
+    def is_of_evaluation(self) -> bool:
+        """Tell whether the program has only switched between training and evaluation."""
+        return self.subject.endswith(".training") or self.text.split() == ["GLOBAL_STATE", "changed:", "grad_mode"]
+
     def __str__(self) -> str:
+        if state := self.text.partition("GLOBAL_STATE changed:")[2].split():
+            return f"torch's {' and '.join(state).replace('_', ' ')} changes"
         if not self.subject:
-            return f"the guard {self.text} fails"
+            return f"this no longer holds: {self.text}"
         return f"{self.what} changes" + (
             f", as from {self.before} to {self.after}" if self.before and self.after else ""
         )

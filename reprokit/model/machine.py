@@ -15,7 +15,6 @@ class Machine:
     cuda: str | None
     gpus: tuple[str, ...]
     free_gpu_bytes: int
-    free_gpu_share: float = 0.0
 
     def as_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("free_")}

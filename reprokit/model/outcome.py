@@ -106,7 +106,7 @@ class Divergence:
     gist: str = ""  # what stays the same while the case shrinks
     marker: str = ""  # text by which a repro knows this exception from others
     detail: str = ""  # the exception's whole text
-    op: str | None = None
+    op: str | None = field(default=None, compare=False)
     line: int | None = None  # the statement of `forward` that the failure points at
     probe: Probe | None = None
     severity: float = field(default=0.0, compare=False)  # the error over what rounding explains

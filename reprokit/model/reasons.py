@@ -87,8 +87,8 @@ _PLANNED = {
     Reason.RANDOM_NUMBERS: "the compiler draws other random numbers than eager",
     Reason.MIXED_GRADIENTS: "the real gradients cannot be told from the rest of the backward pass",
     Reason.EAGER_VARIES: "two eager runs differ from each other",
-    Reason.NO_SNAPSHOT: "the call needs what a snapshot cannot hold",
-    Reason.SNAPSHOT_DIFFERS: "the call reads something that its snapshot lacks",
+    Reason.NO_SNAPSHOT: "the call uses objects that cannot be copied out of the program",
+    Reason.SNAPSHOT_DIFFERS: "the call reads something besides its arguments that could not be copied",
     Reason.NOT_RECOMPILABLE: "the graph cannot be compiled outside the program",
     Reason.SAME_GRAPH: "the same graph was tested elsewhere",
     Reason.NOT_EXACT: "it cannot be compared in float64",
@@ -97,7 +97,7 @@ _PLANNED = {
 _OF_SINGLE_CALLS = {
     Reason.NOT_SAMPLED: "not in the sample; --every-call compares all",
     Reason.OTHER_THREAD: "another thread or process wrote the inputs during the call",
-    Reason.CALL_UNSUPPORTED: "the call cannot be replayed",
+    Reason.CALL_UNSUPPORTED: "the call cannot be run again outside the program",
 }
 _NEVER_HEALTHY = {
     Reason.NOT_REACHED: "nothing compared it",
@@ -105,7 +105,7 @@ _NEVER_HEALTHY = {
     Reason.UNSUPPORTED: "it holds something that cannot be tested",
     Reason.NOT_RECORDED: "a call could not be recorded",
     Reason.NOT_OBSERVED: "a process was not observed",
-    Reason.REPLAY_CRASHED: "a replay crashed or hung",
+    Reason.REPLAY_CRASHED: "it crashed or hung when it was run again in eager",
     Reason.INTERNAL_ERROR: "reprokit itself failed",
     Reason.MACHINE: "the machine lacks something",
     Reason.ROUNDING: "rounding would hide a fault",

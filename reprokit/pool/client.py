@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import shutil
 import tempfile
 import threading
@@ -75,12 +76,14 @@ from reprokit.protocol.jobs import (
 from reprokit.protocol.store import Store
 from reprokit.render import repro as render
 from reprokit.render.forward import spell_forward
+from reprokit.render.names import in_users_terms, with_names
 
 FIRST_TIMEOUT = 600  # seconds, for a call of which nothing is known yet
 _WORKER_BYTES = 2**30
 _COPIES_OF_INPUTS = 6  # eager, compiled and float64 runs with their gradients
 MAX_JOBS = 8
 _MEASURING = 4  # times as long as one call, since it repeats them
+_LOG_PREFIX = re.compile(r"^(\[rank\d+\]:)? ?\[?[IWEF]\d{3,8} [\d:.]+ [^\]]*\] ?")  # with a time and a process id
 _LARGE_INPUTS = 2**27
 _STAGE_JOBS: dict[str, type[CaseJob[Outcome]]] = {
     EAGER: RunEager,
@@ -102,7 +105,7 @@ def death_as_divergence(stage: str, death: Died | TimedOut, last_words: str = ""
     call, phase = (death.during.call, death.during.phase or "backward") if death.during else (0, "forward")
     if isinstance(death, TimedOut):
         return Divergence(stage, Kind.TIMEOUT, f"no result after {death.seconds:g} s", call, phase)
-    last_line = last_words.rpartition("\n")[2][:200]
+    last_line = _LOG_PREFIX.sub("", last_words.rpartition("\n")[2])[:200]
     message = f"the process died of {death.cause}" + (f": {last_line}" if last_line else "")
     return Divergence(stage, Kind.CRASH, message, call, phase, exception=death.cause, detail=last_words)
 
@@ -141,7 +144,7 @@ class Client:
     options: Options
     stop: threading.Event = field(default_factory=threading.Event)
     chosen_gpus: str | None = None  # what the target has set CUDA_VISIBLE_DEVICES to
-    spreads: bool = False  # queries may use every GPU
+    uses_all_gpus: bool = False
     lists_costs: bool = False
     exchanges: tuple[tuple[Exchange, ...], ...] = ()  # for each call of the cases, its real collectives
     other_side: OtherSide | None = None
@@ -201,7 +204,7 @@ class Client:
 
     def gpus_for(self, case: Case) -> tuple[str, ...]:
         """Return the GPUs to take in turn: all, if they are alike and neither the target nor the case names one."""
-        if self.chosen_gpus or not self.spreads or case.devices - {"cpu"} != {"cuda"}:
+        if self.chosen_gpus or not self.uses_all_gpus or case.devices - {"cpu"} != {"cuda"}:
             return self.visible_gpus
         if len(self.machine.gpus) < 2 or len(set(self.machine.gpus)) > 1:
             return ()
@@ -230,7 +233,7 @@ class Client:
         if stage == COST:
             outcome = self._cost_as_outcome(case)
         else:
-            outcome = _with_sources(self._in_turn(case, partial(self._run, case, stage, eager, query)), case)
+            outcome = _in_users_terms(self._in_turn(case, partial(self._run, case, stage, eager, query)), case)
         if outcome.inspection and outcome.inspection.parts:
             on_part = partial(self._run_part, stage=stage, eager=eager, query=query)
             outcome = replace(
@@ -238,7 +241,7 @@ class Client:
             )
         is_right = all(divergence.is_about_strides for divergence in outcome.divergences)
         if self.other_side and is_right and stage not in (FAKE, COST) and isinstance(case.program, Graph):
-            there = self.other_side.compare(self, case, stage, eager or outcome)
+            there = _in_users_terms(self.other_side.compare(self, case, stage, eager or outcome), case)
             outcome = (
                 replace(there, seconds=outcome.seconds, uses_rng=outcome.uses_rng) if there.divergence else outcome
             )
@@ -355,7 +358,7 @@ class Client:
                         raise CannotTest(_killed(death)) from None
                     if not death.killed_from_outside and (last_try or not lease.jobs):
                         if death.during and death.during.is_judging:
-                            raise Mishandled(f"a worker died of {death.cause} while it measured rounding") from None
+                            raise Mishandled(f"measuring the rounding crashed ({death.cause})") from None
                         return Outcome.diverged(death_as_divergence(stage, death, lease.last_words()))
             fresh = True
         raise AssertionError("the last try always returns or raises")
@@ -459,11 +462,10 @@ def _needs_own_worker(case: Case) -> bool:
     return isinstance(case.program, Source) or case.uses_private_calls or large
 
 
-def _with_sources(outcome: Outcome, case: Case) -> Outcome:
-    nodes = case.program.nodes if isinstance(case.program, Graph) else ()
-    sources = dict(enumerate(node.location for node in nodes)) if outcome.divergences else {}
-    found = (d if d.line is None else replace(d, source=sources.get(d.line)) for d in outcome.divergences)
-    return replace(outcome, divergences=tuple(found))
+def _in_users_terms(outcome: Outcome, case: Case) -> Outcome:
+    found = tuple(in_users_terms(divergence, case) for divergence in outcome.divergences)
+    message = found[0].message if found else outcome.message and with_names(outcome.message, case)
+    return replace(outcome, divergences=found, message=message)
 
 
 def usual_timeout(case: Case, eager: Outcome | None) -> float:
@@ -479,4 +481,6 @@ def unrolling(case: Case) -> int:
 
 
 def _killed(death: Died) -> str:
-    return f"a worker was ended by {death.cause}, twice. If memory ran out, free some or pass --jobs 1."
+    return (
+        f"one of reprokit's workers was ended by {death.cause}, twice. If memory ran out, free some or pass --jobs 1."
+    )

@@ -154,9 +154,9 @@ class Worker:
         try:
             status = self._status.recv(32)
             if status == OVER_THE_LIMIT:
-                raise OutOfMemory("a worker went over --memory-limit. Raise it, or make the target smaller.")
+                raise OutOfMemory("a test went over --memory-limit. Raise it, or make the target smaller.")
             if status == NONE_LEFT:
-                raise OutOfMemory("a worker was stopped before the host ran out of memory. Make the target smaller.")
+                raise OutOfMemory("a test was stopped before the host ran out of memory. Make the target smaller.")
             return int(status)
         except (OSError, ValueError):
             return None

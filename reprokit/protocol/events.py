@@ -208,6 +208,7 @@ class GraphBroke:
     text: str  # Dynamo's, with its explanation and hints
     innermost: Location | None
     at: Location | None  # the user's own line that leads there
+    skipped: str | None = None  # the function that Dynamo compiles nothing of for it
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class Compared:
     omission: Omission | None = None  # why the values could not be compared
     is_contended: bool = False  # there is evidence that something else wrote the inputs during the call
     has_gradients: bool = False  # real ones were compared
-    excused: str | None = None  # an output that is far off, and that rounding alone moves as far
+    excused: str | None = None  # says that an output is far off, where rounding alone moves it as far
     has_non_finite_inputs: bool = False
     backward_hooks: tuple[tuple[str, int], ...] = ()  # of the modules that it reaches. No result shows them.
     turns: tuple[Turn | None, ...] = ()  # that eager's collectives had in the real run, in eager's order

@@ -1,4 +1,4 @@
-"""Note the program's graph breaks, recompilations, compile times and growing memory, as they happen."""
+"""Note the program's graph breaks, recompilations and compile times, as they happen."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 from reprokit import compat
 from reprokit.model.graph import Location
 from reprokit.model.guards import FailedGuard
+from reprokit.model.origins import is_installed
 from reprokit.protocol import events
 from reprokit.protocol.environment import PACKAGE_FOLDER
-from reprokit.recorder.values.bytecode import is_installed
 
 if TYPE_CHECKING:
     from reprokit.recorder.recorder import Recorder
@@ -81,13 +81,12 @@ class CostWatch:
 
     # What torch calls
 
-    def _on_break(self, text: str, stack: Any) -> None:
+    def _on_break(self, text: str, stack: Any, skipped: Any) -> None:
         with self._recorder.guarded():
             if (call := self._recorder.thread.call) and self._recorder.thread.tracing:
                 traced = [_location(frame.filename, frame.lineno or 0) for frame in stack]
-                self._post(
-                    events.GraphBroke(call.ref, text[:4000], traced[-1] if traced else None, _users_line(traced))
-                )
+                innermost, name = traced[-1] if traced else None, skipped and _name_of(skipped)
+                self._post(events.GraphBroke(call.ref, text[:4000], innermost, _users_line(traced), name))
 
     def _on_recompile(self, frame: Any, reason: str) -> None:
         with self._recorder.guarded():
@@ -98,8 +97,7 @@ class CostWatch:
                         value = eval(guard.subject, {"G": frame.f_globals}, dict(frame.f_locals))
                         guard = replace(guard, after=reprlib.repr(value))
                 at = _users_line([_location(code.co_filename, code.co_firstlineno), *filter(None, [guard.at])])
-                name = code.co_name.removeprefix("torch_dynamo_resume_in_").rpartition("_at_")[0] or code.co_name
-                self._recompiled = events.Recompiled(call.ref, name, replace(guard, at=at))
+                self._recompiled = events.Recompiled(call.ref, _name_of(code), replace(guard, at=at))
 
     def _on_limit(self) -> None:
         self._recompiled = self._recompiled and replace(self._recompiled, is_past_limit=True)
@@ -110,6 +108,11 @@ class CostWatch:
 
     def _post(self, event: object) -> None:
         self._recorder.outbox.post(event)
+
+
+def _name_of(code: Any) -> str:
+    resumed = code.co_name.startswith("torch_dynamo_resume_in_")
+    return str(code.co_name.removeprefix("torch_dynamo_resume_in_").rpartition("_at_")[0] if resumed else code.co_name)
 
 
 def _since(before: dict[str, float]) -> dict[str, float]:

@@ -6,7 +6,6 @@ A `__getstate__` or a `__reduce__` may change what it is called on, and the prog
 from __future__ import annotations
 
 import enum
-import sys
 import types
 from collections import OrderedDict, defaultdict, deque
 from typing import Any
@@ -15,9 +14,9 @@ import torch
 
 from reprokit import compat
 from reprokit.compat.static import contents, namespace, native_base, slots
+from reprokit.model.origins import is_basic
 from reprokit.recorder.values.rebuild import LeftOut, blank, fill
 
-_TRUSTED = frozenset({*sys.stdlib_module_names, "torch", "numpy", "reprokit"} - {"__main__"})
 # All that pickle, and the `__reduce__` of Python's and torch's own classes, look up on an object.
 _HOOKS = frozenset(
     """__reduce_ex__ __reduce__ __getstate__ __getnewargs_ex__ __getnewargs__ __getattribute__ __getattr__ __class__
@@ -27,7 +26,7 @@ _SCALARS = (str, bytes, int, float, complex)
 
 
 def is_trusted(kind: type) -> bool:
-    return str(kind.__module__).partition(".")[0] in _TRUSTED
+    return is_basic(str(kind.__module__), "numpy")
 
 
 def has_foreign_hooks(kind: type) -> bool:

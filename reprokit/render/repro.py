@@ -27,6 +27,7 @@ from reprokit.model.outcome import (
     JUDGING,
     Divergence,
     FakeRun,
+    Kind,
     Probe,
     is_compiling,
     ladder,
@@ -38,6 +39,7 @@ from reprokit.protocol.runnable import Runnable
 from reprokit.render.expressions import Expressions, quote
 from reprokit.render.forward import LOOPS, spell_forward
 from reprokit.render.inputs import data_name, spell_call
+from reprokit.render.layout import with_short_lines
 from reprokit.render.text import code_block, comment, inline_code, public, table_cell
 
 ALIGN_RNG = "torch._inductor.config.fallback_random = True"
@@ -53,6 +55,7 @@ REBUILD = """def rebuild(cls, /, **attributes):
 
 NO_GRAPH_CACHES = (("TORCHINDUCTOR_FX_GRAPH_CACHE", "0"), ("TORCHINDUCTOR_AUTOGRAD_CACHE", "0"))
 _STANDARD_MODULES = (
+    "base64",
     "faulthandler",
     "gc",
     "itertools",
@@ -71,6 +74,7 @@ _STANDARD_MODULES = (
     "time",
     "timeit",
     "traceback",
+    "zlib",
 )
 _TORCH_IMPORTS = {
     "rand_strided(": "from torch._dynamo.testing import rand_strided",
@@ -235,10 +239,12 @@ def repro(
     attempts: int = 1,
     eager_raises: bool = False,
     starts_ranks: bool = False,
+    packed: dict[str, list[str]] | None = None,
 ) -> str:
     """The standalone script. It starts itself up to `attempts` times, for a failure that shows only sometimes.
 
-    A case with a world gets a fake process group, or with `starts_ranks` a real one.
+    A case with a world gets a fake process group, or with `starts_ranks` a real one. With `packed`, it holds
+    its recorded values itself.
     """
     case, compiles = as_run_by(case, failure.stage), is_compiling(failure.stage)
     if (pieces := REDACTED.split(redact(failure.marker))[::2]) != [failure.marker]:
@@ -274,7 +280,7 @@ def repro(
     env = (*case.settings.env, *(NO_GRAPH_CACHES if without_caches else ()))
     definitions = [*_joining(case, starts_ranks, attempts), *_setup(case, without="import")]
     imports = _imports_for("\n".join([*definitions, program, check, "sys.", "os." if env else ""]))
-    imports += ["import pathlib"] if data_names(case) else []
+    imports += ["import base64", "import zlib"] if packed else ["import pathlib"] if data_names(case) else []
     standard = sorted({line for line in imports if line.removeprefix("import ") in _STANDARD_MODULES})
     stated = ReproHeader(
         failure.stage,
@@ -286,8 +292,10 @@ def repro(
         outside_fake_mode=FakeRun.OUTSIDE in failure.fake_run,
     )
     wanted = [statement.text for statement in case.setup if statement.role == "import"]
-    return fill(
+    script = fill(
         "repro.py",
+        crash=failure.exception if failure.kind is Kind.CRASH and attempts == 1 and not starts_ranks else None,
+        packed=packed,
         mark=stated.line(),
         header=header,
         env=env,
@@ -298,6 +306,7 @@ def repro(
         program=program,
         check=check,
     )
+    return with_short_lines(script)
 
 
 def _joining(case: Case, starts_ranks: bool, attempts: int = 1) -> list[str]:

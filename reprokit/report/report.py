@@ -84,7 +84,7 @@ class Report:
 
     @property
     def verdict(self) -> Divergence | None:
-        return self.table.verdict if self.table else None
+        return self.table.located(verdict) if self.table and (verdict := self.table.verdict) else None
 
     @property
     def workaround(self) -> str | None:
@@ -123,7 +123,16 @@ class Report:
 
     @property
     def stages(self) -> tuple[Outcome, ...]:
-        return self.table.outcomes if self.table else ()
+        """Return each stage's outcome. One that was skipped says why."""
+        if self.table is None:
+            return ()
+        if not self.verdict:
+            why = "there is nothing for it to compare"
+        elif self.table.case is None:
+            why = "the failure shows only in the program itself"
+        else:
+            why = f"not needed, since {self.verdict.stage} fails"
+        return tuple(replace(o, message=o.message or why) if o.status == "skipped" else o for o in self.table.outcomes)
 
     @property
     def repro(self) -> Path | None:
@@ -147,7 +156,8 @@ class Report:
 
     @property
     def findings(self) -> list[Divergence]:
-        own = [replace(d, where=d.where or self.where) for d in (self.table.findings if self.table else ())]
+        table = self.table
+        own = [replace(table.located(d), where=d.where or self.where) for d in table.findings] if table else []
         found = sorted(
             (d for d in [*own, *self.other_findings] if d.stage != COST),
             key=lambda divergence: precedence(divergence)[:2],
@@ -174,7 +184,7 @@ class Report:
         return [] if self.verdict.line is None else _origins(case, self.verdict.line)
 
     def as_json(self) -> dict[str, Any]:
-        verdict, outcomes = self.verdict, self.table.outcomes if self.table else ()
+        verdict, outcomes = self.verdict, self.stages
         result: dict[str, Any] = {
             "schema": SCHEMA,
             "status": self.status,
@@ -263,7 +273,7 @@ def _origins(case: Case, line: int | None) -> list[tuple[str, Location]]:
 
 def _by_location(nodes: Iterable[Node]) -> list[tuple[str, Location]]:
     by_location: dict[Location, list[str]] = {}
-    for node in nodes:
+    for node in sorted(nodes, key=lambda node: node.commonness):
         if node.location:
             by_location.setdefault(node.location, []).append(node.op)
     return [(", ".join(ops), location) for location, ops in by_location.items()]

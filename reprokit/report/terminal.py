@@ -116,7 +116,7 @@ def show(report: Report, console: Console | None = None) -> None:
         say("Rounding:", f"the assertion at {report.rounding.failed_assertion} fails by rounding alone.", "bold yellow")
         console.print()
     if report.table:
-        show_stages(console, report.table.outcomes)
+        show_stages(console, report.stages)
         console.print()
     if verdict := report.verdict:
         say("Verdict:", _graded(verdict), "bold yellow" if verdict.is_warning else "bold red")
@@ -128,7 +128,11 @@ def show(report: Report, console: Console | None = None) -> None:
         say("Verdict:", "none: fake tensors were propagated, and nothing real was compared", "bold yellow")
     elif report.table and not (report.findings or report.error):
         sought = "such cost" if report.stages[-1].stage == COST else "divergence"
-        say("Verdict:", f"no {sought} in {report.graphs} graph(s) over {report.calls} call(s)", "bold green")
+        say(
+            "Verdict:",
+            f"no {sought} in {counted(report.graphs, 'graph')} over {counted(report.calls, 'call')}",
+            "bold green",
+        )
     if report.blame:
         say("Blame:", str(report.blame))
         lines = report.blame.diff.splitlines()
@@ -230,7 +234,7 @@ def _show_costs(console: Console, report: Report) -> None:
         )
     for cost in shown:
         place = f"{cost.at.place}: {cost.at.code}" if cost.at else ""
-        style = "bold red" if cost in failing else "dim" if cost.is_known else "yellow"
+        style = "bold red" if cost in failing else "dim" if cost.is_known or cost.is_normal else "yellow"
         head = (f"  {cost.kind:12} {cost.count:3}x", style), "  known" * cost.is_known, "  ", one_line(place, 200)
         console.print(Text.assemble(*head), soft_wrap=True)
         for text in filter(None, [cost.message, "" if cost.is_known else cost.hint]):
@@ -313,7 +317,7 @@ def _show_errors(console: Console, errors: ErrorTable) -> None:
 def _facts(reduction: Reduction, seconds: float) -> list[tuple[str, str]]:
     facts = [("Needs:", "; ".join(reduction.needs)), ("Does not matter:", ", ".join(reduction.irrelevant))]
     facts += [("Flaky:", f"it fails in {reduction.rate[0]} of {reduction.rate[1]} runs")] if reduction.rate else []
-    facts += [("Met on the way:", str(other)) for other in reduction.other_failures[:3]]
+    facts += [("Another failure, of a smaller graph:", str(other)) for other in reduction.other_failures[:3]]
     if reduction.queries or reduction.before != reduction.after:
         change = f"{_size(reduction.before)} -> {_size(reduction.after)}"
         facts.append(("Size:", f"{change}, in {reduction.queries} queries and {seconds:.0f} s"))

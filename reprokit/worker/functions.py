@@ -12,8 +12,8 @@ from functools import reduce
 
 from reprokit import compat
 from reprokit.model.graph import Location
+from reprokit.model.origins import is_installed
 from reprokit.protocol.jobs import Function
-from reprokit.recorder.values.bytecode import is_installed
 
 _MOST_DECORATOR_LINES = 50
 

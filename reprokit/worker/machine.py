@@ -18,7 +18,6 @@ from reprokit.recorder.values.snapshot import load, record
 @DescribeMachine.handler
 def describe(job: DescribeMachine) -> Machine:
     gpus = range(torch.cuda.device_count() if job.with_gpus else 0)
-    free, total = torch.cuda.mem_get_info() if gpus else (0, 1)
     return Machine(
         torch=str(torch.__version__),
         python=platform.python_version(),
@@ -26,8 +25,7 @@ def describe(job: DescribeMachine) -> Machine:
         cpu=torch.backends.cpu.get_cpu_capability(),
         cuda=torch.version.cuda,
         gpus=tuple(torch.cuda.get_device_name(index) for index in gpus),
-        free_gpu_bytes=free,
-        free_gpu_share=free / total,
+        free_gpu_bytes=torch.cuda.mem_get_info()[0] if gpus else 0,
     )
 
 

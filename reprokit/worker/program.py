@@ -107,7 +107,9 @@ class Program:
         try:
             loaded = self.loaded = load_call(snapshot, self.store, self.nested_compiler)
         except Exception as error:
-            raise Unsupported(f"its snapshot cannot be opened ({exceptions.as_reason(error)})") from None
+            raise Unsupported(
+                f"the objects that it uses cannot be made again ({exceptions.as_reason(error)})"
+            ) from None
         if self.uncompiled:
             functions.leave_uncompiled(self.uncompiled)
         restore_rng(snapshot.rng)
@@ -186,7 +188,9 @@ class Program:
             exceptions.refuse_setup_problem(error)
             if isinstance(error, Unsupported):
                 raise
-            if is_refusal(str(error)) or LeftOut.__name__ in str(error):
+            if LeftOut.__name__ in str(error):
+                raise Unsupported(LeftOut.WHY) from None
+            if is_refusal(str(error)):
                 raise Unsupported(f"it cannot be run outside the program ({exceptions.as_reason(error)})") from None
             if phase is None:
                 raise Mishandled(f"its inputs or results cannot be handled ({type(error).__name__}: {error})") from None

@@ -19,6 +19,7 @@ from reprokit.compat.generated import Buffers
 from reprokit.model.blame import Inspection
 from reprokit.model.collectives import Collective
 from reprokit.model.errors import Unsupported
+from reprokit.model.margins import Margin
 from reprokit.model.observation import Observation, same_state
 from reprokit.model.outcome import (
     DYNAMO,
@@ -49,7 +50,6 @@ from reprokit.worker.program import Program, RunFailed
 
 _DISTURBED = "the compiled call changes the state of the random number generator; eager draws no numbers"
 _NOT_ADVANCED = "the compiled call does not advance the random number generator, so every call draws the same numbers"
-_SLACK_OF_A_LARGE_GRAPH = 10  # measuring its rounding would take many times as long as all else
 _DRAW_AS_EAGER = (DYNAMO, "aot_eager", EXPORT)
 
 
@@ -201,7 +201,7 @@ class _Run:
         try:
             expected = self.program.observe(self.program.model(), call)
         except RunFailed as failure:
-            raise Unsupported(f"eager runs it only sometimes ({type(failure.error).__name__})") from None
+            raise Unsupported(f"in eager it fails only sometimes ({type(failure.error).__name__})") from None
         other_numbers = expected.uses_rng and not same_state(expected.rng_after, actual.rng_after)
         # Numbers that were drawn while compiling, and are the same in every call, are no other random numbers.
         # Inductor's own random ops take their seed as an input, which eager ignores.
@@ -221,7 +221,7 @@ class _Run:
         if self.job.runnable.is_source and not agree_plainly(expected, actual):
             keep_what_repeats(expected, self.program, call)
         is_large = any(each.parts and each.buffers and not each.suspects for each in self.inspections)
-        comparison = Comparison(stage, tolerance, measure, on_excused, _SLACK_OF_A_LARGE_GRAPH if is_large else 0)
+        comparison = Comparison(stage, tolerance, measure, on_excused, Margin.OF_A_LARGE_GRAPH if is_large else 0)
         found = comparison.divergences(expected, actual, self.numeric)
         if found and self.job.runnable.is_source and differs_on_purpose(self.job, self.program, call):
             # Libraries often keep other books while they are compiled.
@@ -235,10 +235,10 @@ class _Run:
                 return [*(stuck or frozen_random_numbers(self.program, compiled, call, stage)), *found]
         return found
 
-    def _note_excused(self, other_numbers: bool, path: str, is_gross: bool) -> None:
-        note = f"{path} differs, but no more than between honest runs; a fault of that size is not seen"
-        self.sensitive |= is_gross and not other_numbers
-        self.note = self.note or note
+    def _note_excused(self, other_numbers: bool, text: str, is_gross: bool) -> None:
+        note = f"{text}. Rounding alone moves it as far, so a fault of that size would not show in it"
+        is_first_gross = is_gross and not (other_numbers or self.sensitive)
+        self.note, self.sensitive = note if is_first_gross else self.note or note, self.sensitive or is_first_gross
 
     def _repeats(self, compiled: Callable[..., Any], call: int, first: Observation) -> bool:
         with contextlib.suppress(RunFailed):

@@ -51,6 +51,17 @@ def test_a_patch_that_an_installed_package_makes_is_made_once(user, tmp_path, mo
     assert repro.returncode == 1 and "Greatest relative difference: 1.0 " in repro.stderr
 
 
+def test_what_a_package_adds_for_its_own_use_stays_behind(user, tmp_path):
+    package = "import torch\ndef set_up():\n    def walk(module):\n        return walk\n    torch.nn.Module.walk = walk"
+    user.write(package, "site-packages/helpers.py")
+    user.write(
+        "import torch, faults, helpers\nhelpers.set_up()\ntorch.compile(torch.erf, backend=faults.on_op('erf', faults.raises))(torch.ones(2))"
+    )
+    paths = {"PYTHONPATH": f"{tmp_path / 'site-packages'}:{reprokit.__path__[0]}/.."}
+    assert user.cli("render", "-o", "out", "model.py", env=paths).returncode == 0
+    assert "walk" not in (tmp_path / "out/repro.py").read_text()
+
+
 @pytest.mark.parametrize(
     "patch",
     [

@@ -102,13 +102,22 @@ def test_one_value_in_a_tensor_that_must_stay_large(user, value):
     assert not (user.folder / "out/inputs.pt").exists()
 
 
+ALL_NEEDED = """
+    when = lambda x: len(x) == {0} and (x[1:] >= x[:-1]).all() and len(x.unique()) > {0} // 2 and x[0] > 0.2
+    torch.compile(lambda x: x.erf(), backend=faults.on_op("erf", faults.off_by_one, when))(torch.rand({0}).add(0.5).sort()[0])
+"""
+
+
+def test_data_that_fits_in_an_issue_is_inside_the_repro(user):
+    report = user.minify(ALL_NEEDED.format(100))
+    issue = (user.folder / "out/issue.md").read_text()
+    assert not (user.folder / "out/inputs.pt").exists() and "Attach" not in issue
+    assert report.reduction.text.strip() in issue and any("values recorded" in note for note in report.notes)
+    assert user.check_file("out/repro.py").verdict.label == "faulty/values"
+
+
 def test_data_that_is_all_needed_is_shipped_and_said_so(user):
-    report = user.minify(
-        """
-        when = lambda x: len(x) == 100 and (x[1:] > x[:-1]).all()
-        torch.compile(lambda x: x.erf(), backend=faults.on_op("erf", faults.off_by_one, when))(torch.arange(100.0) / 99)
-    """,
-    )
+    report = user.minify(ALL_NEEDED.format(20_000))
     assert (user.folder / "out/inputs.pt").exists()
     assert "weights_only=True" in report.reduction.text
     assert any("inputs.pt holds values" in note for note in report.notes)

@@ -17,8 +17,8 @@ from reprokit.capture.scenario.reach import Reach
 from reprokit.capture.source.project import find_function
 from reprokit.model.case import COMPILER, Call, Source, Statement
 from reprokit.model.graph import Location
+from reprokit.model.origins import is_installed
 from reprokit.protocol.store import Store
-from reprokit.recorder.values.bytecode import is_installed
 from reprokit.recorder.values.transforms import Transformed
 from reprokit.render.expressions import is_name
 from reprokit.worker.saved_calls import LoadedCall

@@ -22,9 +22,9 @@ from reprokit.capture.scenario.reach import Reach
 from reprokit.capture.source.definitions import LOADED_WITH_TORCH
 from reprokit.model.errors import Unsupported
 from reprokit.model.graph import Namer
+from reprokit.model.origins import is_installed
 from reprokit.model.tensors import Tensor
 from reprokit.protocol.store import Store
-from reprokit.recorder.values.bytecode import is_installed
 from reprokit.recorder.values.snapshot import Snapshots
 from reprokit.render.expressions import Expressions
 from reprokit.render.forward import RESERVED

@@ -23,7 +23,7 @@ from reprokit.capture.scenario.heap import Heap, Slot, Slots
 from reprokit.capture.source.objects import standard_layer
 from reprokit.model.case import COMPILER
 from reprokit.model.errors import Unsupported
-from reprokit.recorder.values.bytecode import is_installed
+from reprokit.model.origins import is_installed
 from reprokit.recorder.values.python_state import attributes_of
 from reprokit.recorder.values.rebuild import LeftOut
 from reprokit.render.expressions import is_name, quote

@@ -13,8 +13,8 @@ from typing import Any
 
 from reprokit import compat
 from reprokit.capture.source.project import is_readable
+from reprokit.model.origins import is_installed
 from reprokit.protocol.environment import PACKAGE_FOLDER
-from reprokit.recorder.values.bytecode import is_installed
 from reprokit.worker.saved_calls import LoadedCall
 
 _ALWAYS_IMPORTED = frozenset({*sys.stdlib_module_names, "torch", "numpy", "triton", "typing_extensions"})

@@ -8,7 +8,6 @@ import copy
 import functools
 import inspect
 import sys
-import sysconfig
 import traceback
 import types
 from collections import Counter
@@ -25,9 +24,9 @@ from reprokit.capture.source.project import Scope, find_function
 from reprokit.model.case import COMPILER, Call, Source
 from reprokit.model.errors import Unsupported
 from reprokit.model.graph import Location, Namer
+from reprokit.model.origins import is_installed, is_pythons
 from reprokit.protocol.environment import PACKAGE_FOLDER
 from reprokit.protocol.store import Store
-from reprokit.recorder.values.bytecode import is_installed
 from reprokit.recorder.values.observe import tensors_in
 from reprokit.recorder.values.rebuild import AfterEarlierCalls
 from reprokit.recorder.values.snapshot import Snapshots
@@ -72,7 +71,7 @@ def _is_called_by_a_tool(frame: types.FrameType) -> bool:
 @functools.cache
 def _is_users(code: types.CodeType) -> bool:
     file = code.co_filename
-    standard = file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
+    standard = is_pythons(file)
     dunder = code.co_name.startswith("__") and code.co_name != "__call__"
     comprehension = code.co_name.startswith("<") and code.co_name != "<lambda>"
     standard |= "-packages/numpy/" in file  # Dynamo traces an implementation of its own in NumPy's place

@@ -32,12 +32,12 @@ from reprokit.capture.source.statements import (
 )
 from reprokit.compat.static import is_a
 from reprokit.model.errors import Unsupported
+from reprokit.model.origins import is_basic
 
 _CODE = (types.FunctionType, types.ModuleType, type, functools.partial)
 _CONSTANTS = (str, int, float, type(None))
 _SEE_THE_LOCALS = frozenset({"locals", "vars", "exec", "eval", "f_locals"})
 _IS_A_LAUNCHER = re.compile(r"-packages/|/bin/[^/.]+$")  # as `python -m pytest` and `pytest` are
-_NEVER_LOCAL = frozenset({*sys.stdlib_module_names, "torch", "reprokit", "sitecustomize"})
 
 
 @cache
@@ -225,9 +225,7 @@ class Project:
         """Without `installed_path`, none of the user's code may have run yet."""
         self._installed_path = installed_path or list(sys.path)
         loaded = list(sys.modules)
-        self._preloaded = {n for n in loaded if not installed_path or n.partition(".")[0] in _NEVER_LOCAL} - {
-            "__main__"
-        }
+        self._preloaded = {n for n in loaded if not installed_path or is_basic(n, "sitecustomize")} - {"__main__"}
         self._installed: dict[str, bool] = {}
         self._is_users_file: dict[tuple[str, Any], bool] = {}
 

@@ -11,33 +11,33 @@ from functools import partial
 from typing import Any
 
 from reprokit import compat
-from reprokit.capture.source.carriers import Carrier, CarrierFinder
 from reprokit.capture.source.definitions import Definitions
 from reprokit.capture.source.project import Scope, is_cell
+from reprokit.capture.source.setup_statements import SetupFinder, SetupStatement
 from reprokit.capture.source.statements import statements_of
 from reprokit.model.graph import Graph
 
 
 def carry_registrations(definitions: Definitions, on_note: Callable[[str], None]) -> None:
     """Carry those that are in effect. The reducer drops those that the failure does not need."""
-    finder = CarrierFinder(definitions.project)
+    finder = SetupFinder(definitions.project)
     passed = list(_passed_statements(definitions))
     found = [
-        (carrier, statement, scope) for statement, scope in passed for carrier in finder.carriers_of(statement, scope)
+        (setup, statement, scope) for statement, scope in passed for setup in finder.statements_for(statement, scope)
     ]
-    for carrier in (carrier for carrier, statement, scope in found if _has_run(carrier, statement, scope, on_note)):
-        is_carried = not carrier.needs_locals and definitions.attempt(partial(_carry, definitions, carrier))
-        if not is_carried and any(change.is_torchs for change in carrier.changes):
-            on_note(f"{_place_of(carrier)} changes torch, but cannot be copied. Replays and repros leave it out.")
+    for setup in (setup for setup, statement, scope in found if _has_run(setup, statement, scope, on_note)):
+        is_carried = not setup.needs_locals and definitions.attempt(partial(_carry, definitions, setup))
+        if not is_carried and any(change.is_torchs for change in setup.changes):
+            on_note(f"{_place_of(setup)} changes torch, but cannot be copied. Tests and repros leave it out.")
 
 
-def _carry(definitions: Definitions, carrier: Carrier) -> bool:
-    definitions.carry(carrier.statement, carrier.scope)
+def _carry(definitions: Definitions, setup: SetupStatement) -> bool:
+    definitions.carry(setup.statement, setup.scope)
     return True
 
 
-def _place_of(carrier: Carrier) -> str:
-    return f"{os.path.basename(carrier.scope.file)}:{carrier.statement.lineno}"
+def _place_of(setup: SetupStatement) -> str:
+    return f"{os.path.basename(setup.scope.file)}:{setup.statement.lineno}"
 
 
 def _passed_statements(definitions: Definitions) -> Iterator[tuple[ast.stmt, Scope]]:
@@ -55,15 +55,15 @@ def _passed_statements(definitions: Definitions) -> Iterator[tuple[ast.stmt, Sco
                 yield statement, scope
 
 
-def _has_run(carrier: Carrier, statement: ast.stmt, scope: Scope, on_note: Callable[[str], None]) -> bool:
-    """The statement is the carrier's own, or the call that it was found through."""
+def _has_run(setup: SetupStatement, statement: ast.stmt, scope: Scope, on_note: Callable[[str], None]) -> bool:
+    """The statement is the setup's own, or the call that it was found through."""
     ran = scope.branches().ran(statement)
-    if ran is None or (ran and carrier.may_be_skipped):
+    if ran is None or (ran and setup.may_be_skipped):
         # Without a pattern, a failure is still seen in the program's own results. With one too many, it is made up.
-        ran = all(change.only_adds for change in carrier.changes)
+        ran = all(change.only_adds for change in setup.changes)
         on_note(
-            f"It is not known whether {_place_of(carrier)} ran, which changes torch."
-            f" Replays and repros {'include it' if ran else 'leave it out'}."
+            f"It is not known whether {_place_of(setup)} ran, which changes torch."
+            f" Tests and repros {'include it' if ran else 'leave it out'}."
         )
     return ran
 

@@ -5,16 +5,15 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-import sys
 import types
 from typing import Any
 from unittest import mock
 
 from reprokit.capture.source.project import closure_of, find_function
 from reprokit.compat.static import is_a
+from reprokit.model.origins import is_basic
 
 _USED_BY_TORCH = ("torchgen", "functorch", "typing_extensions", "sympy", "numpy", "triton", "tqdm", "optree")
-_NOT_OUTSIDE = frozenset({*sys.stdlib_module_names, "torch", *_USED_BY_TORCH, "reprokit", ""}) - {"__main__"}
 _DEPTH = 3  # of wrappers
 
 
@@ -32,7 +31,7 @@ def home_of(value: Any, depth: int = _DEPTH) -> str | None:
         return mock.__name__
     else:
         name = vars(value if is_a(value, type) else kind).get("__module__") if callable(value) else ""
-    if type(name) is str and name.partition(".")[0] not in _NOT_OUTSIDE and not name.startswith("namedtuple_"):
+    if type(name) is str and not is_basic(name, "", *_USED_BY_TORCH) and not name.startswith("namedtuple_"):
         return name
     if not depth or str(name).startswith("reprokit"):
         return None

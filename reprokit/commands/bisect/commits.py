@@ -124,8 +124,8 @@ class _Tester:
         costs = list(map(self._in_users_tree, diagnosis.costs))
         costs = cost_baseline.with_known_marked(costs, self.known_costs, self.baseline or Path())
         found += [cost.as_divergence() for cost in costs if cost.kind in client.options.fail_on and not cost.is_known]
-        if not found and (doubt := untested or diagnosis.incomplete):
-            raise CannotTest(doubt)
+        if not found and (problem := untested or diagnosis.incomplete):
+            raise CannotTest(problem)
         return found
 
     def _in_users_tree(self, cost: Cost) -> Cost:

@@ -6,7 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from reprokit.model.costs import NOT_TRIED, Cost, Goal
@@ -16,6 +16,7 @@ from reprokit.protocol import events
 from reprokit.protocol.events import CallRef
 
 _RECOMPILES_IN_A_REPRO = 2  # one may be only Dynamo learning that a size varies
+_FOR_EVALUATION = 2  # its mode, and no_grad
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,11 @@ def _graph_breaks(seen: list[Any]) -> Iterator[Counted]:
             what += f" in {inner.code}"
         hint = _field(first.text, "Hint")
         cost = Cost(Kind.GRAPH_BREAK, what, message, first.at, len(group), hint and NOT_TRIED + hint)
+        if skipped := next((event.skipped for event in group if event.skipped), None):
+            why = (
+                "the break is in a loop" if "graph break in loop" in first.text else "it cannot resume after the break"
+            )
+            cost = replace(cost, message=f"Dynamo compiles none of {skipped}, since {why}. {message}", is_dire=True)
         yield Counted(cost, Goal(Kind.GRAPH_BREAK, headline), tuple(event.call for event in group))
 
 
@@ -71,6 +77,9 @@ def _recompilations(seen: list[Any]) -> Iterator[Counted]:
         message += "; the limit is reached, so calls that fit no earlier code run eagerly" if is_past_limit else ""
         seconds = sum(event.seconds for event in group)
         cost = Cost(Kind.RECOMPILE, guard.what, message, guard.at, count, seconds=seconds, is_dire=is_past_limit)
+        if guard.is_of_evaluation and count <= _FOR_EVALUATION and not is_past_limit:
+            text = f"{first.function} is compiled once for training and once for evaluation, which is normal"
+            cost = replace(cost, message=text, is_normal=True)
         goal = Goal(Kind.RECOMPILE, guard.marker, min(count, _RECOMPILES_IN_A_REPRO))
         yield Counted(cost, goal, tuple(event.call for event in group), guard)
 

@@ -24,6 +24,7 @@ from reprokit.model.reasons import Check, Omission, Reason
 from reprokit.protocol import events
 
 _MOST_REMEDIED = 4
+_MEASURES = {Kind.COMPILE_TIME: "compile time", Kind.SLOW: "speed", Kind.MEMORY: "memory"}
 
 
 @dataclass
@@ -37,7 +38,9 @@ class CostChecks:
         promising = [each for each in counted if options.measures(each.cost.kind) and remedies_for(each)]
         costs = []
         for each in counted:
-            cost = replace(each.cost, hint=advice(Kind.RECOMPILE)) if each.guard else each.cost
+            cost = (
+                replace(each.cost, hint=advice(Kind.RECOMPILE)) if each.guard and not each.cost.is_normal else each.cost
+            )
             if not options.measures(cost.kind) and (untried := remedies_for(each)):
                 cost = replace(cost, hint=f"{NOT_TRIED}{untried[0]}; --costs tests it.")
             elif each in promising[:_MOST_REMEDIED] and (history := self._history(each)):
@@ -66,7 +69,7 @@ class CostChecks:
     def _measured(self, graph: RecordedGraph, kind: Kind) -> tuple[Case, Measurement] | None:
         calls, client = [call for call in graph.calls if call.exact and not call.failure], self.tester.client
         ledger, where = self.tester.findings.ledger, graph.found_in.where
-        self.tester.progress.step(f"measuring a graph of {_ops(graph)} ops for {kind}")
+        self.tester.progress.step(f"measuring the {_MEASURES[kind]} of a graph of {_ops(graph)} ops")
         try:
             if not (calls and isinstance(graph.template, Case)):
                 raise Unsupported(graph.template if isinstance(graph.template, str) else "no call of it was recorded")
@@ -112,7 +115,7 @@ class CostChecks:
             except Unsupported:
                 continue
         if counted:
-            raise CannotTest(f"no case shows this cost outside the program: {counted[0].cost.message}.")
+            raise CannotTest(f"this cost does not show outside the program: {counted[0].cost.message}.")
         return untested(client, None, DYNAMO).with_outcome(Outcome(EAGER, "ok")).with_outcome(Outcome(COST, "ok")), None
 
     def _cases(self, kind: Kind, counted: list[Counted]) -> Iterator[tuple[str, Case]]:

@@ -18,6 +18,7 @@ from reprokit.model.outcome import Divergence
 from reprokit.model.reasons import Check, Omission, Reason
 from reprokit.protocol.jobs import StageRun
 from reprokit.protocol.replay_jobs import Compared, CompareWithEager
+from reprokit.render.names import in_users_terms, with_names
 
 Recorded = TypeVar("Recorded", bound=Item)
 
@@ -114,7 +115,9 @@ class Subject(ABC, Generic[Recorded]):
             results = [replace(each, cotangents={}) if options.backward is False else each for each in results]
             job = CompareWithEager(replace(run, rtol=options.rtol, atol=options.atol), tuple(results))
             events: list[object] = []
-            missing = Omission(Reason.REPLAY_CRASHED, f"the replay of a call at {group[0].call.where} crashed or hung")
+            missing = Omission(
+                Reason.REPLAY_CRASHED, f"a call at {group[0].call.where} crashed or hung when it was run again in eager"
+            )
             try:
                 self.client.case_job(case, job, events.append)
             except Cancelled:
@@ -122,6 +125,13 @@ class Subject(ABC, Generic[Recorded]):
             except Exception as error:
                 _log.info("real results could not be compared", exc_info=error)
                 missing = Omission.of(error, Reason.CALL_UNSUPPORTED)
-            given = {event.call: event for event in events if isinstance(event, Compared)}  # the job may start again
+            given = {
+                event.call: _named(event, case) for event in events if isinstance(event, Compared)
+            }  # it may run twice
             answers.update({call: given.get(at, Compared(omission=missing)) for at, call in enumerate(group)})
         return answers
+
+
+def _named(answer: Compared, case: Case) -> Compared:
+    divergences = tuple(in_users_terms(divergence, case) for divergence in answer.divergences)
+    return replace(answer, divergences=divergences, excused=answer.excused and with_names(answer.excused, case))

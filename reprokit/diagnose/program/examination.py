@@ -255,9 +255,7 @@ class _Examination:
     def _check_graph(self, checks: Graph, final: bool) -> None:
         graph, tester = checks.graph, self.tester
         if not tester.every_stage and tester.findings.blames_compiler(up_to=graph.calls[0].position):
-            for call in graph.calls:
-                call.tested = True
-            return
+            return checks.mention_what_differs(final)
         if not (checks.tables or checks.was_compared):
             tester.progress.step(f"checking graph {list(self.graphs).index(graph) + 1} of {len(self.graphs)}")
         checks.check_what_is_ready(final)
@@ -284,6 +282,7 @@ class _Examination:
         for checks in self.graphs.values():
             if not (self.tester.every_stage or findings.first):  # whoever minifies has seen something fail
                 checks.run_the_other_stages()
+        self.functions.check_random_calls()
         closing.enter_recording(self.ledger, recording)
         for graph in recording.graphs:
             closing.close_graph(self.tester, self.functions, graph, self.graphs.get(graph))

@@ -18,6 +18,7 @@ from reprokit.model.case import Case
 from reprokit.model.classification import Classification
 from reprokit.model.collectives import World
 from reprokit.model.errors import Unsupported
+from reprokit.model.margins import Margin
 from reprokit.model.outcome import (
     DYNAMO,
     EAGER,
@@ -37,12 +38,12 @@ from reprokit.model.reasons import RESULTS, Check, Omission, Reason
 from reprokit.protocol.events import CallRef
 from reprokit.protocol.jobs import StageRun
 from reprokit.protocol.replay_jobs import Compared
+from reprokit.protocol.sampling import FIRST_CALLS
 from reprokit.render import repro as render
 
 _SHORT_FUNCTION = 10  # ops
 _TAPED_PLACES = 3
 _AOT = "aot_eager"
-_GROSS = 30  # times what rounding explains: a whole call piles up the rounding of all its graphs
 
 
 class Functions(Subject[WholeCall]):
@@ -56,6 +57,7 @@ class Functions(Subject[WholeCall]):
         self._unexplained: set[tuple[str, Signature]] = set()
         self._backward_hooks: dict[str, set[object]] = {}  # each function's, as they have been
         self._taped: set[str] = set()
+        self._with_other_numbers: set[CallRef] = set()  # random ones, so that their real results say nothing
 
     def backend(self, call: WholeCall) -> str:
         return call.case().settings.backend
@@ -73,7 +75,7 @@ class Functions(Subject[WholeCall]):
         if not (why.reason.is_planned or why.reason.is_of_single_calls):
             self.omit(call, why)
         elif call.failure and not (call.is_presumed or has_graph_failure):
-            text = f"{call.call} fails ({call.failure.message}), and cannot be replayed to say why: {why.text}"
+            text = f"{call.call} fails ({call.failure.message}), and cannot be run again to say why: {why.text}"
             self.omit(call, Omission(Reason.UNEXPLAINED, text), [Check.OUTPUTS])
         elif not has_graphs:
             self.omit(call, Omission(Reason.UNSUPPORTED, f"the call at {where} cannot be tested: {why.text}"), RESULTS)
@@ -129,7 +131,7 @@ class Functions(Subject[WholeCall]):
         """Raise Unsupported if the call has failed, and its replay cannot tell whose fault that is."""
         case, eager = self._eager(self._case(call))
         if call.failure and call.world and self._needs_its_world(case, call.world, eager):
-            raise Unsupported("it uses the process group, which a replay lacks")
+            raise Unsupported("it uses the process group, so it cannot be run again alone")
         return case, eager
 
     def _needs_its_world(self, case: Case, world: World, eager: Outcome) -> bool:
@@ -193,8 +195,9 @@ class Functions(Subject[WholeCall]):
             yield alike, case, replace(self.client.stage_run(case), stage=str(self._first_stage(case)))
 
     def take_in(self, call: WholeCall, answer: Compared) -> list[Divergence]:
-        real = [d for d in answer.divergences if not d.is_about_strides and not 0 < d.severity < _GROSS]
+        real = [d for d in answer.divergences if not d.is_about_strides and not 0 < d.severity < Margin.OF_A_WHOLE_CALL]
         if answer.omission and answer.omission.reason in (Reason.NOT_SAMPLED, Reason.RANDOM_NUMBERS):
+            self._with_other_numbers.update([call.call] if answer.omission.reason is Reason.RANDOM_NUMBERS else ())
             self.omit(call, answer.omission if self._first_stage(call.case()) else Reason.NOT_SELECTED)
         elif answer.omission:
             self._not_replayed(call, answer.omission)
@@ -214,6 +217,29 @@ class Functions(Subject[WholeCall]):
             return []
         stage = self.backend(call) if self._hides_its_graphs(call) else None
         return [replace(real[0], stage=stage or real[0].stage)] if real else []
+
+    def check_random_calls(self) -> None:
+        """Run the first and last calls that drew other numbers through Dynamo alone, which draws eager's."""
+        waiting: dict[str, list[WholeCall]] = {}
+        for call in self.recording.whole_calls.values():
+            if call.call in self._with_other_numbers and not self.is_settled(call):
+                waiting.setdefault(replace(call.case(), calls=()).digest + call.function, []).append(call)
+        for calls in waiting.values():
+            *earlier, last = calls = list(dict.fromkeys([*calls[:FIRST_CALLS], *calls[-2:]]))
+            if not all(call.compiled for call in calls):
+                with self.ledger.attempt(last.call.where, self.checks, self.if_unsupported):
+                    self._check_in_a_row(calls, last.case(earlier).with_settings(backward=False))
+
+    def _check_in_a_row(self, calls: list[WholeCall], case: Case) -> None:
+        stage, eager = self._first_stage(case), self.client.run(case, EAGER)
+        if stage is None or eager.divergence:
+            return
+        seen = self.client.run(case, stage, eager).divergence
+        if not seen or seen.is_about_strides:
+            for call in calls:
+                self.ledger.passed(call.call.where, self.checks, call.call.key)
+        elif seen.kind != Kind.ERROR and (table := self.case_showing(calls[seen.call], seen)):
+            self.add(calls[seen.call], table)
 
     def _check_backward_hooks(self, call: WholeCall, answer: Compared) -> None:
         """Test a call that reused compiled code, though its modules have gained or lost backward hooks."""
@@ -243,11 +269,14 @@ class Functions(Subject[WholeCall]):
         seen = outcome.divergence
         if eager.divergence and not (seen and seen.kind == Kind.MISSING_ERROR):  # the program's own call returned
             if eager.divergence.kind == Kind.ERROR:
-                raise Unsupported(f"it fails when replayed ({eager.message})")
-            self.omit(call, Omission(Reason.REPLAY_CRASHED, f"the replay of {call.call} fails: {eager.message}"))
+                raise Unsupported(f"it fails when it is run again in eager ({eager.message})")
+            self.omit(
+                call,
+                Omission(Reason.REPLAY_CRASHED, f"{call.call} fails when it is run again in eager: {eager.message}"),
+            )
             return True
         if seen and seen.kind == Kind.ERROR and not call.suppresses_errors:
-            raise Unsupported(f"Dynamo cannot trace its snapshot ({seen.message})")
+            raise Unsupported(f"Dynamo cannot trace it outside the program ({seen.message})")
         table = untested(tester.client, None, backend).with_outcome(eager).with_outcome(outcome)
         if seen and not seen.is_about_strides:
             tester.progress.step(f"{call.call} diverges; looking for the function at fault")
@@ -255,7 +284,9 @@ class Functions(Subject[WholeCall]):
             table = explain.first_that_shows(tester, variants, seen, bool(eager.divergence)) or table
         if backend in EXPORTING and not seen and (left_out := self.recording.setting_left_out):
             raise Unsupported(left_out)
-        if backend in EXPORTING or not call.real:  # then this is all that tests its Python
+        if (
+            backend in EXPORTING or not call.real or (call.call in self._with_other_numbers and not seen)
+        ):  # then this is all that tests its Python
             self.ledger.passed(call.call.where, [Check.STAGES] if backend in EXPORTING else self.checks, call.call.key)
         if case.settings.hides_its_graphs or (seen and not seen.is_about_strides):
             self.add(call, table)
@@ -279,7 +310,7 @@ class Functions(Subject[WholeCall]):
     def excuse(self, call: WholeCall, seen: Divergence) -> Omission | None:
         """A snapshot lacks a library's globals and patches, and untraced code may read anything."""
         self._unexplained.add((call.function, seen.signature))
-        text = f"{call.call} differs from its replay in eager ({seen.message}), and no compilation in a worker does"
+        text = f"{call.call} differs from eager in your run ({seen.message}), but not when it is compiled anew"
         if self._hides_its_graphs(call):
             return None
         # The first replay of these graphs is of the call that traced them, or of the next: no guard is stale yet.
@@ -330,6 +361,7 @@ class Functions(Subject[WholeCall]):
                     for stage in (stage for stage in stages if stage not in (EAGER, backend)):
                         run = taped.with_settings(backward=False) if stage == FAKE else taped
                         table = table.with_outcome(client.run(run, stage, eager))
+                    self.omit(call, Reason.NOT_APPLICABLE, [] if call.graphs or needed else [Check.STAGES])
                     self.ledger.enter_stages(call.call.where, table, call.call.key)
                     return self.tester.findings.add(call.position, str(call.call), table)
         if needed:

@@ -17,6 +17,7 @@ from reprokit.diagnose.tester import Tester
 from reprokit.model.case import Case
 from reprokit.model.classification import Classification
 from reprokit.model.errors import CannotTest, Unsupported
+from reprokit.model.margins import Margin
 from reprokit.model.outcome import (
     DYNAMO,
     EAGER,
@@ -52,7 +53,6 @@ _MAY_BE_A_WORKERS_OWN = (Kind.CRASH, Kind.ERROR, Kind.TIMEOUT, Kind.ALIASING)
 _BATCH = 64
 _SECONDS_TO_NEXT_CALL = 2
 _LATEST = 8  # of the calls that need a compilation to be compared, where not all are wanted
-_CLEAR = 3  # times what rounding explains. A difference that no worker confirms must be this large.
 
 
 class Graph(Subject[GraphCall]):
@@ -74,6 +74,7 @@ class Graph(Subject[GraphCall]):
         self._follows_peer = False  # another rank's graph went down the ladder in its place
         self._on_the_ladder: list[GraphCall] = []  # of its first calls
         self._has_varied = False  # the real results of those show what a compiler has baked in
+        self._is_mentioned = False
         self._compiled_for: set[str] = set()  # the specializations that workers have compiled
         self._to_compile: list[GraphCall] = []
         options = self.client.options
@@ -113,6 +114,17 @@ class Graph(Subject[GraphCall]):
         self.check([call for call in ready if not call.failure])
         self._compile_waiting_calls(final)
         self.check([call for call in ready if call.failure])
+
+    def mention_what_differs(self, final: bool) -> None:
+        """Another graph's failure is being reduced, so only look at the real results of one call."""
+        ready = self._ready(final)
+        for call in ready:
+            call.tested = True
+        if ready and not (self._is_mentioned or self.is_at_fault):
+            self._is_mentioned, call = True, ready[0]
+            answer = self.against_eager([call]).get(call) or Compared()
+            for found in filter(None, [call.failure, *(d for d in answer.divergences if not d.is_warning)]):
+                self.findings.note(f"{call.call} fails too, and was not reduced: {found.kind}: {found.message}")
 
     def _without_repeats(self, calls: list[GraphCall]) -> list[GraphCall]:
         """Of calls that differ only in their values, the first will do if the real results of all can be compared."""
@@ -280,7 +292,7 @@ class Graph(Subject[GraphCall]):
         if answer and not (answer.divergences or answer.omission or answer.excused):
             findings.note(
                 f"in your own run, {call.call} agreed with eager. The fault may be rare or need other gradients, "
-                "or a cache or a patch of torch that replays lack keeps it away"
+                "or a cache or a patch of torch keeps it away there"
             )
 
     def take_in(self, call: GraphCall, answer: Compared) -> list[Divergence]:
@@ -311,7 +323,7 @@ class Graph(Subject[GraphCall]):
 
     def case_showing(self, call: GraphCall, seen: Divergence) -> Classification | None:
         tester = self.tester
-        tester.progress.step(f"{call.call} diverges; looking for a case that shows it alone")
+        tester.progress.step(f"{call.call} differs from eager; trying its graph alone")
         cases = chain(
             variants_of_graph(self.graph, call, seen), between_collectives(tester, self.graph.case([call]), call)
         )
@@ -329,8 +341,8 @@ class Graph(Subject[GraphCall]):
 
     def excuse(self, call: GraphCall, seen: Divergence) -> Omission | None:
         """Memory may be shared in ways that no case keeps, and a small difference may be rounding after all."""
-        if seen.kind == Kind.ALIASING or seen.is_about_strides or 0 < seen.severity < _CLEAR:
-            text = f"{call.call} differs from its replay, but not when compiled anew ({seen.message})"
+        if seen.kind == Kind.ALIASING or seen.is_about_strides or 0 < seen.severity < Margin.UNCONFIRMED:
+            text = f"{call.call} differs from eager in your run, but not when it is compiled anew ({seen.message})"
             return Omission(Reason.CALL_UNSUPPORTED, "" if seen.is_about_strides else text)
         return None
 

@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 import dis
-import sysconfig
 import types
 from functools import cache
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-
-@cache
-def is_installed(file: str) -> bool:
-    """Tell whether a file belongs to Python or to a package, and so not to the user."""
-    return "-packages" in file or file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
+from reprokit.model.origins import is_installed
 
 
 @cache

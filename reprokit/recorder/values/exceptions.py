@@ -12,9 +12,9 @@ import torch
 
 from reprokit import compat
 from reprokit.model.errors import FULL_DISK, CannotTest, OutOfMemory, is_full_disk
+from reprokit.model.origins import is_installed
 from reprokit.model.outcome import Divergence, Kind, gist, marker, telling_digits
 from reprokit.model.paths import belongs_to_a_tool
-from reprokit.recorder.values.bytecode import is_installed
 
 _MAX_DETAIL = 8000
 _NO_FRAME = traceback.FrameSummary("", 0, "", line="")

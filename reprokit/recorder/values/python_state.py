@@ -17,7 +17,8 @@ import torch
 from reprokit import compat
 from reprokit.compat.static import contents, is_a, namespace, slot_members, slots
 from reprokit.model.observation import A_TENSOR, ABSENT, Change, Observation, SameAs, is_of_outputs
-from reprokit.recorder.values.bytecode import globals_used_by, is_installed
+from reprokit.model.origins import is_basic, is_installed
+from reprokit.recorder.values.bytecode import globals_used_by
 from reprokit.recorder.values.snapshot import unsupported_kind
 from reprokit.render.expressions import is_name, quote
 
@@ -25,7 +26,7 @@ _MOST_FACTS = 50_000
 _ENDS = 32  # of a long container, so many items are followed at each end
 _PLAIN = (type(None), bool, int, str, bytes)
 _RECORDS = ("SimpleNamespace", "Namespace")
-_CLEAR = 0.02  # a relative change that no rounding makes
+_REAL_CHANGE = 0.02  # a relative change that no rounding makes
 
 Facts = dict[str, Any]  # by the expression that gives each; floats and tensors are there as they are
 
@@ -91,7 +92,7 @@ def _is_far(before: Any, after: Any) -> bool:
     if not (old.is_floating_point() or old.is_complex()):
         return not torch.equal(old, new)
     old, new = (tensor if tensor.is_complex() else tensor.double() for tensor in (old, new))
-    return not torch.allclose(old, new, _CLEAR, 1e-6, equal_nan=True)
+    return not torch.allclose(old, new, _REAL_CHANGE, 1e-6, equal_nan=True)
 
 
 def facts_of(**roots: Any) -> Facts:
@@ -190,7 +191,7 @@ def _has_attributes(value: Any) -> bool:
     if is_a(value, enum.Enum | torch.optim.Optimizer) or _is_routine(type(value)):
         return False
     package = type(value).__module__.partition(".")[0]
-    is_foreign = package in sys.stdlib_module_names or package in ("torch", "reprokit", "triton", "numpy")
+    is_foreign = is_basic(package, "triton", "numpy")
     return is_a(value, torch.nn.Module) or type(value).__name__ in _RECORDS or not is_foreign
 
 
@@ -199,9 +200,7 @@ def _is_routine(kind: type) -> bool:
 
 
 def _is_users(module_name: str) -> bool:
-    if module_name.partition(".")[0] in {*sys.stdlib_module_names, "torch", "reprokit"} - {"__main__"}:
-        return False
-    return not is_installed(namespace(sys.modules.get(module_name)).get("__file__") or "")
+    return not (is_basic(module_name) or is_installed(namespace(sys.modules.get(module_name)).get("__file__") or ""))
 
 
 def attributes_of(value: Any) -> dict[str, Any]:

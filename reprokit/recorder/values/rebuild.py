@@ -19,6 +19,8 @@ from reprokit.model.errors import Unsupported
 class LeftOut:
     """Stands for an object that a snapshot cannot hold. A replay that uses it fails, and then proves nothing."""
 
+    WHY = "it uses an object that cannot be copied out of the program, such as a file, a socket or a thread"
+
 
 class Withheld(LeftOut):
     """Stands for a value that a snapshot does not give away. It would not do to find it merely unequal."""
@@ -26,7 +28,7 @@ class Withheld(LeftOut):
     __hash__ = object.__hash__
 
     def _refuse(self, *_: Any) -> Any:
-        raise Unsupported("it reads a value that its snapshot leaves out")
+        raise Unsupported("it reads a value that may be a secret, and so was not copied out of the program")
 
     __eq__ = __str__ = __format__ = __bool__ = __len__ = __contains__ = __add__ = __radd__ = __call__ = _refuse
 

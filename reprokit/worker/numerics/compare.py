@@ -25,8 +25,8 @@ class Comparison:
     stage: str
     tolerance: Tolerance
     measure_noise: Callable[[NoiseEstimates], Generator[None]]  # costly, so it yields after each run that it adds
-    # Gets an output whose large difference is rounding, and whether it is gross.
-    on_excused: Callable[[str, bool], None] = lambda path, is_gross: None
+    # Gets the words for a large difference that is rounding, and whether it is gross.
+    on_excused: Callable[[str, bool], None] = lambda text, is_gross: None
     slack: float = 0  # up to so many times the floor, a difference is left to the exact comparisons
     # Shared by the calls of one graph: for each tensor, the largest slight error that rounding has explained.
     explained: dict[tuple[Kind, str], float] = field(default_factory=dict)
@@ -93,7 +93,10 @@ class Comparison:
                         break
         if large and not mismatches:
             gross = [path for path, (estimate, tensor) in far.items() if estimate.is_gross(tensor)]
-            self.on_excused([*gross, *large][0], bool(gross))
+            path = [*gross, *large][0]
+            size = next(error for key, error in errors.items() if key[1] == path)
+            how = f"by up to {100 * size:.2g}% of its largest element" if size < 1 else "entirely in some elements"
+            self.on_excused(f"{path} differs from eager's {how}", bool(gross))
         found: dict[Kind, Divergence] = {}
         for (kind, path), mismatch in mismatches.items():
             if kind not in found or mismatch.severity > found[kind].severity:

@@ -16,7 +16,7 @@ from reprokit.worker.numerics.chunks import CHUNK_SIZE, pieces
 from reprokit.worker.numerics.float64 import WIDER
 
 NOISY_RUNS = 6
-# Honest float32 kernels differ by a few ulps. Half types compute in float32 and round once.
+# Correct float32 kernels differ by a few ulps. Half types compute in float32 and round once.
 _ULPS = 8
 _MOST_ULPS_OF_A_SUM = 64  # beyond 4096 terms, kernels add in blocks
 _TF32_EPS = 2.0**-11
@@ -38,7 +38,7 @@ _BREAKS_TIES = ("argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "m
 _FUSED_SUMS = re.compile(r"(batch|layer|group|rms)_norm|softmax")
 _SUMS = ("sum", "mean", "var", "var_mean")
 _TALLIES = ("sum", "cumsum", "scatter_add", "index_add", "index_put", "bincount")
-# Whatever this kernel does, another honest one takes the products inside these in TF32, where that is allowed.
+# Whatever this kernel does, another correct one takes the products inside these in TF32, where that is allowed.
 _FUSED_PRODUCTS = re.compile(r"attention|cudnn_rnn")
 _PRODUCTS = ("addbmm", "mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward")
 

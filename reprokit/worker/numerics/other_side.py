@@ -11,6 +11,7 @@ import torch
 
 from reprokit import compat
 from reprokit.model.errors import Unsupported
+from reprokit.model.margins import Margin
 from reprokit.model.observation import Observation, same_state
 from reprokit.model.outcome import EAGER, MEAN_MAGNITUDE, Divergence, Kind, Outcome, Probe
 from reprokit.model.rounding import nearer_of
@@ -30,7 +31,6 @@ from reprokit.worker.numerics.reruns import measure_noise
 from reprokit.worker.numerics.rounding import Tolerance
 from reprokit.worker.program import Program, RunFailed
 
-_CLEAR = 30  # times what noise explains. Beyond that, it is no excuse that the other side is nearer to float64.
 _MOST_ELEMENTS = 8  # that a repro holds
 _GIST = "other side"
 
@@ -103,7 +103,7 @@ def _difference(request: CompareWithReference, program: Program, call: int, refe
         return next(iter(found), None)
 
     # The float64 run would excuse any error on this side, as long as the other side lacks it.
-    if (found := first(in_float64=False)) and 0 < found.severity < _CLEAR:
+    if (found := first(in_float64=False)) and 0 < found.severity < Margin.OF_ANOTHER_SIDE:
         found = first(in_float64=True)
     if not (found and found.probe):
         return None

@@ -71,7 +71,7 @@ def compare_with_eager(request: CompareWithEager) -> bool:
         try:
             answer = _compare(request, program, call)
         except RunFailed as failure:
-            answer = _unsupported(f"it fails when replayed in eager ({exceptions.as_reason(failure.error)})")
+            answer = _unsupported(f"it fails when it is run again in eager ({exceptions.as_reason(failure.error)})")
         except Unsupported as error:
             answer = Compared(omission=Omission.of(error, Reason.CALL_UNSUPPORTED))
         channel.emit(replace(answer, call=call))
@@ -109,7 +109,7 @@ def _compare(request: CompareWithEager, program: _AsItWasCalled, call: int) -> C
     excused: list[str] = []
     measure = partial(measure_noise, program, call, alone=job.alone)
     comparison = Comparison(
-        job.stage, Tolerance(job.rtol, job.atol), measure, lambda path, gross: excused.extend([path] if gross else [])
+        job.stage, Tolerance(job.rtol, job.atol), measure, lambda text, gross: excused.extend([text] if gross else [])
     )
     comparison = replace(comparison, explained=program.explained)
     actual = thawed(real, expected, job.store)

@@ -1,4 +1,4 @@
-"""Run a call again in other honest ways, to learn how far apart they land."""
+"""Run a call again in other correct ways, to learn how far apart they land."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def _measure_noise(
         )
         return outputs
 
-    # An op may refuse a mode or float64. Each run that works narrows the doubt.
+    # An op may refuse a mode or float64. Each run that works makes the estimate better.
     for run in range(NOISY_RUNS * (3 if reseed else 1)):
         mode = RoundingNoiseMode(run)
         with torch.autograd.set_multithreading_enabled(False), contextlib.suppress(RunFailed):

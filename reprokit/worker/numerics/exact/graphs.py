@@ -175,7 +175,11 @@ class GraphComparison:
                 o for o in new if o.node not in before.by_node
             ]
             near = [before.by_node.get(n) for op in edited for n in after.operands.get(op.node, ())]
-            yield Suspect(PASS, name, edited or new or old, [*filter(None, near), *old], error, direction)
+            if match := next(filter(None, (self.recording.patterns.get(op.node) for op in old if op in edited)), None):
+                matched = [op for op in before.ops if op.node in match.nodes]
+                yield Suspect(PASS, match.pattern, matched, old, error, direction, place=match.place)
+            else:
+                yield Suspect(PASS, name, edited or new or old, [*filter(None, near), *old], error, direction)
 
     def _before_the_passes(self, error: float) -> Suspect:
         """Blame what no pass explains: the partitioner, a decomposition, or the rest of AOTAutograd."""

@@ -15,6 +15,7 @@ import torch
 from reprokit import compat
 from reprokit.model.blame import NO_MEMORY, Blame, Inspection
 from reprokit.model.graph import Location
+from reprokit.model.margins import Margin
 from reprokit.model.reasons import Omission, Reason
 from reprokit.protocol.environment import PACKAGE_FOLDER
 from reprokit.protocol.jobs import Inspecting, Running
@@ -35,7 +36,6 @@ LinesOf = Callable[[list[Op]], tuple[int, ...]]
 
 _MOST_OPS = 8
 TOO_LARGE = "some of its values do not fit in memory"
-_CLEAR = 10  # times the floor of rounding
 
 _log = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ def _check_graph(recording: Recording, run: GraphRun, lines_of: LinesOf) -> Insp
         return _without(error)
     floor = max(map(floor_of, {t.dtype for t in _examples(run.graph) if t.is_floating_point()}), default=1.0)
     is_repeatable = not any(op.is_random for lowered in run.lowered for op in lowered.graph.ops)
-    suspects = [replace(one, is_clear=is_repeatable and one.error > _CLEAR * floor) for one in suspects]
+    suspects = [replace(one, is_clear=is_repeatable and one.error > Margin.OF_A_STEP * floor) for one in suspects]
     return Inspection(1, 0, _blames(suspects, lines_of))
 
 
@@ -124,10 +124,11 @@ def _blames(suspects: list[Suspect], lines_of: LinesOf) -> tuple[Blame, ...]:
     """Return one for each kind of suspect. A faulty lowering is in every layer, and the worst of them will do."""
     by_kind: dict[tuple[object, ...], Blame] = {}
     for suspect in sorted(suspects, key=lambda suspect: suspect.error):
-        names = tuple(dict.fromkeys(op.label for op in suspect.ops))[-_MOST_OPS:]
+        computing = [op for op in suspect.ops if not op.is_view] or suspect.ops
+        names = tuple(dict.fromkeys(op.label for op in computing))[-_MOST_OPS:]
         lines = lines_of(suspect.ops) or lines_of(suspect.neighbours)
         blame = Blame(suspect.level, suspect.name, names, lines, suspect.error, suspect.is_clear, suspect.phase)
-        by_kind[suspect.level, suspect.phase, names] = blame
+        by_kind[suspect.level, suspect.phase, names] = replace(blame, place=suspect.place)
     return tuple(by_kind.values())
 
 

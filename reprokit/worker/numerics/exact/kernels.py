@@ -11,6 +11,7 @@ import torch
 
 from reprokit import compat
 from reprokit.model.blame import KERNEL, LOWERING, NO_MEMORY
+from reprokit.model.margins import Margin
 from reprokit.worker.numerics.chunks import relative_error
 from reprokit.worker.numerics.estimate import NoiseEstimate
 from reprokit.worker.numerics.exact.frozen import FrozenGraph, Node
@@ -29,7 +30,6 @@ STALE = "no kernel stores the value in it"
 
 _ROUNDED_ONCE = 0.75  # ulps of a half type, in norm. Rounding a result to it gives about 0.25.
 _ABOVE_NOISE = 2.5
-_CLEAR = 10  # times what noise explains
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
@@ -122,7 +122,7 @@ class KernelComparison:
         mismatch = judge(expected, got, Tolerance(), estimate)
         if not (mismatch or in_norm):
             return None
-        return error, bool(mismatch and mismatch.severity > _CLEAR and estimate.runs > 2)
+        return error, bool(mismatch and mismatch.severity > Margin.OF_A_STEP and estimate.runs > 2)
 
     def _other_runs(self, region: FrozenGraph) -> Iterator[list[Any] | None]:
         """Yield what other correct kernels might write, or None for a way that the ops refuse."""

@@ -29,6 +29,13 @@ OVERWRITTEN = "it is overwritten within one kernel call, or inside a CUDA graph"
 REPEATED = "the same code is compared on the same shapes elsewhere"
 
 
+@dataclass(frozen=True)
+class Match:
+    pattern: str
+    place: str
+    nodes: list[Node]
+
+
 @dataclass
 class Phase:
     """A graph before some passes, and after each one that changed it."""
@@ -144,6 +151,7 @@ class Recording:
         self.with_kernels = with_kernels
         self.graph_runs: list[GraphRun] = []
         self.kernel_runs: list[KernelRun] = []
+        self.patterns: dict[Node, Match] = {}  # by each node that one has matched
         self.error: Exception | None = None
         self.has_subclasses = False  # below AOTAutograd such a graph has other inputs, so only its kernels are compared
         self._by_graph: dict[Any, LoweredGraph] = {}
@@ -158,6 +166,7 @@ class Recording:
         with (
             compat.watching.backend_calls(self._around_backend),
             compat.compilation.passes(self._around_phase, self._around_pass),
+            compat.compilation.applied_patterns(self._on_match),
             compat.generated.builds(self._on_built),
             compat.compilation.compiled_graph_calls(self._around_kernels),
         ):
@@ -232,6 +241,9 @@ class Recording:
         result = run()
         self._add_step(name)
         return result
+
+    def _on_match(self, name: str, place: str, nodes: list[Node]) -> None:
+        self.patterns.update(dict.fromkeys(nodes, Match(name, place, nodes)))
 
     def _add_step(self, name: str | None) -> None:
         """Note the graph if it has changed. What no named pass has done goes by the name of the phase."""

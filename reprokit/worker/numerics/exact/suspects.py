@@ -17,3 +17,4 @@ class Suspect:
     phase: str
     is_clear: bool = False
     result: Node = None  # of a kernel: the value that it gets wrong
+    place: str = ""  # of a pattern: where it is written

@@ -17,7 +17,7 @@ _RUNS_A_MODEL = re.compile(r"\b(compile|optimize)\(")
 
 
 @dataclass(frozen=True)
-class Carrier:
+class SetupStatement:
     statement: ast.stmt
     scope: Scope
     changes: list[Change]
@@ -26,17 +26,17 @@ class Carrier:
     needs_locals: bool = False  # of that function
 
 
-class CarrierFinder:
+class SetupFinder:
     def __init__(self, project: Project) -> None:
         self._project = project
-        self._by_function: dict[ast.FunctionDef, list[Carrier]] = {}
+        self._by_function: dict[ast.FunctionDef, list[SetupStatement]] = {}
 
-    def carriers_of(self, statement: ast.stmt, scope: Scope) -> list[Carrier]:
+    def statements_for(self, statement: ast.stmt, scope: Scope) -> list[SetupStatement]:
         """A function that sets torch up is called again. One that does more, as a loader does, gives up its parts."""
         if isinstance(statement, ast.For):
             return _as_one(statement, scope, self._within(statement, scope), is_direct=True)
         if changes := changes_by(statement, scope):
-            return [Carrier(statement, scope, changes)]
+            return [SetupStatement(statement, scope, changes)]
         if not (callee := self._callee(statement, scope)):
             return []
         function, home = callee
@@ -63,14 +63,14 @@ class CarrierFinder:
                         return (node, Scope.of_function(function)) if isinstance(node, ast.FunctionDef) else None
         return None
 
-    def _within(self, whole: ast.For | ast.FunctionDef, scope: Scope) -> list[Carrier]:
+    def _within(self, whole: ast.For | ast.FunctionDef, scope: Scope) -> list[SetupStatement]:
         if _RUNS_A_MODEL.search(ast.unparse(whole)):
             return []
         varying = names_assigned_in(whole)
         line = (whole.end_lineno or 0) if isinstance(whole, ast.FunctionDef) else scope.line
         values = {name: value for name, value in dict(scope.values).items() if name not in varying}
         inside = Scope(scope.file, line, values)
-        found = [(inner, part) for inner in statements_of(whole.body) for part in self.carriers_of(inner, inside)]
+        found = [(inner, part) for inner in statements_of(whole.body) for part in self.statements_for(inner, inside)]
         if not found:
             return []
         branches = replace(scope.branches(), block=whole.body, values=values, line=0)
@@ -86,10 +86,10 @@ class CarrierFinder:
         ]
 
 
-def _as_one(statement: ast.stmt, scope: Scope, parts: list[Carrier], is_direct: bool) -> list[Carrier]:
+def _as_one(statement: ast.stmt, scope: Scope, parts: list[SetupStatement], is_direct: bool) -> list[SetupStatement]:
     """A replay runs it whole, and takes its branches itself."""
     changes = [change for part in parts for change in part.changes]
-    return [Carrier(statement, scope, changes, is_direct)] if changes else []
+    return [SetupStatement(statement, scope, changes, is_direct)] if changes else []
 
 
 def _function_named_by(node: ast.expr, scope: Scope) -> types.FunctionType | None:
