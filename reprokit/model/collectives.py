@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from reprokit.model.tensors import Tensor
 
 WORLD_GROUP = "0"  # torch's name for the default process group
-_OF_A_BACKEND = re.compile(r"\b(DistBackendError|DistNetworkError|DistStoreError)\b|gloo/transport")
+_OF_A_BACKEND = re.compile(
+    r"\b(DistBackendError|DistNetworkError|DistStoreError)\b|gloo/transport|^RuntimeError: Connection"
+)
 _IS_GONE = re.compile(
     r"(?i)by peer|timed? ?out|broken pipe|connection (was likely closed|refused)|remote process exited|aborted"
 )

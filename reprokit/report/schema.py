@@ -158,7 +158,7 @@ class _Output(TypedDict):
     error: str | None
 
 
-class Check(_Output):
+class CheckReport(_Output):
     """Of `check`, and of `minify` or `render` where no repro was written. Only the status healthy is a pass."""
 
     status: Status
@@ -185,7 +185,7 @@ class Check(_Output):
     seconds: float
 
 
-class Minify(Check):
+class MinifyReport(CheckReport):
     """Of `minify` and `render`, and report.json. Its verdict, stages and findings are those of the repro."""
 
     before: Size
@@ -207,7 +207,7 @@ class Minify(Check):
     other_failures: list[Finding]
 
 
-class TargetsCheck(Check):
+class TargetsCheck(CheckReport):
     target: str
 
 
@@ -232,7 +232,7 @@ class Point(TypedDict):
     detail: str
 
 
-class Bisect(_Output):
+class BisectReport(_Output):
     verdict: Finding | None
     culprit: str | None
     range: list[str]
@@ -245,7 +245,7 @@ class Bisect(_Output):
     seconds: float
 
 
-class Record(_Output):
+class RecordReport(_Output):
     """Its status is the command's exit status."""
 
     folder: str | None
@@ -261,7 +261,7 @@ class SweepFinding(Finding):
     repro: str | None
 
 
-class Sweep(_Output):
+class SweepReport(_Output):
     status: Status
     verdict: SweepFinding | None
     stages: list[Stage]
@@ -296,4 +296,4 @@ class Listed(TypedDict):
     listed: list[ListedGraph]
 
 
-OUTPUTS = (Check, Minify, CheckOfSeveral, Bisect, Record, Sweep, Listed)
+OUTPUTS = (CheckReport, MinifyReport, CheckOfSeveral, BisectReport, RecordReport, SweepReport, Listed)

@@ -163,7 +163,7 @@ def test_the_programs_own_nan_is_a_note(user):
             "the dtype of x changes, as from Float to Half",
         ),
         ("2/0: ___check_obj_id(G['act'], 1403), type=<class 'function'>", "the identity of act changes"),
-        ("0/0: GLOBAL_STATE changed: grad_mode ", "the guard GLOBAL_STATE changed: grad_mode fails"),
+        ("0/0: GLOBAL_STATE changed: grad_mode ", "torch's grad mode changes"),
     ],
 )
 def test_a_failed_guard_is_put_in_plain_words(reason, words):

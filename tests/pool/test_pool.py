@@ -34,7 +34,7 @@ def test_workers_take_the_gpus_in_turn_and_no_choice_sticks(monkeypatch):
 )
 def test_each_case_gets_its_own_choice_of_gpus(monkeypatch, device, chosen, gpus):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    client = Client(None, None, Options(), chosen_gpus=chosen, spreads=True)
+    client = Client(None, None, Options(), chosen_gpus=chosen, uses_all_gpus=True)
     client.machine = Machine("", "", "", "", "", ("H100", "H100"), 0)
     case = Case(Graph(("x",), (), ()), ((Tensor((1,), (1,), "float32", device, Random()),),))
     assert client.gpus_for(case) == gpus

@@ -74,7 +74,9 @@ class Objects:
     def _known_kind(self, value: Any) -> Build | Code | None:
         kind, data, reference = type(value), self.data, self._definitions.reference
         if isinstance(value, types.MethodType):
-            return Build("getattr", (data(value.__self__), value.__name__))
+            owner = value.__self__  # such as a PatternMatcherPass, which only the statements that fill it can make
+            name = None if self._tensor or is_record(owner) else self._definitions.variable_holding(owner)
+            return Build("getattr", (Code(name) if name else data(owner), value.__name__))
         if kind in (staticmethod, classmethod):
             return Build(kind.__name__, (data(value.__func__),))
         if kind is property:
@@ -97,7 +99,9 @@ class Objects:
             )
             return Build(reference(kind), (), {name: data(getattr(value, name)) for name in names})
         if isinstance(value, dict):
-            return Build(reference(kind), (), data(dict(value)))
+            if all(type(key) is str for key in value):
+                return Build(reference(kind), (), data(dict(value)))
+            return Build("dict", (data(list(value.items())),)) if kind is dict else refuse(value)
         if isinstance(value, torch.nn.Module) and compat.modules.has_hooks(value):
             raise Unsupported("a module with hooks is not supported")
         layer = standard_layer(value) if isinstance(value, torch.nn.Module) else None

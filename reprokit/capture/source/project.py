@@ -277,7 +277,7 @@ class Project:
                 self._is_users_file[key] = self.is_local(name) and is_readable(file)
             if self._is_users_file[key]:
                 return file, frame.f_lineno
-            if not foreign and str(name).partition(".")[0] not in _NEVER_LOCAL:
+            if not foreign and not is_basic(str(name), "sitecustomize"):
                 foreign = file, frame.f_lineno
             if frame.f_back is None:
                 return (otherwise, None) if otherwise else foreign or ("the call", None)

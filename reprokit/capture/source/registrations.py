@@ -16,6 +16,7 @@ from reprokit.capture.source.project import Scope, is_cell
 from reprokit.capture.source.setup_statements import SetupFinder, SetupStatement
 from reprokit.capture.source.statements import statements_of
 from reprokit.model.graph import Graph
+from reprokit.model.origins import is_basic
 
 
 def carry_registrations(definitions: Definitions, on_note: Callable[[str], None]) -> None:
@@ -75,8 +76,7 @@ def import_packages(definitions: Definitions) -> None:
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             if isinstance(node, ast.ImportFrom) and not node.level:
                 names = [f"{node.module}", *(f"{node.module}.{alias.name}" for alias in node.names)]
-            known = (*sys.stdlib_module_names, "torch", "numpy", "reprokit")
-            _import_installed(definitions, [name for name in names if name.partition(".")[0] not in known])
+            _import_installed(definitions, [name for name in names if not is_basic(name, "numpy")])
 
 
 def import_registering_modules(definitions: Definitions, graph: Graph | None, backend: Any) -> bool:
