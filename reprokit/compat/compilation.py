@@ -56,8 +56,13 @@ def applied_patterns(on_match: Callable[[str, str, list[Any]], None]) -> Iterato
     def noting(apply: Callable[..., None]) -> Callable[..., None]:
         def apply_pattern(entry: Any, match: Any, *args: Any) -> None:
             if code := getattr(_function_of(entry), "__code__", None):
-                file = code.co_filename.replace(TORCH_FOLDER, "torch/")
-                on_match(f"{Path(file).stem}: {code.co_name}", f"{file}:{code.co_firstlineno}", list(match.nodes))
+                name, place = code.co_name, ""  # one of the user's has been copied out of its file
+                if (file := code.co_filename).startswith(TORCH_FOLDER):
+                    name, place = (
+                        f"{Path(file).stem}: {name}",
+                        f"torch/{file[len(TORCH_FOLDER) :]}:{code.co_firstlineno}",
+                    )
+                on_match(name, place, list(match.nodes))
             apply(entry, match, *args)
 
         return apply_pattern

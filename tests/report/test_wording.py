@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 import report_schema
+import torch._inductor.config
 from conftest import ROOT
 
+from reprokit.compat.compilation import applied_patterns
 from reprokit.model.collectives import is_about_a_peer
 from reprokit.model.guards import FailedGuard
 from reprokit.pool.client import death_as_divergence
@@ -46,7 +48,7 @@ model(torch.randn(2, 4)).sum().backward()
     assert all(stage["message"] for stage in report.as_json()["stages"] if stage["status"] == "skipped")
 
 
-def test_a_pattern_goes_by_its_name_and_place(user):
+def test_a_pattern_goes_by_its_name(user):
     report = user.minify("""
         from torch._inductor import pattern_matcher as pm
 
@@ -64,9 +66,22 @@ def test_a_pattern_goes_by_its_name_and_place(user):
 
         torch.compile(f)(torch.randn(8))
     """)
-    assert report.blame.name == "model: drop_the_factor" and re.search(r"model\.py:\d+$", report.blame.place)
+    assert report.blame.name == "drop_the_factor"
     assert report.as_json()["source"][0]["op"] == report.verdict.op == "erf"
     assert "drop_the_factor" in Path("out/issue.md").read_text().partition("\n")[0]
+
+
+@pytest.mark.slow
+def test_one_of_torchs_patterns_has_its_place():
+    matched = []
+    with applied_patterns(lambda name, place, nodes: matched.append((name, place))):
+        attend = torch.compile(lambda q, k, v: (q @ k.transpose(-2, -1) / 4.0).softmax(-1) @ v)
+        with torch._inductor.config.patch(fx_graph_cache=False), torch.no_grad():
+            attend(*torch.randn(3, 2, 2, 8, 16).clone().unbind())
+    name, place = next(each for each in matched if "_sfdp_pattern" in each[0])
+    file, line = place.split(":")
+    assert name.startswith("fuse_attention: ")
+    assert name.split()[1] in (Path(torch.__file__).parent.parent / file).read_text().splitlines()[int(line) - 1]
 
 
 def test_the_python_around_dropout_is_tested(user):
