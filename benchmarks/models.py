@@ -42,12 +42,13 @@ def memory_of(process):
     return total
 
 
-def measure(run, cores=None):
+def measure(run, cores=None, against=None):
     """Run reprokit and return its report, with the run's `peak_bytes` and, for a fault, the `planted_line`."""
     script, pinned = script_arguments(run), ["taskset", "-c", cores] if cores else []
     planted, peak = "--fault" in script and not {"pass", "kernel"} & set(script), 0
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
         command = ["minify", "-o", folder, "--stage", "planted"] if planted else ["check"]
+        command += ["--against", against] if against else []
         words = [*pinned, sys.executable, "-m", "reprokit", *command, ZOO, "--json", "--", *script]
         process = psutil.Popen(words, stdout=output, stderr=subprocess.DEVNULL)
         while process.poll() is None:
@@ -89,6 +90,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="runs at once; they share out the cores")
     parser.add_argument("--keep", type=Path, help="a folder for the reports")
     parser.add_argument("--gpu-room", type=float, metavar="GB", help="hold all of the GPU's memory but this much")
+    parser.add_argument("--against", help="as for reprokit")
     chosen = parser.parse_args()
     _held = chosen.gpu_room and fill_the_gpu(chosen.gpu_room * 1e9)
     cores, shares = sorted(os.sched_getaffinity(0)), queue.SimpleQueue()
@@ -98,7 +100,7 @@ def main():
     def one(run):
         share = shares.get()
         try:
-            report = measure(run, share)
+            report = measure(run, share, chosen.against)
         finally:
             shares.put(share)
         if chosen.keep:

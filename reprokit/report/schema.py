@@ -269,7 +269,7 @@ class SweepReport(_Output):
     operators: int
     samples: int
     skipped_samples: dict[str, int]
-    untested: list[str]
+    untested: dict[str, str]
     remarks: list[str]
     now_passing: list[dict[str, str]]
     notes: list[str]

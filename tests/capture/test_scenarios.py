@@ -194,7 +194,7 @@ def test_caches_counters_and_logs_are_no_alarm(user):
             net(torch.randn(2, 4)).backward()
     """)
     assert (report.findings, report.error) == ([], None) and report.coverage.compared == 3
-    assert not any("differs from its replay" in note or "not tested" in note for note in report.notes)
+    assert not any("differs from eager in your run" in note or "not tested" in note for note in report.notes)
 
 
 def test_a_count_that_rounding_decides_is_no_alarm(user):

@@ -198,7 +198,7 @@ def failing_step(line):
     ],
 )
 def test_a_replay_without_the_process_group_blames_no_stage(user, line):
-    with pytest.raises(CannotTest, match=r"cannot be replayed to say why: it uses the process group"):
+    with pytest.raises(CannotTest, match=r"cannot be run again to say why: it uses the process group"):
         user.check(failing_step(line))
 
 

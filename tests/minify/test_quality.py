@@ -329,4 +329,4 @@ def test_a_reduction_that_is_cut_short_does_not_slip_either(user, monkeypatch):
     report = user.minify(ALSO_WRONG_UNDER_DYNAMO_AT_SIZE_ONE)
     assert ([tensor.shape for tensor in tensors_of(report)], statuses(report)["dynamo"]) == ([(8,)], "ok")
     assert "neg" not in report.reduction.text
-    assert "the smallest case was set aside: it already fails at the stage dynamo" in report.notes
+    assert "a smaller repro was not kept: it already fails at the stage dynamo" in report.notes

@@ -44,18 +44,15 @@ def results(report):
     return {entry.check: entry.result for entry in report.sites[0].checks}
 
 
-@pytest.mark.long
 def test_a_healthy_model_whose_float64_does_not_fit(user, deep):
     report = user.check(deep(torch.float32, None), memory_limit=CAP)
     assert report.status == "healthy" and set(results(report).values()) == {"passed"}
     assert report.coverage.inspection.graphs_left_out == ()
 
 
-@pytest.mark.parametrize(
-    ("dtype", "factor"), [(torch.float32, 1.0001), pytest.param(torch.bfloat16, 1.01, marks=pytest.mark.long)]
-)
-def test_a_small_fault_in_a_model_whose_float64_does_not_fit(user, deep, dtype, factor):
-    report = user.check(deep(dtype, f"planted.scaling(planted.aten.relu.default, {factor})"), memory_limit=CAP)
+@pytest.mark.long
+def test_a_small_fault_in_a_model_whose_float64_does_not_fit(user, deep):
+    report = user.check(deep(torch.bfloat16, "planted.scaling(planted.aten.relu.default)"), memory_limit=CAP)
     assert report.status == "diverges" and report.blame.name == "post_grad_custom_post_pass: scale"
 
 

@@ -183,7 +183,7 @@ def test_an_object_with_hooks_is_replayed_as_it_was(user):
         step(torch.ones(1, 2)), step(torch.ones(1, 2))
     """)
     assert (report.verdict, report.error) == (None, None)
-    assert not [note for note in report.notes if "Python" in note or "replay" in note]
+    assert not [note for note in report.notes if "Python" in note or "again" in note]
 
 
 LOOP = """

@@ -82,11 +82,14 @@ def test_a_small_fault_is_seen(user, function, data, fault):
     assert user.check(source, stages=("faulty",)).verdict.kind == "values"
 
 
-def test_a_large_difference_that_honest_runs_share_is_mentioned(user):
+def test_a_large_difference_that_rounding_explains_is_mentioned(user):
     backend = "faults.on_op('sum', lambda y, x: x[::2].sum() + x[1::2].sum() + 1)"
     source = f"torch.compile(lambda x: {{}}, backend={backend})(torch.tensor([1e8, 1.0, -1e8, -1.0] * 64))"
     report = user.check(source.format("torch.cat([x.sum()[None], x[1:16:2]])"))
-    assert report.findings == [] and "a fault of that size is not seen" in report.table.outcome("faulty").message
+    assert (
+        report.findings == []
+        and "of its largest element. Rounding alone moves it as far" in report.table.outcome("faulty").message
+    )
     # Where that is all of the output, nothing has been tested.
     report = user.check(source.format("x.sum()"), untestable=True)
     assert report.findings == [] and "rounding alone moves it as far" in report.error

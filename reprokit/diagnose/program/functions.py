@@ -131,7 +131,7 @@ class Functions(Subject[WholeCall]):
         """Raise Unsupported if the call has failed, and its replay cannot tell whose fault that is."""
         case, eager = self._eager(self._case(call))
         if call.failure and call.world and self._needs_its_world(case, call.world, eager):
-            raise Unsupported("it uses the process group, so it cannot be run again alone")
+            raise Unsupported("it uses the process group, which needs the other ranks")
         return case, eager
 
     def _needs_its_world(self, case: Case, world: World, eager: Outcome) -> bool:

@@ -209,7 +209,8 @@ class Graph(Subject[GraphCall]):
             return untested(client, case, self._stage).with_outcome(eager)
         if eager.divergence and not failed and case.digest != recorded.digest:
             raise CannotTest(f"with --device or --backward as given, the model fails in eager: {eager.message}")
-        code = self.graph.code.get(calls[0].graph, ()) if self._backend_comes_first and not failed else None
+        generated = tuple(each for number in {call.graph for call in calls} for each in self.graph.code.get(number, ()))
+        code = generated if self._backend_comes_first and not failed else None
         query = Query(exact=calls[0].index == 0, code=code or ())
         if is_first and self._has_varied:
             table = self.tester.classify(case, eager, code)

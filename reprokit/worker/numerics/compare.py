@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -95,7 +96,7 @@ class Comparison:
             gross = [path for path, (estimate, tensor) in far.items() if estimate.is_gross(tensor)]
             path = [*gross, *large][0]
             size = next(error for key, error in errors.items() if key[1] == path)
-            how = f"by up to {100 * size:.2g}% of its largest element" if size < 1 else "entirely in some elements"
+            how = f"by up to {100 * size:.3g}% of its largest element" if math.isfinite(size) else "in some elements"
             self.on_excused(f"{path} differs from eager's {how}", bool(gross))
         found: dict[Kind, Divergence] = {}
         for (kind, path), mismatch in mismatches.items():
