@@ -139,7 +139,7 @@ def _diagnose_in_time(client: Client, target: Target, request: Request, progress
     """Until there is a verdict there is nothing to write, so the time limit leaves this step a minute more."""
     timer = threading.Timer((request.time_limit or 0) + 60, client.stop.set)
     timer.daemon = True
-    if request.time_limit is not None:
+    if request.time_limit is not None and request.limits_the_check:
         timer.start()
     try:
         return diagnose(

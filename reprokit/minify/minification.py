@@ -59,6 +59,7 @@ class Request:
     reduce: bool = True
     level: str = "torch"
     time_limit: float | None = None
+    limits_the_check: bool = True  # else the time limit starts with the reduction
     resume: bool = False
     force: bool = False
     bisect: bool = False
@@ -73,7 +74,8 @@ class Minification:
     ) -> None:
         assert report.table and report.table.case
         self.client, self.output, self.request, self.progress, self.report = client, output, request, progress, report
-        self.deadline = None if request.time_limit is None else start + request.time_limit
+        counted_from = start if request.limits_the_check else time.monotonic()
+        self.deadline = None if request.time_limit is None else counted_from + request.time_limit
         self.journal = state.Journal(output.state / "answers.jsonl")
         self.earlier_queries = 0
         self.rate: Rate | None = None

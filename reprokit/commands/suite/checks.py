@@ -113,6 +113,7 @@ class SuiteChecks:
         request = Request(
             self._folder_for(test.nodeid),
             time_limit=self._config.getoption("reprokit_time_limit"),
+            limits_the_check=False,
             force=True,
             workaround=True,
             with_test=False,  # the next run would collect it
