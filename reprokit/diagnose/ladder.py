@@ -11,7 +11,7 @@ from functools import reduce
 
 from reprokit.model.case import Case
 from reprokit.model.classification import Classification
-from reprokit.model.errors import Cancelled, CannotTest
+from reprokit.model.errors import Cancelled, CannotTest, OutOfMemory
 from reprokit.model.options import EVERY_STAGE, Options
 from reprokit.model.outcome import EAGER, EXPORTING, FAKE, Kind, Outcome, uses_dynamo
 from reprokit.model.reasons import Omission, Reason
@@ -88,6 +88,10 @@ def _with_stages(
                 outcome = client.run(case, stage, eager, replace(how, fresh=trial > 0, cancelled=unwanted, code=code))
                 if not all(divergence.is_about_strides for divergence in outcome.divergences):
                     break
+        except OutOfMemory:
+            if not known or stage == case.settings.backend:
+                raise
+            return Outcome(stage, "skipped", message="it does not fit in memory")  # the backend's finding stands
         except Cancelled:
             if client.cancelled():
                 raise

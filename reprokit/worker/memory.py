@@ -14,6 +14,7 @@ from reprokit import compat
 from reprokit.protocol.environment import available_memory
 from reprokit.recorder.values.snapshot import LARGE_TENSOR, bytes_of, unsupported_kind
 
+_SPARED_OF_A_GPU, _SPARED_OF_THE_HOST = 0.5, 0.875  # of what was free. The shelf itself takes from the host too.
 _SPARED_DISK = 2**31  # for the program's own files
 
 
@@ -60,14 +61,15 @@ def taken_down(shelved: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 @contextlib.contextmanager
 def activations_on_a_shelf() -> Iterator[None]:
-    """Shelve the large tensors that autograd saves. They stay until half of the free memory is used."""
+    """Shelve the large tensors that autograd saves. The first stay, as long as there is much room."""
     shelf, free_at_first = Shelf(), dict[torch.device, int]()
 
     @compat.modes.unobserved()
     def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.device | None]:
         if unsupported_kind(tensor) or tensor.nbytes < LARGE_TENSOR or compat.tensors.is_of_a_weight(tensor):
             return tensor.detach(), None
-        if (free := free_bytes(tensor.device)) > free_at_first.setdefault(tensor.device, free) // 2:
+        free, spared = free_bytes(tensor.device), _SPARED_OF_A_GPU if tensor.is_cuda else _SPARED_OF_THE_HOST
+        if free > spared * free_at_first.setdefault(tensor.device, free):
             return tensor.detach(), None
         return shelf.put(tensor), tensor.device
 
