@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -58,19 +60,11 @@ def check(pool: Pool, target: Target, options: Options, progress: Progress, extr
         if known is not None and extras.baseline:
             diagnosis.costs = cost_baseline.with_known_marked(diagnosis.costs, known, extras.baseline)
         report = report_of(client, diagnosis)
-        try:
+        with _unless_it_fails(report, "which graph is at fault"):
             report.graph_at_fault = find_graph_at_fault(client, diagnosis.table)
-        except (CannotTest, RuntimeError) as error:  # the finding stands
-            report.notes.append(f"which graph is at fault is not known: {Omission.of(error, Reason.UNSUPPORTED).text}")
-        is_numeric = not report.verdict or report.verdict.is_warning or report.verdict.kind in NUMERIC_KINDS
-        if (extras.explain or options.has_tolerance) and is_numeric and not report.rounding:
-            progress.step("measuring the rounding")
-            report.rounding = explain_rounding(client, [diagnosis.table] if report.fails else diagnosis.tables)
-        if extras.explain and report.verdict:
-            progress.step("measuring the error along the graph")
-            errors = errors_along_graph(client, diagnosis.table)
-            report.errors = errors if isinstance(errors, ErrorTable) else None
-            report.notes += [errors] if isinstance(errors, str) else filter(None, [errors.note])
+        if extras.explain or options.has_tolerance:
+            with _unless_it_fails(report, "how large the rounding is"):
+                _explain(client, diagnosis, report, extras.explain, progress)
         if extras.dump_graphs and report.compared:
             progress.step(f"saving each stage's graphs in {extras.dump_graphs}")
             dump.dump_graphs(client, diagnosis.cases, extras.dump_graphs)
@@ -87,6 +81,27 @@ def check(pool: Pool, target: Target, options: Options, progress: Progress, extr
         report.error = f"it fails in another way than {expect} says: {verdict.label} {verdict.exception}, not {wanted}."
     report.seconds = time.monotonic() - start
     return report
+
+
+@contextlib.contextmanager
+def _unless_it_fails(report: Report, question: str) -> Iterator[None]:
+    """The verdict stands if a closer look cannot be had."""
+    try:
+        yield
+    except (CannotTest, RuntimeError) as error:
+        report.notes.append(f"{question} is not known: {Omission.of(error, Reason.UNSUPPORTED).text}")
+
+
+def _explain(client: Client, diagnosis: Diagnosis, report: Report, op_by_op: bool, progress: Progress) -> None:
+    is_numeric = not report.verdict or report.verdict.is_warning or report.verdict.kind in NUMERIC_KINDS
+    if is_numeric and not report.rounding:
+        progress.step("measuring the rounding")
+        report.rounding = explain_rounding(client, [diagnosis.table] if report.fails else diagnosis.tables)
+    if op_by_op and report.verdict:
+        progress.step("measuring the error along the graph")
+        errors = errors_along_graph(client, diagnosis.table)
+        report.errors = errors if isinstance(errors, ErrorTable) else None
+        report.notes += [errors] if isinstance(errors, str) else filter(None, [errors.note])
 
 
 def client_for(pool: Pool, target: Target, options: Options, folder: Path) -> Client:

@@ -71,7 +71,7 @@ def test_a_model_that_fits_only_when_compiled(user, factor, status):
         import torch.utils.checkpoint
         torch.compile(chain, backend=recomputing)(torch.rand(2**22, requires_grad=True)).sum().backward()
     """
-    report = user.check(source, memory_limit=CAP, rtol=None if factor == 1 else 0.01)  # the noise would take minutes
+    report = user.check(source, memory_limit=CAP, stages=("recomputing",))
     assert report.status == status and results(report)["outputs"] != "not_run"
 
 

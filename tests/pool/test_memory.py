@@ -47,6 +47,13 @@ def test_what_never_fits_is_neither_healthy_nor_a_bug(user, place, stage):
         user.check(source, stages=(stage,))
 
 
+@pytest.mark.parametrize(("place", "said"), [("runtime_wrappers.py", "does not fit"), ("error_sizes.py", "not known")])
+def test_a_finding_stands_although_a_closer_look_does_not_fit(user, place, said):
+    source = CROWDED.format(place=place, full="True", mark=str(user.shared("ran out")), error=ERRORS[0])
+    report = user.check(source.replace("x[::2].sum() + x[1::2].sum()", "y + 1e9"), explain=True)
+    assert report.verdict.label == "faulty/values" and said in repr(report)
+
+
 def test_a_script_never_runs_beside_itself(user):
     report = user.check(f"""
         import fcntl
