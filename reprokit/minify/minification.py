@@ -59,11 +59,11 @@ class Request:
     reduce: bool = True
     level: str = "torch"
     time_limit: float | None = None
-    limits_the_check: bool = True  # else the time limit starts with the reduction
     resume: bool = False
     force: bool = False
     bisect: bool = False
     workaround: bool = False
+    limits_the_check: bool = True  # else the time limit starts with the reduction
     with_test: bool = True  # write test_repro.py
     is_wanted: Callable[[Divergence], bool] = lambda verdict: True  # else the verdict is only reported
 
