@@ -49,9 +49,18 @@ def passes(around_phase: Callable[[str, Any, Run], Any], around_pass: Callable[[
 
 
 @contextlib.contextmanager
-def applied_patterns(on_match: Callable[[str, str, list[Any]], None]) -> Iterator[None]:
-    """Call back with the name of each pattern that is about to be applied, its place, and the nodes that it matched."""
+def patterns_applied_through(wrap: Callable[[Callable[..., None]], Callable[..., None]]) -> Iterator[None]:
+    """Wrap the method by which each kind of Inductor's patterns rewrites a match."""
     from torch._inductor.pattern_matcher import PatternEntry
+
+    with contextlib.ExitStack() as stack:
+        for kind in PatternEntry.__subclasses__():
+            stack.enter_context(mock.patch.object(kind, "apply", wrap(kind.apply)))
+        yield
+
+
+def applied_patterns(on_match: Callable[[str, str, list[Any]], None]) -> contextlib.AbstractContextManager[None]:
+    """Call back with the name of each pattern that is about to be applied, its place, and the nodes that it matched."""
 
     def noting(apply: Callable[..., None]) -> Callable[..., None]:
         def apply_pattern(entry: Any, match: Any, *args: Any) -> None:
@@ -67,10 +76,7 @@ def applied_patterns(on_match: Callable[[str, str, list[Any]], None]) -> Iterato
 
         return apply_pattern
 
-    with contextlib.ExitStack() as stack:
-        for kind in PatternEntry.__subclasses__():
-            stack.enter_context(mock.patch.object(kind, "apply", noting(kind.apply)))
-        yield
+    return patterns_applied_through(noting)
 
 
 def _function_of(entry: Any) -> Any:

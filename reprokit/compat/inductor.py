@@ -14,11 +14,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+from reprokit.compat.compilation import patterns_applied_through
 from reprokit.compat.operators import written_positions
 from reprokit.compat.patching import find, replace_for_good, replacement
 from reprokit.compat.paths import TORCH_FOLDER
@@ -114,7 +114,6 @@ def before_each_kernel_build(callback: Callable[[], None]) -> contextlib.Abstrac
 @contextlib.contextmanager
 def compiler_steps(skips_step: Callable[[str, str], bool], skips_pattern: Callable[[str], bool]) -> Iterator[None]:
     """Answer in CompilerBisector's place, which would keep its state in files, and for each pattern that matches."""
-    from torch._inductor import pattern_matcher
 
     def disable_subsystem(backend: str, subsystem: str, debug_info: Callable[[], str] | None = None) -> bool:
         return skips_step(subsystem, debug_info() if debug_info else subsystem)
@@ -130,8 +129,7 @@ def compiler_steps(skips_step: Callable[[str, str], bool], skips_pattern: Callab
     with contextlib.ExitStack() as stack:
         path = "torch._inductor.compiler_bisector.CompilerBisector.disable_subsystem"
         stack.enter_context(replacement(path, lambda original: disable_subsystem, needed_to="leave passes out"))
-        for kind in pattern_matcher.PatternEntry.__subclasses__():
-            stack.enter_context(mock.patch.object(kind, "apply", unless_skipped(kind.apply)))
+        stack.enter_context(patterns_applied_through(unless_skipped))
         yield
 
 

@@ -16,7 +16,6 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from reprokit.protocol import events, redaction
 from reprokit.protocol.inbox import (
@@ -131,7 +130,7 @@ class Outbox:
         return [folder for folder in (self._holders.get(key), self._store) if folder]
 
     def _check_room(self, wanted: int) -> None:
-        disk = self._disk()
+        disk = shutil.disk_usage(self.folder)
         if disk.free - wanted < min(_SPARED_BYTES, disk.total * _SPARED_SHARE):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -157,8 +156,7 @@ class Outbox:
         if not (waiting := list(self._waiting)):
             self._holders.clear()
         size = sum(size for _, size, _ in waiting)
-        is_large = size > _MOST_WAITING_BYTES or (size > MOST_UNTESTED_BYTES and 3 * size > self._disk().free)
+        is_large = size > _MOST_WAITING_BYTES or (
+            size > MOST_UNTESTED_BYTES and 3 * size > shutil.disk_usage(self.folder).free
+        )
         return len(waiting) > _MOST_PARCELS or is_large
-
-    def _disk(self) -> Any:
-        return shutil.disk_usage(self.folder)

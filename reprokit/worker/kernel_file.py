@@ -73,6 +73,7 @@ def _script(run: KernelRun, blame: Blame, label: str, result: str, mismatch: Mis
     lines = (line for line in source.splitlines() if "# kernel path:" not in line)
     reference, attributes = _reference(run.lowered.runnable_graph)
     constants = compat.compilation.constants_of(run.lowered.compiled) | attributes
+    inputs = _inputs(run)
     return fill(
         "kernel.py",
         blame=blame,
@@ -80,12 +81,12 @@ def _script(run: KernelRun, blame: Blame, label: str, result: str, mismatch: Mis
         generated="\n".join(lines).strip(),
         constants=[(name, _spelled(value)) for name, value in constants.items()],
         reference=reference,
-        inputs=list(map(_spelled, _inputs(run))),
+        inputs=list(map(_spelled, inputs)),
         result=result + mismatch.seen_by,
         rtol=mismatch.rtol,
         atol=mismatch.atol,
         label=label,
-        cuda=any(torch.is_tensor(value) and value.is_cuda for value in _inputs(run)),
+        cuda=any(torch.is_tensor(value) and value.is_cuda for value in inputs),
     )
 
 

@@ -71,7 +71,6 @@ class Graph(Subject[GraphCall]):
         self.tables: list[Classification] = []  # of its ways down the ladder, without their cases
         self._at_fault: list[tuple[GraphCall, Divergence]] = []
         self._laddered: frozenset[int] | None = None  # the outputs with cotangents, when it last went down the ladder
-        self._follows_peer = False  # another rank's graph went down the ladder in its place
         self._on_the_ladder: list[GraphCall] = []  # of its first calls
         self._has_varied = False  # the real results of those show what a compiler has baked in
         self._is_mentioned = False
@@ -103,8 +102,8 @@ class Graph(Subject[GraphCall]):
             self._laddered = frozenset(self.graph.reached)
             first = [c for c in self.graph.calls[:FIRST_CALLS] if c.tested and (c.exact or c.failure)]
             self._compiled_for.update(map(self._specialization, first))
-            self._follows_peer = self.is_like_another = self._is_like_a_peers(first)
-            self._on_the_ladder = [] if self._follows_peer else self._without_repeats(first)
+            self.is_like_another = self._is_like_a_peers(first)
+            self._on_the_ladder = [] if self.is_like_another else self._without_repeats(first)
             self._down_the_ladder(self._on_the_ladder, True)
         for call in (call for call in ready if call.index == 0 and call.exact and not call.failure):
             # Dynamo compiled the graph again, as for a new shape, and the compiler may have taken another way.

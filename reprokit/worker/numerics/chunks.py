@@ -30,8 +30,10 @@ def chunks(first: torch.Tensor, second: torch.Tensor) -> Iterator[tuple[slice, t
 
 def pieces(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Return views that cover a tensor, for elementwise work whose temporaries are to be small."""
+    if tensor.numel() <= CHUNK_SIZE:
+        return [tensor]
     in_memory_order = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-    if tensor.numel() <= CHUNK_SIZE or not in_memory_order.is_contiguous():
+    if not in_memory_order.is_contiguous():
         return [tensor]
     values = in_memory_order.view(-1)
     return [values[part] for part in _slices(values)]

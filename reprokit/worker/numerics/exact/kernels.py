@@ -59,7 +59,7 @@ class KernelComparison:
 
     def _check_if_it_fits(self, nodes: list[Node]) -> list[tuple[Node, Suspect | str | None]]:
         with contextlib.suppress(torch.OutOfMemoryError):
-            if fits(self.graph.region(nodes, self.run.written), False, self._room):
+            if fits(self.graph.region(nodes, self.run.written), self._room):
                 return self._check(nodes, self.run.written)
         return [(node, NO_MEMORY) for node in nodes]
 

@@ -38,8 +38,8 @@ def _needs(sizes: Iterable[int], backward: bool) -> int:
     return _COPIES * max(sizes, default=0) + (2 * sum(sizes) if backward else 0)
 
 
-def fits(graph: FrozenGraph, backward: bool, room: int) -> bool:
-    return _needs((size for op in graph.ops for size in _sizes(graph, op)), backward) <= room
+def fits(graph: FrozenGraph, room: int) -> bool:
+    return _needs((size for op in graph.ops for size in _sizes(graph, op)), False) <= room
 
 
 def _sizes(graph: FrozenGraph, op: Op) -> Iterator[int]:
