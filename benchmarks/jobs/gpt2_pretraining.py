@@ -1,6 +1,7 @@
 """GPT-2 small, compiled whole, under bfloat16 autocast with gradient accumulation."""
 
 import os
+import statistics
 import time
 
 import torch
@@ -56,3 +57,4 @@ for step in range(int(os.environ.get("STEPS", 100))):
     if step < 5 or step % 20 == 0:
         print(f"step {step} loss {4 * value:.4f} {times[-1]:.2f} s", flush=True)
 print(f"steps took {sum(times):.1f} s; peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB")
+print(f"a steady step takes {statistics.median(times[len(times) // 2 :]):.4f} s")

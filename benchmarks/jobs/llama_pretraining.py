@@ -1,6 +1,7 @@
 """A Llama of 1.2 billion parameters trained in bfloat16, block by block, with the GPU well filled."""
 
 import os
+import statistics
 import time
 
 import torch
@@ -50,3 +51,4 @@ for step in range(STEPS):
     times.append(time.monotonic() - start)
     print(f"step {step} loss {value:.4f} {times[-1]:.2f} s", flush=True)
 print(f"steps took {sum(times):.1f} s; peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB")
+print(f"a steady step takes {statistics.median(times[len(times) // 2 :]):.4f} s")

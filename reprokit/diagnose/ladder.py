@@ -17,7 +17,7 @@ from reprokit.model.outcome import EAGER, EXPORTING, FAKE, Kind, Outcome, uses_d
 from reprokit.model.reasons import Omission, Reason
 from reprokit.model.tensors import Filled
 from reprokit.pool.client import Client, Query, unrolling, usual_timeout
-from reprokit.protocol.jobs import Code, PropagateFakes
+from reprokit.protocol.jobs import PropagateFakes
 
 _MAX_RETRIES = 20
 _NOT_NEEDED = "not needed, since the backend is right; --stage all runs it"
@@ -41,12 +41,12 @@ def classify(
     every_stage: bool = True,
     eager: Outcome | None = None,
     exact: bool = True,
-    code: Code | None = None,
+    as_it_ran: Query | None = None,
 ) -> Classification:
     """Without `every_stage`, stages after the verdict are skipped.
 
-    With `code`, the case is a call of a program whose backend has generated that, or nothing. The earlier stages then
-    only run to classify what the backend gets wrong.
+    With `as_it_ran`, the case is a call that a program has made, and that is how its backend's stage is run. The
+    earlier stages then only run to classify what the backend gets wrong.
     """
     backend = case.settings.backend
     eager = eager or client.run(case, EAGER)
@@ -54,14 +54,15 @@ def classify(
     if eager.divergence and eager.divergence.kind != Kind.ERROR:
         return table  # nothing can be compared with a run that crashes or hangs
     stages = [stage for stage in client.options.selected(backend) if stage != EAGER]
-    if code is None or eager.divergence:
+    if as_it_ran is None or eager.divergence:
         return _with_stages(client, table, stages, every_stage, Query(exact=exact), {})
-    short = _with_stages(client, table, [FAKE, backend], True, Query(exact=exact, code=code), {})
+    short = _with_stages(client, table, [FAKE, backend], True, replace(as_it_ran, exact=exact), {})
     if not (own := short.outcome(backend)).divergences:
         unneeded = (Outcome(stage, "skipped", message=_NOT_NEEDED) for stage in stages if stage not in (FAKE, backend))
         return reduce(Classification.with_outcome, unneeded, short)
-    # A repro compiles anew, so an error must show in a new compilation too.
-    stands = not own.ran_programs_code or all(divergence.is_warning for divergence in own.divergences)
+    # A repro compiles anew, so an error must show in a new compilation too. A crash does not say which code ran.
+    may_be_the_programs = own.ran_programs_code or (as_it_ran.code and own.divergences[0].kind == Kind.CRASH)
+    stands = not may_be_the_programs or all(divergence.is_warning for divergence in own.divergences)
     known = {FAKE: short.outcome(FAKE)} | ({backend: own} if stands else {})
     return _with_stages(client, table, stages, every_stage, Query(exact=exact), known)
 

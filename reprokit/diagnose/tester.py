@@ -14,8 +14,7 @@ from reprokit.model.classification import Classification
 from reprokit.model.errors import Unsupported
 from reprokit.model.outcome import EAGER, Divergence, Outcome
 from reprokit.model.reasons import Check, Reason
-from reprokit.pool.client import Client
-from reprokit.protocol.jobs import Code
+from reprokit.pool.client import Client, Query
 from reprokit.report.progress import Progress
 
 
@@ -40,16 +39,23 @@ class Tester:
             self.client.uses_all_gpus = True
             self.client.warm_up_workers(case)
 
-    def down_the_ladder(self, case: Case, eager: Outcome, code: Code | None = None) -> Classification:
+    def down_the_ladder(self, case: Case, eager: Outcome, as_it_ran: Query | None = None) -> Classification:
         """Classify a case, with calls added that show what a compiler has baked in."""
         self.warm_up_workers(case)
-        table = classify_with_repeats(self.client, case, eager, partial(self.classify, eager=eager, code=code))
+
+        def with_added_calls(longer: Case) -> Classification:
+            is_known = bool(as_it_ran and as_it_ran.has_real_results and len(longer.calls) == len(case.calls))
+            return self.classify(longer, eager, as_it_ran and replace(as_it_ran, has_real_results=is_known))
+
+        table = classify_with_repeats(self.client, case, eager, with_added_calls)
         if table.verdict and table.verdict.call >= len(case.calls):
             self.findings.note(REPEAT_NOTE)
         return table
 
-    def classify(self, case: Case, eager: Outcome | None = None, code: Code | None = None) -> Classification:
-        return self._confirmed(classify(self.client, case, every_stage=self.every_stage, eager=eager, code=code))
+    def classify(self, case: Case, eager: Outcome | None = None, as_it_ran: Query | None = None) -> Classification:
+        return self._confirmed(
+            classify(self.client, case, every_stage=self.every_stage, eager=eager, as_it_ran=as_it_ran)
+        )
 
     def _confirmed(self, table: Classification) -> Classification:
         if not table.inspection.suspects:

@@ -11,7 +11,7 @@ from reprokit.model.reasons import Omission
 PASS, DECOMPOSITION, LOWERING, KERNEL = "pass", "decomposition", "lowering", "kernel"
 CACHE, GUARD = "cache", "guard"  # these run code that was right for something else
 AOT_AUTOGRAD = "AOTAutograd"
-NO_MEMORY = "there is too little memory"
+NO_MEMORY = "it does not fit in memory in float64"
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,10 @@ class Inspection:
             tuple(dict.fromkeys(fault for part in parts for fault in part.faults)),
             tuple(each for part in parts for each in part.parts),
         )
+
+    @property
+    def lacked_memory(self) -> bool:
+        return NO_MEMORY in dict(self.graphs_left_out + self.buffers_left_out)
 
     def as_json(self) -> dict[str, object]:
         def counted(compared: int, left_out: tuple[tuple[str, int], ...]) -> dict[str, object]:

@@ -123,6 +123,7 @@ class Query:
     uncompiled: Location | None = None
     exact: bool = False  # look into the compilation too, if it is Inductor's
     code: Code = ()  # to run in place of what Inductor would generate
+    has_real_results: bool = False  # of the case's calls, which are compared with eager apart
     without_kernels: bool = False
 
 
@@ -149,7 +150,7 @@ class Client:
     exchanges: tuple[tuple[Exchange, ...], ...] = ()  # for each call of the cases, its real collectives
     other_side: OtherSide | None = None
     _turns: Turns = field(default_factory=Turns)
-    _shelved: set[tuple[int, ...]] = field(default_factory=set)  # the sizes of cases that have needed it
+    _rooms: dict[tuple[int, ...], _Room] = field(default_factory=dict)  # that cases of each size have needed
 
     @staticmethod
     def set_up(pool: Pool, folder: Path, options: Options) -> Client:
@@ -258,6 +259,7 @@ class Client:
             how = replace(query, code=(), without_kernels=without_kernels)
             if not (outcome := self._in_turn(part, partial(self._run, part, stage, eager, how))).divergence:
                 break
+        _log.info("the passes on a part of %d ops (%.2f s)", part.program.ops, outcome.seconds)
         return outcome
 
     def measure(self, case: Case, setting: str = "", on_arguments: str = "") -> Measurement:
@@ -289,21 +291,20 @@ class Client:
     def _in_turn(self, case: Case, query: Callable[[_Room], T]) -> T:
         """Beside other queries; alone if memory then runs out; and then with the activations on a shelf."""
         size = tuple(case.measure().values())
-        if size not in self._shelved and (case.uses_cuda or case.measure()["input_bytes"] <= LARGE_MODEL):
-            with suppress(OutOfMemory), self._turns.shared():
-                return query(_Room.SHARED)
-        with self._turns.alone():
-            self.pool.dismiss_idle()
-            if size not in self._shelved:
+        is_large = not case.uses_cuda and case.measure()["input_bytes"] > LARGE_MODEL
+        while True:
+            room = self._rooms.get(size, _Room.ALONE if is_large else _Room.SHARED)
+            with self._turns.shared() if room is _Room.SHARED else self._turns.alone():
+                if room is not _Room.SHARED:
+                    self.pool.dismiss_idle()
                 try:
-                    return query(_Room.ALONE)
+                    return query(room)
                 except OutOfMemory:
-                    if case.uses_private_calls:  # torch.func refuses the hooks that it takes
+                    # torch.func refuses the hooks that a shelf takes.
+                    if room is _Room.WITH_A_SHELF or (room is _Room.ALONE and case.uses_private_calls):
                         raise
-                    _log.info("memory has run out, so activations are kept on the host or on disk")
-            self._shelved.add(size)
-            self.pool.dismiss_idle()
-            return query(_Room.WITH_A_SHELF)
+                    self._rooms[size] = max(_Room(room + 1), self._rooms.get(size, room))
+                    _log.info("memory has run out, so the job is run again: %s", self._rooms[size].name.lower())
 
     def _run(self, case: Case, stage: str, eager: Outcome | None, query: Query, room: _Room) -> Outcome:
         """Run the stage. If an exact comparison ends the worker, run it again without them."""
@@ -317,6 +318,8 @@ class Client:
 
         try:
             outcome = self._run_once(case, stage, eager, replace(query, on_event=events.append), room)
+            if room is _Room.SHARED and outcome.inspection and outcome.inspection.lacked_memory:
+                raise OutOfMemory(NO_MEMORY)  # which other queries may have held
             if not has_ended_inside():
                 return outcome
             why = Omission(Reason.REPLAY_CRASHED, f"a run in float64 ended badly: {outcome.message}")
@@ -334,6 +337,7 @@ class Client:
             uncompiled=query.uncompiled,
             exact=query.exact,
             code=query.code,
+            has_real_results=query.has_real_results,
             without_kernels=query.without_kernels,
         )
         inductor = render.uses_inductor(case, stage)
@@ -453,12 +457,17 @@ class Client:
                 return lease.worker.call(replace(job, run=room.given_to(job.run)), **waiting)
             return None
 
-        return self._in_turn(case, attempt)
+        start = time.monotonic()
+        try:
+            return self._in_turn(case, attempt)
+        finally:
+            seconds, name = time.monotonic() - start, type(job).__name__
+            _log.info("%s on %d ops, %d calls (%.2f s)", name, case.program.ops, len(case.calls), seconds)
 
 
 def _needs_own_worker(case: Case) -> bool:
-    """Arbitrary source or a mode left on would change later answers, and large inputs would linger."""
-    large = case.measure()["input_bytes"] > _LARGE_INPUTS
+    """Arbitrary source or a mode left on would change later answers, and large inputs would linger on the host."""
+    large = not case.uses_cuda and case.measure()["input_bytes"] > _LARGE_INPUTS
     return isinstance(case.program, Source) or case.uses_private_calls or large
 
 

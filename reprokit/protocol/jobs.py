@@ -242,6 +242,7 @@ class StageRun:
     alone: bool = False  # no other query runs beside it
     exact: bool = False  # compare graphs in float64, and kernels with their ops
     code: Code = ()
+    has_real_results: bool = False  # of these calls, which are compared with eager apart
     without_kernels: bool = False  # Inductor's graphs are interpreted. With `exact`, only they are compared.
     shelves: bool = False  # it has run out of memory, so activations wait on the host or on disk
     exchanges: tuple[tuple[Exchange, ...], ...] = ()  # for each call, its real collectives; else peers are simulated

@@ -7,7 +7,7 @@ import hashlib
 import os
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -45,10 +45,14 @@ class Store:
         return self.path(key).exists()
 
     def put(self, data: bytes | memoryview) -> str:
-        key = key_of(data)
+        return self.put_as(key_of(data), [data])
+
+    def put_as(self, key: str, pieces: Iterable[bytes | memoryview]) -> str:
+        """The pieces are read only if the key is new."""
         if not self.has(key):
             self.folder.mkdir(exist_ok=True)  # not its parents: they may just have been cleaned up
-            write_atomically(self.path(key), data)
+            with replacing(self.path(key)) as file:
+                file.writelines(pieces)
         return key
 
     def get(self, key: str) -> bytes:

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from reprokit import compat
+from reprokit.model.tensors import Tensor
 from reprokit.protocol import events
 from reprokit.protocol.store import Store
 from reprokit.recorder.collectives import CollectiveLog
-from reprokit.recorder.values.snapshot import freeze, unsupported_kind
+from reprokit.recorder.values.snapshot import freeze, thaw, unsupported_kind
 from reprokit.recorder.values.subclasses import is_traceable, structure_of, values_of
 
 if TYPE_CHECKING:
@@ -35,7 +36,9 @@ class BackwardWatch:
         }
         self._leaves = {id(t): path for path, t in reversed(tensors.items()) if t.is_leaf}
         self._edges = {(t.grad_fn, t.output_nr): path for path, t in reversed(tensors.items()) if not t.is_leaf}
-        self._sums: dict[str | int, torch.Tensor] = {}  # gradients by path, and cotangents by output
+        # Gradients by path, and cotangents by output. Most have one term, which goes straight into the parcel.
+        self._sums: dict[str | int, Tensor | torch.Tensor] = {}
+        self._parcel = recorder.outbox.new_parcel()
         self._views: list[tuple[torch.Tensor, int]] = []
         self._outputs: dict[int, weakref.ref[torch.Tensor]] = {}
         self._structures: dict[int, Any] = {}  # of the outputs
@@ -119,8 +122,13 @@ class BackwardWatch:
         if not was_exact or unsupported_kind(gradient):  # only which outputs are reached is of use
             self._sums.setdefault(key, torch.zeros(0, device="cpu"))
             return
-        copy = gradient.detach().to("cpu", copy=True).mul_(sign)
-        self._sums[key] = self._sums[key] + copy if key in self._sums else copy
+        if (total := self._sums.get(key)) is None and sign > 0:
+            with self._recorder.outbox.writing(gradient.nbytes):
+                self._sums[key] = freeze(gradient, self._parcel)
+        else:
+            total = thaw(total, self._parcel) if isinstance(total, Tensor) else total
+            term = gradient.detach().to("cpu", copy=True).mul_(sign)
+            self._sums[key] = term if total is None else term.add_(total)
         self._with_gradients = True
 
     def _end(self) -> None:
@@ -134,17 +142,18 @@ class BackwardWatch:
         )
 
         def event(store: Store) -> events.BackwardEnded:
-            cotangents = {key: freeze(total, store) for key, total in sums.items() if isinstance(key, int)}
-            gradients = {key: freeze(total, store) for key, total in sums.items() if isinstance(key, str) and exact}
+            wanted = {key: total for key, total in sums.items() if exact or isinstance(key, int)}
+            frozen = {key: each if isinstance(each, Tensor) else freeze(each, store) for key, each in wanted.items()}
+            cotangents = {key: each for key, each in frozen.items() if isinstance(key, int)}
+            gradients = {key: each for key, each in frozen.items() if isinstance(key, str)}
             return events.BackwardEnded(
                 self._graph, self._index, cotangents, gradients, retained, self._log.close(store)
             )
 
         with self._recorder.guarded():
             self._recorder.costs.in_backward_of(None)
-            self._recorder.outbox.post_with_data(
-                event, sum(total.nbytes for total in sums.values()), (self._graph, self._index)
-            )
+            size = sum(total.nbytes for total in sums.values() if isinstance(total, torch.Tensor))
+            self._recorder.outbox.post_with_data(event, size, (self._graph, self._index), self._parcel)
 
 
 def _unless_traced(hook: Any, *args: Any) -> None:

@@ -13,7 +13,7 @@ import shutil
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,10 +30,10 @@ from reprokit.protocol.inbox import (
     Status,
 )
 from reprokit.protocol.store import Store
+from reprokit.recorder.values.snapshot import LARGE_TENSOR
 
 _MOST_PARCELS = 4000
-_LARGE = 2**20  # bytes
-_MOST_WAITING_BYTES = 10 * 2**30  # or a quarter of the free disk
+_MOST_WAITING_BYTES = 16 * 2**30  # or a quarter of the free disk
 _SPARED_BYTES, _SPARED_SHARE = 2**30, 0.1  # the smaller of these is left free for the program's own files
 
 
@@ -46,6 +46,7 @@ class _Parcel(Store):
     def has(self, key: str) -> bool:
         for folder in () if super().has(key) else self.holders(key):
             with contextlib.suppress(OSError):
+                self.folder.mkdir(exist_ok=True)
                 os.link(folder / key, self.path(key))
         return super().has(key)
 
@@ -109,30 +110,41 @@ class Outbox:
             self.post(event)
             self._surroundings = event
 
-    def post_with_data(self, make: Callable[[Store], object], expected_bytes: int = 0, tag: object = None) -> None:
-        """Post the event that `make` returns, with the tensors that it has put in the store."""
-        name = f"parcel-{os.getpid()}-{next(self._serials):020}"
-        partial = self.folder / f".{name}"
+    def new_parcel(self) -> Store:
+        """Return a store for the tensors of an event that is posted later."""
+        return _Parcel(self.folder / f".parcel-{os.getpid()}-{next(self._serials)}", self._holders_of)
+
+    @contextlib.contextmanager
+    def writing(self, expected_bytes: int) -> Iterator[None]:
+        """Raise unless the disk can spare that much, and remember if it runs full."""
         try:
-            self._check_room(expected_bytes)
-            partial.mkdir()
-            (partial / EVENT).write_bytes(pickle.dumps(make(_Parcel(partial, self._holders_of))))
-            files = {file.name: file.stat() for file in os.scandir(partial)} if expected_bytes >= _LARGE else {}
-            shared = sum(file.st_size for file in files.values() if file.st_nlink > 1)
-            self._holders.update({key: self.folder / name for key, file in files.items() if file.st_size >= _LARGE})
-            self._waiting.append((partial.rename(self.folder / name), max(expected_bytes - shared, 0), tag))
-        except BaseException as error:
-            shutil.rmtree(partial, ignore_errors=True)
-            self.disk_full |= getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            disk = shutil.disk_usage(self.folder)
+            if disk.free - expected_bytes < min(_SPARED_BYTES, disk.total * _SPARED_SHARE):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            yield
+        except OSError as error:
+            self.disk_full |= error.errno in (errno.ENOSPC, errno.EDQUOT)
+            raise
+
+    def post_with_data(
+        self, make: Callable[[Store], object], expected_bytes: int = 0, tag: object = None, parcel: Store | None = None
+    ) -> None:
+        """Post the event that `make` returns, with the tensors that it has put in the store."""
+        parcel, posted = parcel or self.new_parcel(), self.folder / f"parcel-{os.getpid()}-{next(self._serials):020}"
+        try:
+            with self.writing(expected_bytes):
+                parcel.folder.mkdir(exist_ok=True)
+                parcel.path(EVENT).write_bytes(pickle.dumps(make(parcel)))
+                files = {file.name: file.stat() for file in os.scandir(parcel.folder)}
+                self._holders.update({key: posted for key, file in files.items() if file.st_size >= LARGE_TENSOR})
+                own_bytes = sum(file.st_size for file in files.values() if file.st_nlink == 1)
+                self._waiting.append((parcel.folder.rename(posted), own_bytes, tag))
+        except BaseException:
+            shutil.rmtree(parcel.folder, ignore_errors=True)
             raise
 
     def _holders_of(self, key: str) -> list[Path]:
         return [folder for folder in (self._holders.get(key), self._store) if folder]
-
-    def _check_room(self, wanted: int) -> None:
-        disk = shutil.disk_usage(self.folder)
-        if disk.free - wanted < min(_SPARED_BYTES, disk.total * _SPARED_SHARE):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def withdraw(self, tag: object) -> bool:
         """Take back the parcels with this tag, unless the supervisor has begun on them. Tell whether any were."""

@@ -31,7 +31,7 @@ from reprokit.protocol.store import Store
 from reprokit.recorder.describing import Describer
 from reprokit.recorder.reducing import has_foreign_hooks, is_trusted, reduce_by_layout
 from reprokit.recorder.values.rebuild import LeftOut, _compiled_by, local_module, made_again, sparse_tensor
-from reprokit.recorder.values.snapshot import FREED, Snapshots, unrecordable_kind, unsupported_kind
+from reprokit.recorder.values.snapshot import FREED, LARGE_TENSOR, Snapshots, unrecordable_kind, unsupported_kind
 
 _MOST_OBJECTS, _MOST_PICKLE_BYTES, _MOST_TENSOR_BYTES = 1_000_000, 2**28, 2**34
 _OF_THE_PROCESS = (
@@ -73,7 +73,7 @@ class PickledCall:
                 for module in added:
                     cloudpickle.register_pickle_by_value(module)
                 pickler.dump((callee, args, kwargs, export, random.getstate(), numpy and numpy.get_state()))
-                pickler.dump_surroundings(describer.cells())
+                pickler.dump_surroundings(describer.cells(), is_a(callee, torch.nn.Module))
                 self.tensors, self._addresses = pickler.tensors, pickler.addresses()
             finally:
                 pickler.let_go()
@@ -115,14 +115,20 @@ class _Pickler(cloudpickle.Pickler):
             marker = self.globals_ref[id(vars(module))] = {"__name__": module.__name__}
             self._namespaces[id(marker)] = ("globals", *_identity(module))
 
-    def dump_surroundings(self, cells: list[str]) -> None:
-        """Add gradients, the attributes of tensors and modules, and what it takes to find the user's source."""
+    def dump_surroundings(self, cells: list[str], of_a_model: bool) -> None:
+        """Add gradients, the attributes of tensors and modules, and what it takes to find the user's source.
+
+        What has accumulated in a model's parameters is as large as they are, and stays unless its code names `grad`.
+        """
+
+        def gradient(tensor: torch.Tensor) -> torch.Tensor | None:
+            is_unread = of_a_model and "grad" not in self._words and tensor.nbytes >= LARGE_TENSOR
+            return tensor.grad if tensor.is_leaf and not is_unread else None
+
         done = 0
         while (read := self._newly_read()) or done < len(self.tensors):  # each batch may reach more
             batch, done = self.tensors[done:], len(self.tensors)
-            self.dump(
-                read + [(t, t.grad if t.is_leaf else None, vars(t)) for t in batch if vars(t) or _has_gradient(t)]
-            )
+            self.dump(read + [(t, gradient(t), vars(t)) for t in batch if vars(t) or gradient(t) is not None])
         self.dump([(module, None, dict.fromkeys(names, _WITHHELD)) for module, names in self._unread.items()])
         self.dump(None)
         pickled = self.memo.copy()
@@ -273,10 +279,6 @@ def _from_plain_tensors(tensor: torch.Tensor) -> Any:
         inner = {name: getattr(tensor, name) for name in names}
         make, arguments = tensor.__tensor_unflatten__, (inner, context, tensor.shape, tensor.stride())
     return made_again, (make, arguments, tensor.requires_grad, isinstance(tensor, torch.nn.Parameter))
-
-
-def _has_gradient(tensor: torch.Tensor) -> bool:
-    return tensor.is_leaf and tensor.grad is not None
 
 
 _CACHED_FUNCTION = type(functools.cache(len))

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from reprokit.model.errors import FULL_DISK, CannotTest, is_full_disk
-from reprokit.protocol.jobs import Fork, Job
+from reprokit.protocol.jobs import CaseJob, Fork, Job
 from reprokit.recorder import redirect
 from reprokit.recorder.values.bytecode import cache_bytecode_of_packages_only
 from reprokit.worker import channel
@@ -42,7 +42,13 @@ def _serve(jobs: int) -> NoReturn:
 
 def _run(job: Job[Any]) -> None:
     try:
-        channel.answer(job.perform())
+        answer = job.perform()
+        if isinstance(job, CaseJob) and job.run.runnable.cuda:
+            from reprokit.worker.memory import give_back_the_gpu  # this module starts without torch
+
+            if not give_back_the_gpu():
+                channel.retire()
+        channel.answer(answer)
     except CannotTest as error:
         channel.fail(error)
     except Exception:

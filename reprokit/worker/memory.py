@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -12,10 +13,11 @@ import torch
 
 from reprokit import compat
 from reprokit.protocol.environment import available_memory
-from reprokit.recorder.values.snapshot import LARGE_TENSOR, bytes_of, unsupported_kind
+from reprokit.recorder.values.snapshot import LARGE_TENSOR, bytes_of, span_of, unsupported_kind
 
 _SPARED_OF_A_GPU, _SPARED_OF_THE_HOST = 0.5, 0.875  # of what was free. The shelf itself takes from the host too.
 _SPARED_DISK = 2**31  # for the program's own files
+_HELD_WHILE_IDLE = 2**28  # bytes of a GPU
 
 
 def free_bytes(device: torch.device) -> int:
@@ -25,19 +27,34 @@ def free_bytes(device: torch.device) -> int:
     return int(torch.cuda.mem_get_info(device)[0] + cached)
 
 
+def give_back_the_gpu() -> bool:
+    """Free what a large case has left on it, and tell whether that has worked."""
+
+    def holds_much() -> bool:
+        devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        return any(torch.cuda.memory_reserved(device) > _HELD_WHILE_IDLE for device in devices)
+
+    with contextlib.suppress(RuntimeError):  # CUDA no longer works
+        if holds_much():
+            torch.compiler.reset()
+            gc.collect()
+            torch.cuda.empty_cache()
+    return not holds_much()
+
+
 class Shelf:
-    """Keeps copies of tensors on the host: in an eighth of its free memory, and beyond that in files without names."""
+    """Keeps copies of tensors in a share of the host's free memory, and beyond that in files without names."""
 
     def __init__(self) -> None:
-        self._room = available_memory() // 8
+        self._free, self._taken = available_memory(), 0
 
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return a copy with the same strides. Raises MemoryError if the disk has no room either."""
         tensor = tensor.detach().resolve_conj().resolve_neg()
-        span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-        flat = tensor.as_strided((span if tensor.numel() else 0,), (1,))
-        if flat.nbytes < max(self._room, LARGE_TENSOR):
-            self._room -= flat.nbytes
+        flat = tensor.as_strided((span_of(tensor),), (1,))
+        room = self._free // (8 if tensor.is_cpu else 3)  # a run on the CPU needs the rest itself
+        if flat.nbytes < max(room - self._taken, LARGE_TENSOR):
+            self._taken += flat.nbytes
             flat = flat.to("cpu", copy=True)
         else:
             flat = _in_a_file(flat.cpu())

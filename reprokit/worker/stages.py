@@ -98,6 +98,7 @@ def _run_compiled(job: StageRun) -> Outcome:
     outcome = Outcome(job.stage, "ok")
     if not needs_aligning or job.only_kind not in NUMERIC_KINDS:
         outcome = _Run(job, program, numeric=not needs_aligning).outcome()
+    job = replace(job, code=())  # what follows is another compilation than the program's
     if (
         needs_aligning
         and all(d.is_about_strides for d in outcome.divergences)
@@ -196,7 +197,8 @@ class _Run:
             return [replace(in_eager, stage=stage, kind=Kind.MISSING_ERROR, message=message)]
         if self.recording:
             self.inspections.append(inspect(self.recording, self.program, call))
-        if self.job.exact and self.job.without_kernels:
+        is_large = any(each.parts and each.buffers and not each.suspects for each in self.inspections)
+        if (self.job.exact and self.job.without_kernels) or (is_large and self.job.has_real_results):
             return []
         try:
             expected = self.program.observe(self.program.model(), call)
@@ -220,7 +222,6 @@ class _Run:
         on_excused = partial(self._note_excused, other_numbers)
         if self.job.runnable.is_source and not agree_plainly(expected, actual):
             keep_what_repeats(expected, self.program, call)
-        is_large = any(each.parts and each.buffers and not each.suspects for each in self.inspections)
         comparison = Comparison(stage, tolerance, measure, on_excused, Margin.OF_A_LARGE_GRAPH if is_large else 0)
         found = comparison.divergences(expected, actual, self.numeric)
         if found and self.job.runnable.is_source and differs_on_purpose(self.job, self.program, call):

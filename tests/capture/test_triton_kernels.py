@@ -63,7 +63,9 @@ def script(user, launch, backend, rows=(4,)):
 
 @pytest.mark.parametrize("launch", LAUNCHES)
 def test_a_healthy_kernel(user, launch):
-    report = user.check(script(user, launch, "'inductor'", rows=(4, 6)))
+    source = script(user, launch, "'inductor'", rows=(4, 6))
+    assert user.check(source).findings == []
+    report = user.check(source, stages=("all",))
     assert report.findings == [] and set(statuses(report).values()) == {"ok"}
     assert "triton_kernel" in ops_of(report)
 

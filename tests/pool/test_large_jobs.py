@@ -11,7 +11,7 @@ from reprokit.pool.process import Worker
 from reprokit.protocol.environment import NONE_LEFT
 from reprokit.protocol.jobs import RunCompiled
 from reprokit.recorder.outbox import Outbox
-from reprokit.recorder.values.snapshot import Snapshots
+from reprokit.recorder.values.snapshot import Snapshots, key_on_the_device
 from reprokit.worker import memory, monitor
 from reprokit.worker.numerics.exact.parts import first_and_last
 
@@ -100,8 +100,21 @@ def test_a_worker_is_stopped_before_the_host_is_full(monkeypatch):
     assert monitor._wait_until_too_large(0, float("inf")) == NONE_LEFT and next(left, None) is None
 
 
-def test_an_unchanged_weight_is_stored_once(tmp_path):
-    outbox, weight, keys = Outbox(tmp_path), torch.nn.Parameter(torch.randn(2**19)), []
+def test_keys_that_are_made_on_the_device_tell_contents_apart():
+    x, one_hot = torch.randn(2**21 + 5, dtype=torch.float64), torch.eye(1024)
+    last, swapped = x.clone(), x.clone()
+    last[-1], swapped[:2] = 0, x[:2].flip(0)
+    tensors = [x, -x, last, swapped, x[:-1], torch.zeros(2**18), torch.zeros(2**19), one_hot, one_hot.flip(0)]
+    assert len({key_on_the_device(tensor.flatten()) for tensor in tensors}) == len(tensors)
+    unaligned = x.bfloat16()[1:]
+    assert key_on_the_device(unaligned) == key_on_the_device(unaligned.clone())
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_an_unchanged_weight_is_stored_once(request, tmp_path, device):
+    if device == "cuda":
+        request.getfixturevalue("needs_cuda")
+    outbox, weight, keys = Outbox(tmp_path), torch.nn.Parameter(torch.randn(2**22 + 3, device=device)), []
 
     def record():
         outbox.post_with_data(lambda store: keys.append(Snapshots(store).take(weight).data.key), weight.nbytes)
@@ -110,6 +123,8 @@ def test_an_unchanged_weight_is_stored_once(tmp_path):
     assert record() == record()
     weight.data[7] += 1  # which no version counter shows
     assert len(record()) == 2 and keys[0] == keys[1] != keys[2]
+    stored = next(tmp_path.glob(f"parcel-*/{keys[2]}"))
+    assert torch.equal(torch.from_file(str(stored), size=len(weight)), weight.detach().cpu())
 
 
 def test_calls_that_must_wait_are_spread_over_the_end_of_the_run(user, monkeypatch):

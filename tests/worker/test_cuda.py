@@ -42,9 +42,10 @@ def test_a_device_side_assert_costs_one_worker(user):
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_healthy_training(user, mode, dtype):
+@pytest.mark.parametrize("stages", [(), pytest.param(("all",), marks=pytest.mark.long)], ids=["default", "all"])
+def test_healthy_training(user, mode, dtype, stages):
     # The sizes are multiples of 8, since Inductor may pad any other matmul, and its result then has other strides.
-    report = user.check(f"""
+    source = f"""
         torch.set_float32_matmul_precision("high")
         model = nn.Sequential(nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), nn.Linear(64, 8)).cuda()
         optimizer, compiled = torch.optim.SGD(model.parameters(), 0.1), torch.compile(model, mode={mode!r})
@@ -54,9 +55,12 @@ def test_healthy_training(user, mode, dtype):
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-    """)
-    assert report.findings == []
-    assert set(statuses(report).values()) == {"ok"}
+    """
+    report = user.check(source, stages=stages)
+    assert not report.findings, "\n".join(f"{found}\n{found.detail}" for found in report.findings)
+    ran = statuses(report) if stages else ("eager", "fake", "inductor")
+    assert {statuses(report)[stage] for stage in ran} == {"ok"}
+    assert report.coverage.inspection.graphs and report.coverage.inspection.buffers
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, None), (1.05, "values")])

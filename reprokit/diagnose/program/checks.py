@@ -6,8 +6,10 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Generic, TypeVar
 
+from reprokit.diagnose.program.ahead import Ahead
 from reprokit.diagnose.program.explain import bare_finding
 from reprokit.diagnose.program.recording import Item
 from reprokit.diagnose.tester import Tester
@@ -16,6 +18,7 @@ from reprokit.model.classification import Classification
 from reprokit.model.errors import Cancelled
 from reprokit.model.outcome import Divergence
 from reprokit.model.reasons import Check, Omission, Reason
+from reprokit.pool.client import Client
 from reprokit.protocol.jobs import StageRun
 from reprokit.protocol.replay_jobs import Compared, CompareWithEager
 from reprokit.render.names import in_users_terms, with_names
@@ -33,13 +36,9 @@ class Subject(ABC, Generic[Recorded]):
     checks: tuple[Check, ...]  # that a comparison of its real results earns
     if_unsupported: Reason  # why those do not run where a call cannot be replayed
 
-    def __init__(self, tester: Tester) -> None:
-        self.tester, self.client, self.findings, self.ledger = (
-            tester,
-            tester.client,
-            tester.findings,
-            tester.findings.ledger,
-        )
+    def __init__(self, tester: Tester, ahead: Ahead) -> None:
+        self.tester, self.client, self.ahead = tester, tester.client, ahead
+        self.findings, self.ledger = tester.findings, tester.findings.ledger
         self.is_contended = False  # a difference has turned out to be another thread's doing
 
     @abstractmethod
@@ -107,29 +106,39 @@ class Subject(ABC, Generic[Recorded]):
         else:
             self.add(call, bare_finding(self.tester, self.backend(call), *differences))
 
+    def compare_ahead(self, calls: list[Recorded]) -> None:
+        """Start the comparisons that `check` will ask for, unless a finding comes first."""
+        for start in range(0, len(calls), _BATCH):
+            batch = [call for call in calls[start : start + _BATCH] if call.real and not self.is_settled(call)]
+            for replay in self.replays(batch):
+                self.ahead.start(partial(self._replayed, *replay))
+
     def against_eager(self, calls: Sequence[Recorded]) -> dict[Recorded, Compared]:
         """Compare the real results of the calls that have them. Each of those gets an answer."""
-        options, answers = self.client.options, dict[Recorded, Compared]()
-        for group, case, run in self.replays([call for call in calls if call.real]):
-            results = [call.real for call in group if call.real]
-            results = [replace(each, cotangents={}) if options.backward is False else each for each in results]
-            job = CompareWithEager(replace(run, rtol=options.rtol, atol=options.atol), tuple(results))
-            events: list[object] = []
-            missing = Omission(
-                Reason.REPLAY_CRASHED, f"a call at {group[0].call.where} crashed or hung when it was run again in eager"
-            )
-            try:
-                self.client.case_job(case, job, events.append)
-            except Cancelled:
-                raise
-            except Exception as error:
-                _log.info("real results could not be compared", exc_info=error)
-                missing = Omission.of(error, Reason.CALL_UNSUPPORTED)
-            given = {
-                event.call: _named(event, case) for event in events if isinstance(event, Compared)
-            }  # it may run twice
-            answers.update({call: given.get(at, Compared(omission=missing)) for at, call in enumerate(group)})
-        return answers
+        replays = self.replays([call for call in calls if call.real])
+        return {call: answer for replay in replays for call, answer in self._replayed(*replay).items()}
+
+    def _replayed(self, group: list[Recorded], case: Case, run: StageRun) -> dict[Recorded, Compared]:
+        return self.ahead.answer(tuple(group), partial(_compare, group, case, run))
+
+
+def _compare(group: list[Recorded], case: Case, run: StageRun, client: Client) -> dict[Recorded, Compared]:
+    options, results = client.options, [call.real for call in group if call.real]
+    results = [replace(each, cotangents={}) if options.backward is False else each for each in results]
+    job = CompareWithEager(replace(run, rtol=options.rtol, atol=options.atol), tuple(results))
+    events: list[object] = []
+    missing = Omission(
+        Reason.REPLAY_CRASHED, f"a call at {group[0].call.where} crashed or hung when it was run again in eager"
+    )
+    try:
+        client.case_job(case, job, events.append)
+    except Cancelled:
+        raise
+    except Exception as error:
+        _log.info("real results could not be compared", exc_info=error)
+        missing = Omission.of(error, Reason.CALL_UNSUPPORTED)
+    given = {event.call: _named(event, case) for event in events if isinstance(event, Compared)}  # it may run twice
+    return {call: given.get(at, Compared(omission=missing)) for at, call in enumerate(group)}
 
 
 def _named(answer: Compared, case: Case) -> Compared:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -230,22 +231,45 @@ class _Examination:
                 if not self.client.options.device:
                     self.tester.warm_up_workers(graph.case(graph.calls[:1]))  # while the program compiles it
         graphs = [checks for checks in self.graphs.values() if checks.has_work(final)]
-        self._side_by_side([partial(self._check_graph, checks, final) for checks in graphs])
-        with self.ledger.attempt(WHOLE_RUN, [Check.RUN]):
-            self.collectives.check()
-        functions: dict[str, list[WholeCall]] = {}
-        waiting = {call.call for _, call in self.recording.graph_calls() if not call.tested}
-        for call in self.recording.whole_calls.values():
-            if not call.tested and (final or (call.ended and call.call not in waiting)):
+        with self._asking_ahead(graphs) if final else contextlib.nullcontext():
+            self._side_by_side([partial(self._check_graph, checks, final) for checks in graphs])
+            with self.ledger.attempt(WHOLE_RUN, [Check.RUN]):
+                self.collectives.check()
+            functions = self._ready_functions(final)
+            for call in (call for calls in functions for call in calls):
                 call.tested = True
-                functions.setdefault(call.function, []).append(call)
-        self._side_by_side([partial(self.functions.check, calls) for calls in functions.values()])
+            self._side_by_side([partial(self.functions.check, calls) for calls in functions])
         if (graphs or functions) and not final:
             findings = self.tester.findings
             cases = [*(entry.table.case for entry in findings.tested), *findings.cut_from.values()]
             cases += [graph.case(checks.calls_in_use()) for graph, checks in self.graphs.items()]
             self.recording.forget_tested({key for case in cases if case for key in case.data_keys()})
         return bool(graphs or functions)
+
+    def _ready_functions(self, final: bool) -> list[list[WholeCall]]:
+        functions: dict[str, list[WholeCall]] = {}
+        waiting = {call.call for _, call in self.recording.graph_calls() if not call.tested}
+        for call in self.recording.whole_calls.values():
+            if not call.tested and (final or (call.ended and call.call not in waiting)):
+                functions.setdefault(call.function, []).append(call)
+        return list(functions.values())
+
+    @contextlib.contextmanager
+    def _asking_ahead(self, graphs: list[Graph]) -> Iterator[None]:
+        """While the first graphs go down the ladder, have the real results compared in the room that is left."""
+        items = [*(call for checks in graphs for call in checks.graph.calls), *self.recording.whole_calls.values()]
+        cases = [checks.graph.case(checks.graph.calls[:1]) for checks in graphs]
+        width = min(map(self.client.jobs_for, cases), default=0) // 2
+        if not width or self.tester.findings.first or any(item.failure for item in items):
+            yield
+            return
+        with self.functions.ahead.asking(width):
+            with contextlib.suppress(CannotTest):  # the checks meet it too, and enter it
+                for checks in graphs:
+                    checks.ask_ahead()
+                for calls in self._ready_functions(final=True):
+                    self.functions.ask_ahead(calls)
+            yield
 
     def _is_a_programs(self, graph: RecordedGraph) -> bool:
         """Tell whether the graph is called by a program that has chosen its backend, and not by reprokit."""

@@ -6,11 +6,13 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from reprokit.diagnose.guards import stale_guard
 from reprokit.diagnose.ladder import classify, untested
 from reprokit.diagnose.overrides import apply_overrides
 from reprokit.diagnose.program import explain
+from reprokit.diagnose.program.ahead import Ahead
 from reprokit.diagnose.program.checks import Subject
 from reprokit.diagnose.program.recording import Recording, WholeCall
 from reprokit.diagnose.tester import Tester
@@ -50,7 +52,7 @@ class Functions(Subject[WholeCall]):
     checks, if_unsupported = (Check.PYTHON_STATE,), Reason.NO_SNAPSHOT
 
     def __init__(self, tester: Tester, recording: Recording) -> None:
-        super().__init__(tester)
+        super().__init__(tester, Ahead(tester.client))
         self.recording = recording
         self.covered: set[CallRef] = set()  # calls whose real results were compared
         self._faithful: set[tuple[str, frozenset[int]]] = set()  # functions and graphs whose replay has once matched
@@ -121,6 +123,11 @@ class Functions(Subject[WholeCall]):
     def _first_stage(self, case: Case) -> str | None:
         return next(self._wanted(case), None)
 
+    def _stage_to_trace(self, case: Case) -> str | None:
+        backend = case.settings.backend
+        is_export = backend in EXPORTING and backend in self.client.options.selected(backend)
+        return backend if is_export else self._first_stage(case)
+
     def add(self, call: WholeCall, table: Classification) -> None:
         graphs = (graph.case([other]) for graph, other in self.recording.graph_calls() if other.call == call.call)
         cases = [*graphs, *([table.case] if table.case and not table.case.is_snapshot else [])]
@@ -141,10 +148,24 @@ class Functions(Subject[WholeCall]):
 
     def _eager(self, case: Case) -> tuple[Case, Outcome]:
         """Replay a call. One that makes its own backward pass leaves nothing for another."""
-        eager = self.tester.client.run(case, EAGER)
+        eager = self._run(case, EAGER)
         if eager.divergence and eager.divergence.phase == "backward" and case.settings.backward:
             return self._eager(case.with_settings(backward=False))
         return case, eager
+
+    def _run(self, case: Case, stage: str, eager: Outcome | None = None) -> Outcome:
+        return self.ahead.answer((case.digest, stage), lambda client: client.run(case, stage, eager))
+
+    def ask_ahead(self, calls: list[WholeCall]) -> None:
+        def trace_again(case: Case) -> None:
+            if stage := self._stage_to_trace(case):
+                case, eager = self._eager(case)
+                self._run(case, stage, eager)
+
+        for call in calls:
+            if call.compiled and call.ended and call.is_replayable and not (call.failure or self.is_settled(call)):
+                self.ahead.start(partial(trace_again, self._case(call)))
+        self.compare_ahead(calls)
 
     # Calls that failed
 
@@ -256,14 +277,9 @@ class Functions(Subject[WholeCall]):
     def _replay_compiled(self, call: WholeCall, case: Case, eager: Outcome) -> bool:
         """Trace the call again in a worker, and tell whether that settles it."""
         tester, backend = self.tester, case.settings.backend
-        stage = (
-            backend
-            if backend in EXPORTING and backend in tester.client.options.selected(backend)
-            else self._first_stage(case)
-        )
-        if stage is None or not tester.is_new(case):
+        if (stage := self._stage_to_trace(case)) is None or not tester.is_new(case):
             return False
-        outcome = tester.client.run(case, stage, eager)
+        outcome = self._run(case, stage, eager)
         if eager.backward_is_seen and not outcome.divergences and _AOT in tester.client.options.selected(backend):
             outcome = tester.client.run(case, _AOT, eager)  # it makes one autograd node of a whole graph
         seen = outcome.divergence

@@ -26,6 +26,7 @@ from reprokit.model.outcome import (
     Divergence,
     Kind,
     Outcome,
+    is_compiling,
     ladder,
     uses_dynamo,
 )
@@ -59,7 +60,7 @@ class Graph(Subject[GraphCall]):
     checks, if_unsupported = (Check.OUTPUTS, Check.MUTATION), Reason.CALL_UNSUPPORTED
 
     def __init__(self, tester: Tester, graph: RecordedGraph, functions: Functions, is_a_program: bool) -> None:
-        super().__init__(tester)
+        super().__init__(tester, functions.ahead)
         self.graph, self.functions, self._is_a_program = graph, functions, is_a_program
         self.unsupported = graph.not_compiled_again  # why it does not go down the ladder
         self.poisoned: CallRef | None = None  # the first call that got a NaN or an infinity and passed it on
@@ -92,6 +93,9 @@ class Graph(Subject[GraphCall]):
 
     def _ready(self, final: bool) -> list[GraphCall]:
         return [call for call in self.graph.calls if not call.tested and (final or call.is_settled)]
+
+    def ask_ahead(self) -> None:
+        self.compare_ahead([call for call in self._ready(final=True) if not call.failure])
 
     def check_what_is_ready(self, final: bool) -> None:
         ready = self._ready(final)
@@ -127,15 +131,18 @@ class Graph(Subject[GraphCall]):
 
     def _without_repeats(self, calls: list[GraphCall]) -> list[GraphCall]:
         """Of calls that differ only in their values, the first will do if the real results of all can be compared."""
-
-        def has_results(call: GraphCall) -> bool:
-            return bool((real := call.real) and not real.seen.uses_rng and (real.cotangents or not self.graph.reached))
-
-        if self._backend_comes_first and not self.client.other_side and all(map(has_results, calls)):
+        if self._backend_comes_first and self._has_real_results(calls):
             firsts = {self._specialization(call): call for call in reversed(calls)}
             self._has_varied = len(self.graph.case(calls).distinct_calls) > 1
             return [call for call in calls if call in firsts.values()]
         return calls
+
+    def _has_real_results(self, calls: list[GraphCall]) -> bool:
+        """Tell whether the program's own results of these calls will show all that a worker's would."""
+        if self.client.other_side or (self.client.options.backward and not self.graph.reached):
+            return False
+        reals = (call.real for call in calls)
+        return all(real and not real.seen.uses_rng and (real.cotangents or not self.graph.reached) for real in reals)
 
     def backend(self, call: GraphCall) -> str:
         return self._stage
@@ -197,6 +204,10 @@ class Graph(Subject[GraphCall]):
             self.tables.append(replace(table, case=None))
             for call in calls:
                 self.ledger.enter_stages(call.call.where, table, call.call.key)
+                if self.client.options.backward and any(
+                    is_compiling(o.stage) and o.status == "ok" for o in table.outcomes
+                ):
+                    self.ledger.passed(call.call.where, [Check.GRADIENTS], call.call.key)  # the program may have none
 
     def _classify(self, recorded: Case, calls: list[GraphCall], is_first: bool) -> Classification:
         client, failed = self.tester.client, any(call.failure for call in calls)
@@ -209,12 +220,13 @@ class Graph(Subject[GraphCall]):
         if eager.divergence and not failed and case.digest != recorded.digest:
             raise CannotTest(f"with --device or --backward as given, the model fails in eager: {eager.message}")
         generated = tuple(each for number in {call.graph for call in calls} for each in self.graph.code.get(number, ()))
-        code = generated if self._backend_comes_first and not failed else None
-        query = Query(exact=calls[0].index == 0, code=code or ())
+        query = Query(exact=calls[0].index == 0)
+        if is_as_it_ran := self._backend_comes_first and not failed:
+            query = replace(query, code=generated, has_real_results=self._has_real_results(calls))
         if is_first and self._has_varied:
-            table = self.tester.classify(case, eager, code)
+            table = self.tester.classify(case, eager, query if is_as_it_ran else None)
         elif is_first or eager.divergence or not self.graph.runs_backend:
-            table = self.tester.down_the_ladder(case, eager, code)
+            table = self.tester.down_the_ladder(case, eager, query if is_as_it_ran else None)
         elif (last := client.run(case, self._stage, eager, query)).divergences or last.has_suspects:
             table = self.tester.classify(case)
         else:

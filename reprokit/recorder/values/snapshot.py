@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections import OrderedDict
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,9 +23,8 @@ LARGE_TENSOR = 2**20  # bytes
 _MEMORY = ctypes.c_char * 2**48  # one type for all sizes, since only the collector frees a type
 _ROW = 1021  # odd, so that a bit which flips in every element still shows
 FREED = "a tensor whose storage was freed"
-_MOST_WEIGHTS = 2**14
-
-_weights: OrderedDict[object, tuple[object, Recorded]] = OrderedDict()  # by their place, each with its state
+_PIECE = 2**23  # bytes. The device needs room for a few of these, and the host for one.
+_FACTORS = hashlib.shake_128().digest(8 * 1024)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -61,22 +60,38 @@ def record(tensor: torch.Tensor, store: Store) -> Recorded:
     """Save the elements in row-major order."""
     if unsupported_kind(tensor) == FREED:
         raise Unsupported(f"{FREED} is not supported")
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu().reshape(-1)
-    return Recorded(store.put(bytes_of(flat)), flat.numel(), *_finite_range(flat))
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
+    if flat.is_cpu or flat.nbytes < LARGE_TENSOR:
+        flat = flat.cpu()
+        key = store.put(bytes_of(flat))
+    else:  # what the store has already, such as an unchanged weight, need not leave the device
+        key = store.put_as(key_on_the_device(flat), _on_the_host(flat))
+    return Recorded(key, flat.numel(), *_finite_range(flat))
 
 
-def _record_weight(weight: torch.Tensor, flat: torch.Tensor, store: Store) -> Recorded:
-    """One that has not changed since it was last recorded need not leave its device."""
-    sums = checksum(flat).cpu()
-    place = flat.device, flat.data_ptr(), flat.nbytes, flat.dtype
-    state = compat.tensors.version_of(weight), key_of(bytes_of(sums))
-    earlier, recorded = _weights.pop(place, (None, None))
-    if not (recorded and earlier == state and store.has(recorded.key)):
-        recorded = record(flat, store)
-    _weights[place] = state, recorded
-    if len(_weights) > _MOST_WEIGHTS:
-        _weights.popitem(last=False)
-    return recorded
+def _pieces(flat: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return flat.split(_PIECE // flat.element_size())
+
+
+def _on_the_host(flat: torch.Tensor) -> Iterator[bytes | memoryview]:
+    for piece in _pieces(flat):
+        piece = piece.cpu()
+        yield bytes_of(piece)
+
+
+def key_on_the_device(flat: torch.Tensor) -> str:
+    """Return a key for the content, for which only a 500th of it goes to the host.
+
+    Each row of 32-bit words is summed with random 64-bit factors. Two rows that differ agree once in 2**33 at worst.
+    """
+    factors = torch.frombuffer(bytearray(_FACTORS), dtype=torch.int64).to(flat.device)
+    data, row = flat.view(torch.uint8), 4 * len(factors)
+    whole, sums = len(data) // row * row, []
+    for piece in _pieces(data[:whole]):
+        words = (piece.clone() if piece.storage_offset() % 4 else piece).view(torch.int32)
+        sums.append((words.view(-1, len(factors)) * factors).sum(1).view(torch.uint8))
+    condensed = torch.cat([*sums, data[whole:]]).cpu()
+    return key_of(b"%d " % len(data) + bytes_of(condensed))
 
 
 def bytes_of(flat: torch.Tensor) -> bytes | memoryview:
@@ -90,7 +105,8 @@ def _finite_range(flat: torch.Tensor) -> tuple[float, float]:
     try:
         low, high = torch.aminmax(flat)
         if not (low.isfinite() and high.isfinite()):
-            low, high = torch.aminmax(flat.nan_to_num(0, 0, 0))
+            ends = (end for piece in _pieces(flat) for end in torch.aminmax(piece.nan_to_num(0, 0, 0)))
+            low, high = torch.aminmax(torch.stack(list(ends)))
     except RuntimeError:  # dtypes such as float8 have no kernel for it
         return 0, 0
     return (low.item(), high.item()) if flat.is_floating_point() else (int(low), int(high))
@@ -102,15 +118,20 @@ def load(store: Store, key: str, dtype: str) -> torch.Tensor:
     return torch.from_file(str(path), shared=False, size=numel, dtype=kind) if numel else torch.empty(0, dtype=kind)
 
 
+def span_of(tensor: torch.Tensor) -> int:
+    """Return the number of elements from its first in memory to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
+
+
 def checksum(tensor: torch.Tensor) -> torch.Tensor:
     """Return a few sums, on the tensor's device, that change whenever its memory does or is rearranged.
 
     A version counter would not do: inference tensors have none, and a kernel need not raise one.
     """
     size, start = tensor.element_size(), tensor.storage_offset()
-    end = start + 1 + sum((count - 1) * step for count, step in zip(tensor.shape, tensor.stride(), strict=True))
     data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-    data = data[start * size // 4 * 4 : end * size if tensor.numel() else 0]
+    data = data[start * size // 4 * 4 : (start + span_of(tensor)) * size if tensor.numel() else 0]
     if not (whole := len(data) // (4 * _ROW) * 4 * _ROW):
         return data.clone()
     rows = data[:whole].view(torch.int32).view(-1, _ROW)
@@ -201,8 +222,7 @@ class Snapshots:
             if window.data is None:
                 flat = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
                 flat.set_(tensor.untyped_storage(), window.start, (window.end - window.start,))
-                is_weight = isinstance(tensor, torch.nn.Parameter) and flat.nbytes >= LARGE_TENSOR
-                window.data = _record_weight(tensor, flat, self._store) if is_weight else record(flat, self._store)
+                window.data = record(flat, self._store)
             identity, _ = self._objects.setdefault(id(tensor), (f"{self._prefix}t{len(self._objects)}", tensor))
             return Tensor(
                 tuple(tensor.shape),
@@ -223,8 +243,7 @@ class Snapshots:
     def _window(self, tensor: torch.Tensor) -> _Window:
         total = tensor.untyped_storage().nbytes() // tensor.element_size()
         start = tensor.storage_offset()
-        span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-        end = start + (span if tensor.numel() else 0)
+        end = start + span_of(tensor)
         if total <= 2 * (end - start) + _SLACK:
             start, end = 0, total
         start -= start % _ALIGNMENT

@@ -19,6 +19,7 @@ NoiseEstimates = dict[tuple[Kind, str], NoiseEstimate]  # by kind and path
 _PRIVATE_ATTRIBUTE = re.compile(r'hasattr\(.*, "_\w+"\)')  # torch leaves marks on what it compiles
 _SLIGHT, _AS_BEFORE = 5e-6, 4  # of the largest element; and how much larger the next may be
 _LARGE = 100  # times the floor of rounding: 0.2% in float32
+_GROSS_GRADIENT = 0.25  # of its largest element
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Comparison:
                 mismatch = judge(*pair, self.tolerance, suspects.get((kind, path)))
                 if mismatch and not suspects:
                     errors[kind, path] = error = largest_error(*pair)
-                    is_familiar = error < _AS_BEFORE * self.explained.get((kind, path), 0)
+                    is_familiar = error < _AS_BEFORE * self.explained.get((kind, path), 0)  # never with tolerances
                     mismatch = None if is_familiar or mismatch.severity <= self.slack else mismatch
                 if mismatch:
                     left[kind, path] = mismatch
@@ -77,6 +78,7 @@ class Comparison:
                     suspects.pop((kind, path), None)
             return left
 
+        gradients = len(expected.gradients)
         mismatches = unexplained(_comparable(expected, actual))
         # Many a gradient is nothing but rounding, as that of a bias before a norm.
         large = [
@@ -92,8 +94,10 @@ class Comparison:
                 for _ in runs:
                     if not (mismatches := unexplained(suspects)):
                         break
-        if large and not mismatches:
-            gross = [path for path, (estimate, tensor) in far.items() if estimate.is_gross(tensor)]
+        lost = [path for (kind, path), error in errors.items() if kind == Kind.GRADIENTS and error > _GROSS_GRADIENT]
+        lost = lost if 2 * len(lost) > gradients > 2 else []
+        if (large or lost) and not mismatches:
+            gross = [path for path, (estimate, tensor) in far.items() if estimate.is_gross(tensor)] + lost
             path = [*gross, *large][0]
             size = next(error for key, error in errors.items() if key[1] == path)
             how = f"by up to {100 * size:.3g}% of its largest element" if math.isfinite(size) else "in some elements"

@@ -25,6 +25,7 @@ from reprokit.worker.numerics.exact.suspects import Suspect
 from reprokit.worker.numerics.float64 import default_dtype
 
 NOTICED = 1e-6  # constants that were rounded to float32 stay below it
+_SLIGHT = 1e-4
 _MOST_PASSES = 3
 _AMPLIFIED = 30  # how much larger than at its source an error may be in the results
 _MOST_LINES = 4
@@ -55,14 +56,19 @@ class GraphComparison:
 
     def suspects(self) -> list[Suspect]:
         with default_dtype(torch.float64):
-            error = self._torch_level(self.run.graph).distance(self._compiled())
-            if error <= NOTICED:
+            reference = self._torch_level(self.run.graph)
+            error = reference.distance(self._compiled())
+            if error <= NOTICED or self._is_own_rounding(error, reference):
                 return []
             self._compiled(keep_inputs=True)
             found = [suspect for phase in self._phases() for suspect in self._search(*phase)][:_MOST_PASSES]
             if error > _AMPLIFIED * sum(suspect.error for suspect in found):
                 found.append(self._before_the_passes(error))
             return found
+
+    def _is_own_rounding(self, error: float, reference: Trace) -> bool:
+        """Kernels that add atomically round otherwise each time, and a model can amplify that even in float64."""
+        return error < _SLIGHT and error < _AMPLIFIED * reference.distance(self._torch_level(self.run.graph))
 
     # Runs
 

@@ -35,7 +35,6 @@ from reprokit.worker.program import Program
 LinesOf = Callable[[list[Op]], tuple[int, ...]]
 
 _MOST_OPS = 8
-TOO_LARGE = "some of its values do not fit in memory"
 
 _log = logging.getLogger(__name__)
 
@@ -93,7 +92,7 @@ def _check_kernels(run: KernelRun, lines_of: LinesOf) -> Inspection:
 def _check_graph(recording: Recording, run: GraphRun, lines_of: LinesOf) -> Inspection:
     try:
         if recording.with_kernels and (cut := parts_of(run, lambda op: next(iter(lines_of([op])), None))):
-            left_out = () if cut[1] else ((TOO_LARGE, 1),)
+            left_out = () if cut[1] else ((NO_MEMORY, 1),)
             return Inspection(graphs_left_out=left_out, parts=tuple((0, lines) for lines in cut[0]))
         suspects = GraphComparison(recording, run).suspects()
     except Exception as error:

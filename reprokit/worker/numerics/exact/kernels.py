@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,12 +17,16 @@ from reprokit.worker.numerics.chunks import relative_error
 from reprokit.worker.numerics.estimate import NoiseEstimate
 from reprokit.worker.numerics.exact.frozen import FrozenGraph, Node
 from reprokit.worker.numerics.exact.interpreter import Execute, as_it_is, in_float64, interpret
-from reprokit.worker.numerics.exact.parts import fits, room_for
+from reprokit.worker.numerics.exact.parts import room_for
 from reprokit.worker.numerics.exact.recording import KernelRun, copies
+from reprokit.worker.numerics.exact.slices import slicing_for
 from reprokit.worker.numerics.exact.suspects import Suspect
 from reprokit.worker.numerics.float64 import WIDER
 from reprokit.worker.numerics.noise import NOISY_RUNS, UNINITIALISED, RoundingNoiseMode
 from reprokit.worker.numerics.rounding import Tolerance, judge
+
+Result = Suspect | str | None  # a string says why a buffer cannot be compared, and None that it is right
+Evaluate = Callable[..., Any]  # runs a region's ops in the given way
 
 RANDOM = "its ops draw random numbers or read uninitialised memory"
 NOT_RUNNABLE = "its ops do not run outside the compiler"
@@ -30,6 +35,7 @@ STALE = "no kernel stores the value in it"
 
 _ROUNDED_ONCE = 0.75  # ulps of a half type, in norm. Rounding a result to it gives about 0.25.
 _ABOVE_NOISE = 2.5
+_ROOM_FOR_A_SLICE = 2**32  # bytes. Larger slices would be no faster.
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
@@ -43,7 +49,7 @@ class KernelComparison:
         found = []
         with torch.no_grad():
             for nodes in self._kept(self.run.choice.compared):
-                for node, result in self._check_if_it_fits(nodes):
+                for node, result in self._check(nodes, self.run.written):
                     if isinstance(result, Suspect) and self._is_stale(node, self._kept(self.run.choice.readers)):
                         del self.run.written[node]
                         result = STALE
@@ -57,32 +63,43 @@ class KernelComparison:
     def _kept(self, groups: list[list[Node]]) -> list[list[Node]]:
         return list(filter(None, ([node for node in nodes if node in self.run.written] for nodes in groups)))
 
-    def _check_if_it_fits(self, nodes: list[Node]) -> list[tuple[Node, Suspect | str | None]]:
-        with contextlib.suppress(torch.OutOfMemoryError):
-            if fits(self.graph.region(nodes, self.run.written), self._room):
-                return self._check(nodes, self.run.written)
-        return [(node, NO_MEMORY) for node in nodes]
-
-    def _check(self, nodes: list[Node], known: Collection[Node]) -> list[tuple[Node, Suspect | str | None]]:
-        """Return each node with a suspect, with the reason why it cannot be compared, or with None if it is right."""
+    def _check(self, nodes: list[Node], known: Collection[Node]) -> list[tuple[Node, Result]]:
         region = self.graph.region(nodes, known)
         if any(op.is_random or op.name in UNINITIALISED for op in region.ops):
             return [(node, RANDOM) for node in nodes]
+        slicing, results = slicing_for(region, min(self._room, _ROOM_FOR_A_SLICE)), dict[Node, Result]()
         try:
-            exact = self._evaluate(region, in_float64)
+            if slicing.needs > self._room:
+                raise torch.OutOfMemoryError
+            inputs = {node: self._input(node) for node in region.inputs}
+            for index in range(slicing.count):
+                given = {node: slicing.cut(node, value, index) for node, value in inputs.items()}
+                evaluate = partial(self._evaluate, slicing.graph(index), given)
+                written = {node: slicing.cut(node, self.run.written[node], index) for node in nodes}
+                for node, result in self._check_slice(region, evaluate, written):
+                    results[node] = results.get(node) or result
+                if all(results.values()):
+                    break
+        except torch.OutOfMemoryError:
+            return [(node, results.get(node) or NO_MEMORY) for node in nodes]
+        return list(results.items())
+
+    def _check_slice(
+        self, region: FrozenGraph, evaluate: Evaluate, written: dict[Node, torch.Tensor]
+    ) -> Iterator[tuple[Node, Result]]:
+        try:
+            exact = evaluate(in_float64)
         except torch.OutOfMemoryError:
             raise
         except Exception:
-            return [(node, NOT_RUNNABLE) for node in nodes]
-
-        def result(position: int, node: Node) -> Suspect | str | None:
-            want, got = exact[position], self.run.written[node]
+            yield from ((node, NOT_RUNNABLE) for node in written)
+            return
+        for position, (want, (node, got)) in enumerate(zip(exact, written.items(), strict=True)):
             if not torch.is_tensor(want) or want.shape != got.shape or _wide_dtype(want) != _wide_dtype(got):
-                return INTERNAL
-            verdict = self._judge(region, position, want, got.to(want.device))
-            return self._suspect(region, node, *verdict) if verdict else None
-
-        return [(node, result(position, node)) for position, node in enumerate(nodes)]
+                yield node, INTERNAL
+            else:
+                verdict = self._judge(evaluate, position, want, got.to(want.device))
+                yield node, self._suspect(region, node, *verdict) if verdict else None
 
     def _is_stale(self, node: Node, later: list[list[Node]]) -> bool:
         """Tell whether all that follows from a wrong buffer is as if it were right. Then no kernel has read it."""
@@ -99,7 +116,7 @@ class KernelComparison:
         return next(verdicts, False) and all(verdicts)
 
     def _judge(
-        self, region: FrozenGraph, position: int, exact: torch.Tensor, got: torch.Tensor
+        self, evaluate: Evaluate, position: int, exact: torch.Tensor, got: torch.Tensor
     ) -> tuple[float, bool] | None:
         """Return the error and whether it is clear, unless rounding explains it."""
         expected = exact.to(got.dtype)
@@ -110,7 +127,7 @@ class KernelComparison:
         if not (mismatch or in_norm):
             return None
         estimate = NoiseEstimate(expected)
-        for number, results in enumerate(self._other_runs(region)):
+        for number, results in enumerate(self._other_runs(evaluate)):
             if results is None or not torch.is_tensor(other := results[position]) or other.shape != exact.shape:
                 continue
             estimate.add_run(other)
@@ -124,26 +141,37 @@ class KernelComparison:
             return None
         return error, bool(mismatch and mismatch.severity > Margin.OF_A_STEP and estimate.runs > 2)
 
-    def _other_runs(self, region: FrozenGraph) -> Iterator[list[Any] | None]:
+    def _other_runs(self, evaluate: Evaluate) -> Iterator[list[Any] | None]:
         """Yield what other correct kernels might write, or None for a way that the ops refuse."""
         # A kernel may read a value before it is rounded into the buffer that is seen here.
         ways: list[tuple[Execute, Any]] = [(in_float64, contextlib.nullcontext()), (as_it_is, contextlib.nullcontext())]
         ways += [(as_it_is, RoundingNoiseMode(run)) for run in range(NOISY_RUNS)]
         for number, (execute, mode) in enumerate(ways):
             try:
-                yield self._evaluate(region, execute, mode, unround=number if number != 1 else None)
+                yield evaluate(execute, mode, unround=number if number != 1 else None)
+            except torch.OutOfMemoryError:
+                raise
             except RuntimeError:
                 yield None
 
-    def _evaluate(self, region: FrozenGraph, execute: Execute, mode: Any = None, unround: int | None = None) -> Any:
+    def _input(self, node: Node) -> Any:
+        is_given = self.graph.by_node[node].kind == "placeholder"
+        return self.run.input(node) if is_given else self.run.on_its_device(node, self.run.written)
+
+    def _evaluate(
+        self,
+        region: FrozenGraph,
+        given: dict[Node, Any],
+        execute: Execute,
+        mode: Any = None,
+        unround: int | None = None,
+    ) -> Any:
         widen, inputs = execute is in_float64, []
-        for node in region.inputs:
-            if self.graph.by_node[node].kind == "placeholder":
-                is_changed, value = node in self.graph.writers, self.run.input(node)
-                inputs += copies([_detached(value)], lambda _: True, widen) if is_changed else [value]
-            else:
-                value = self.run.on_its_device(node, self.run.written)
+        for node, value in given.items():
+            if self.graph.by_node[node].kind != "placeholder":
                 inputs.append(value if unround is None else _unrounded(value, unround, widen))
+            else:
+                inputs += copies([_detached(value)], lambda _: True, widen) if node in region.writers else [value]
         with mode or contextlib.nullcontext():
             return interpret(region, inputs, execute)
 

@@ -33,13 +33,10 @@ def room_for(graph: FrozenGraph) -> int:
     )
 
 
-def _needs(sizes: Iterable[int], backward: bool) -> int:
+def needs(sizes: Iterable[int], backward: bool) -> int:
+    """Estimate the bytes that a run takes whose values have these sizes."""
     sizes = list(sizes)
     return _COPIES * max(sizes, default=0) + (2 * sum(sizes) if backward else 0)
-
-
-def fits(graph: FrozenGraph, room: int) -> bool:
-    return _needs((size for op in graph.ops for size in _sizes(graph, op)), False) <= room
 
 
 def _sizes(graph: FrozenGraph, op: Op) -> Iterator[int]:
@@ -56,7 +53,7 @@ def _sizes(graph: FrozenGraph, op: Op) -> Iterator[int]:
 def parts_of(run: GraphRun, line_of: Callable[[Op], int | None]) -> tuple[list[tuple[int, ...]], bool] | None:
     """Return the statements of each part, and whether they stand for all. None if the whole graph is to be run."""
     room, sizes = room_for(run.graph), [size for op in run.graph.ops for size in _sizes(run.graph, op)]
-    is_small = _needs(sizes, run.has_backward) <= room
+    is_small = needs(sizes, run.has_backward) <= room
     if is_small and sum(sizes) < _WORTH_CUTTING:
         return None
     statements = _statements(run, line_of)
@@ -64,12 +61,12 @@ def parts_of(run: GraphRun, line_of: Callable[[Op], int | None]) -> tuple[list[t
     chosen = [lines[at] for at in first_and_last([tuple(statements[line].form) for line in lines])]
     if not chosen or (is_small and 2 * sum(sum(statements[line].sizes) for line in chosen) > sum(sizes)):
         return None
-    fitting = [line for line in chosen if _needs(statements[line].sizes, run.has_backward) <= room]
+    fitting = [line for line in chosen if needs(statements[line].sizes, run.has_backward) <= room]
     parts: list[list[int]] = []
     held: list[int] = []
     for line in fitting:
         held += statements[line].sizes
-        if not parts or _needs(held, run.has_backward) > room:
+        if not parts or needs(held, run.has_backward) > room:
             parts.append([])
             held = list(statements[line].sizes)
         parts[-1].append(line)
