@@ -134,7 +134,12 @@ def flag(*names: str, help: str) -> Any:
 reporting = combined(
     flag("--json", "as_json", help="Print the report on stdout, and nothing else there."),
     option(
-        "-v", "--verbose", count=True, expose_value=False, callback=_verbosity, help="Log each query; -vv each job."
+        "-v",
+        "--verbose",
+        count=True,
+        expose_value=False,
+        callback=_verbosity,
+        help="Log each test; -vv in more detail.",
     ),
 )
 testing = combined(
@@ -143,18 +148,23 @@ testing = combined(
         "--stage", "stages", multiple=True, metavar="NAME", help="Run eager and this stage only, or all. Repeatable."
     ),
     option("--backend", metavar="NAME|MODULE:FUNCTION", help="The last stage. Default: the target's, else inductor."),
-    option("--device", metavar="cpu|cuda[:N]", callback=_device, help="Default: the target's own devices."),
+    option(
+        "--device",
+        metavar="cpu|cuda[:N]",
+        callback=_device,
+        help="Test the graphs there. Default: the target's own devices.",
+    ),
     option("--dynamic/--no-dynamic", default=None, help="Dynamic shapes. Default: as the target does."),
     option("--backward/--no-backward", default=None, help="The backward pass. Default: as the target does."),
     option("--fallback-kernels/--no-fallback-kernels", default=True, help="Whether a fake op may run a real kernel."),
     option("--rtol", type=click.FloatRange(min=0), help="A relative tolerance in place of the measured rounding."),
     option("--atol", type=click.FloatRange(min=0), help="An absolute tolerance in place of the measured rounding."),
-    option("--seed", type=click.IntRange(0, 2**62), default=0, metavar="N", help="For the script and random inputs."),
-    option("--jobs", type=COUNT, metavar="N", help="Queries at once. Default: by cores and memory."),
+    option("--seed", type=click.IntRange(0, 2**62), default=0, metavar="N", help="Seeds the script and random inputs."),
+    option("--jobs", type=COUNT, metavar="N", help="Tests at once. Default: by cores and memory."),
     option(
         "--timeout", type=POSITIVE, metavar="SECONDS", help="For each compiled call. Default: scaled from the first."
     ),
-    option("--memory-limit", metavar="SIZE", callback=_bytes, help="For each worker, as in 8G or 500M."),
+    option("--memory-limit", metavar="SIZE", callback=_bytes, help="Host memory for each test, as in 8G or 500M."),
     option("--repeat", type=COUNT, metavar="N", help="Try up to N times, for a rare failure."),
     option("--import", "imports", multiple=True, metavar="MODULE", help="Import this first, for its custom ops."),
 )
@@ -169,7 +179,13 @@ on_a_target = combined(
     flag("--trust", help="Run or unpickle what cannot be read as data, and pasted scripts."),
     option("--graph", type=COUNT, metavar="N", help="Take only this printed graph."),
     option("--sym", "symbols", multiple=True, metavar="NAME=N", callback=_symbols, help="A symbol's value."),
-    option("--default-sym", "default_symbol", type=click.IntRange(min=0), metavar="N", help="For symbols without one."),
+    option(
+        "--default-sym",
+        "default_symbol",
+        type=click.IntRange(min=0),
+        metavar="N",
+        help="The value of symbols that have none.",
+    ),
     option("--input", "inputs", multiple=True, metavar="NAME=f32[4,8]", callback=_inputs, help="An input's shape."),
     reporting,
 )
@@ -255,7 +271,7 @@ def main() -> None:
 @on_a_target
 @against
 @option("--expect", type=PATH, metavar="REPORT.json", help="Exit 125 if it fails in another way.")
-@flag("--explain", help="Show where along the graph the error first exceeds rounding.")
+@flag("--explain", help="Say whether it is a bug or rounding, and at which op it starts.")
 @option("--dump-graphs", type=PATH, metavar="DIR", help="Save each stage's graphs, kernels and logs.")
 @option("--ignore", multiple=True, type=click.Choice(["strides"]), help="Warnings that never set the exit status.")
 @option(

@@ -99,7 +99,7 @@ def _with_stages(
             return Outcome(stage, "skipped", message=f"still compiling after {patience:g} s; --timeout waits longer")
         return outcome
 
-    jobs = client.jobs_for(case)
+    jobs = client.jobs_for(case, eager)
     with ThreadPoolExecutor(jobs) as threads:
         try:
             # The last stage takes the longest, so where there is room it starts first.

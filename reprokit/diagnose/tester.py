@@ -60,7 +60,7 @@ class Tester:
     def _confirmed(self, table: Classification) -> Classification:
         if not table.inspection.suspects:
             return table
-        self.progress.step(f"{table.inspection.suspects[0]} changes values in float64; testing its ops alone")
+        self.progress.step(f"{table.inspection.suspects[0]} changes the results; testing its ops alone")
         alone = partial(classify, self.client, every_stage=self.every_stage, exact=False)
         return confirm_suspects(self.client, self.findings, table, alone)
 

@@ -198,6 +198,7 @@ class Outcome:
     inspection: Inspection | None = None
     collectives: tuple[Collective, ...] = ()  # that eager issues in the first call
     ran_programs_code: bool = False  # Inductor's, as it was generated there
+    gpu_bytes: int = 0  # eager's peak
 
     @classmethod
     def diverged(cls, *divergences: Divergence, seconds: float = 0.0) -> Outcome:

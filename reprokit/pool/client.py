@@ -132,10 +132,10 @@ class _Room(IntEnum):
 
     SHARED = 0
     ALONE = 1
-    WITH_A_SHELF = 2
+    RECOMPUTING = 2
 
     def given_to(self, run: StageRun) -> StageRun:
-        return replace(run, alone=self >= _Room.ALONE, shelves=self is _Room.WITH_A_SHELF)
+        return replace(run, alone=self >= _Room.ALONE, recomputes=self is _Room.RECOMPUTING)
 
 
 @dataclass
@@ -189,11 +189,15 @@ class Client:
             self.pool.described = self.pool.described or self.job(CollectEnv(), gpu=True)
         return self.pool.described
 
-    def jobs_for(self, case: Case) -> int:
+    def jobs_for(self, case: Case, eager: Outcome | None = None) -> int:
         """How many queries to run side by side: as asked, else what cores and memory allow."""
         if self.options.jobs:
             return self.options.jobs
-        each = _WORKER_BYTES + _COPIES_OF_INPUTS * case.measure()["input_bytes"]
+        if self._rooms.get(_size_of(case)):
+            return 1
+        each = _WORKER_BYTES + max(
+            _COPIES_OF_INPUTS * case.measure()["input_bytes"], 2 * eager.gpu_bytes if eager else 0
+        )
         memory = available_memory()
         if case.uses_cuda:
             memory = min(memory, self.machine.free_gpu_bytes * len(self.machine.gpus))
@@ -289,8 +293,8 @@ class Client:
         return Outcome.diverged(found, seconds=time.monotonic() - start)
 
     def _in_turn(self, case: Case, query: Callable[[_Room], T]) -> T:
-        """Beside other queries; alone if memory then runs out; and then with the activations on a shelf."""
-        size = tuple(case.measure().values())
+        """Beside other queries; alone if memory then runs out; and then recomputing activations."""
+        size = _size_of(case)
         is_large = not case.uses_cuda and case.measure()["input_bytes"] > LARGE_MODEL
         while True:
             room = self._rooms.get(size, _Room.ALONE if is_large else _Room.SHARED)
@@ -300,8 +304,8 @@ class Client:
                 try:
                     return query(room)
                 except OutOfMemory:
-                    # torch.func refuses the hooks that a shelf takes.
-                    if room is _Room.WITH_A_SHELF or (room is _Room.ALONE and case.uses_private_calls):
+                    # torch.func refuses the hooks that recomputing takes.
+                    if room is _Room.RECOMPUTING or (room is _Room.ALONE and case.uses_private_calls):
                         raise
                     self._rooms[size] = max(_Room(room + 1), self._rooms.get(size, room))
                     _log.info("memory has run out, so the job is run again: %s", self._rooms[size].name.lower())
@@ -463,6 +467,10 @@ class Client:
         finally:
             seconds, name = time.monotonic() - start, type(job).__name__
             _log.info("%s on %d ops, %d calls (%.2f s)", name, case.program.ops, len(case.calls), seconds)
+
+
+def _size_of(case: Case) -> tuple[int, ...]:
+    return tuple(case.measure().values())
 
 
 def _needs_own_worker(case: Case) -> bool:

@@ -244,7 +244,7 @@ class StageRun:
     code: Code = ()
     has_real_results: bool = False  # of these calls, which are compared with eager apart
     without_kernels: bool = False  # Inductor's graphs are interpreted. With `exact`, only they are compared.
-    shelves: bool = False  # it has run out of memory, so activations wait on the host or on disk
+    recomputes: bool = False  # it has run out of memory, so eager keeps only some of its activations
     exchanges: tuple[tuple[Exchange, ...], ...] = ()  # for each call, its real collectives; else peers are simulated
 
 

@@ -12,7 +12,10 @@ Phase = Literal["forward", "backward"]
 
 
 class Finding(TypedDict):
-    """How a stage differs from eager. A warning leaves the results of the program's own run as they should be."""
+    """How a stage differs from eager. A warning leaves the results of the program's own run as they should be.
+
+    `op` and `source` are null until a step of the compiler is blamed or the graph is minified.
+    """
 
     stage: str
     kind: Kind
@@ -159,7 +162,13 @@ class _Output(TypedDict):
 
 
 class CheckReport(_Output):
-    """Of `check`, and of `minify` or `render` where no repro was written. Only the status healthy is a pass."""
+    """Of `check`, and of `minify` or `render` where no repro was written. Only the status healthy is a pass.
+
+    `verdict` is the first of the `findings`. `error` says why the exit status is 125 or 130. `source` has your lines
+    for the ops of `blame`, the most telling first. `workaround` is the line to paste, and `workaround_use` says where
+    it goes and what it was tested on. `partitioners_differ` is true if only one of the default and min-cut
+    partitioners shows the fault. `costs` has the worst first, and `notes` what to look at before sharing.
+    """
 
     status: Status
     sites: list[Site]
@@ -186,7 +195,13 @@ class CheckReport(_Output):
 
 
 class MinifyReport(CheckReport):
-    """Of `minify` and `render`, and report.json. Its verdict, stages and findings are those of the repro."""
+    """Of `minify` and `render`, and report.json. Its verdict, stages and findings are those of the repro.
+
+    `verified`: plain python showed the failure. `complete`: nothing more could be removed. `queries` counts the runs
+    of the failing stage, and `graph_queries` those until the last op was removed. `timing` has seconds by phase.
+    `culprit` is the step that --bisect found, and `likely_cause` a mismatch on fake tensors that the repro still has.
+    `private_values` names the variables and options whose values the repro holds.
+    """
 
     before: Size
     after: Size

@@ -6,16 +6,13 @@ import contextlib
 import gc
 import shutil
 import tempfile
-from collections.abc import Iterator
-from typing import Any
 
 import torch
 
-from reprokit import compat
 from reprokit.protocol.environment import available_memory
-from reprokit.recorder.values.snapshot import LARGE_TENSOR, bytes_of, span_of, unsupported_kind
+from reprokit.recorder.values.snapshot import LARGE_TENSOR, bytes_of, span_of
 
-_SPARED_OF_A_GPU, _SPARED_OF_THE_HOST = 0.5, 0.875  # of what was free. The shelf itself takes from the host too.
+_HOST = torch.device("cpu")
 _SPARED_DISK = 2**31  # for the program's own files
 _HELD_WHILE_IDLE = 2**28  # bytes of a GPU
 
@@ -43,22 +40,23 @@ def give_back_the_gpu() -> bool:
 
 
 class Shelf:
-    """Keeps copies of tensors in a share of the host's free memory, and beyond that in files without names."""
+    """Keeps copies of tensors in a share of a GPU's free memory, then of the host's, and then in unnamed files."""
 
     def __init__(self) -> None:
-        self._free, self._taken = available_memory(), 0
+        self._room: dict[torch.device, int] = {}
 
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return a copy with the same strides. Raises MemoryError if the disk has no room either."""
         tensor = tensor.detach().resolve_conj().resolve_neg()
         flat = tensor.as_strided((span_of(tensor),), (1,))
-        room = self._free // (8 if tensor.is_cpu else 3)  # a run on the CPU needs the rest itself
-        if flat.nbytes < max(room - self._taken, LARGE_TENSOR):
-            self._taken += flat.nbytes
-            flat = flat.to("cpu", copy=True)
-        else:
-            flat = _in_a_file(flat.cpu())
-        return flat.as_strided(tensor.shape, tensor.stride())
+        # A run on the CPU needs most of the host's memory itself.
+        for device, share in [(_HOST, 8)] if tensor.is_cpu else [(tensor.device, 8), (_HOST, 3)]:
+            if device not in self._room:
+                self._room[device] = free_bytes(device) // share
+            if flat.nbytes < max(self._room[device], LARGE_TENSOR):
+                self._room[device] -= flat.nbytes
+                return flat.to(device, copy=True).as_strided(tensor.shape, tensor.stride())
+        return _in_a_file(flat.cpu()).as_strided(tensor.shape, tensor.stride())
 
 
 def _in_a_file(flat: torch.Tensor) -> torch.Tensor:
@@ -74,25 +72,3 @@ def taken_down(shelved: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Return what `Shelf.put` made, on this device and with its strides."""
     flat = shelved.new_empty(0).set_(shelved.untyped_storage())
     return flat.to(device).as_strided(shelved.shape, shelved.stride())
-
-
-@contextlib.contextmanager
-def activations_on_a_shelf() -> Iterator[None]:
-    """Shelve the large tensors that autograd saves. The first stay, as long as there is much room."""
-    shelf, free_at_first = Shelf(), dict[torch.device, int]()
-
-    @compat.modes.unobserved()
-    def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.device | None]:
-        if unsupported_kind(tensor) or tensor.nbytes < LARGE_TENSOR or compat.tensors.is_of_a_weight(tensor):
-            return tensor.detach(), None
-        free, spared = free_bytes(tensor.device), _SPARED_OF_A_GPU if tensor.is_cuda else _SPARED_OF_THE_HOST
-        if free > spared * free_at_first.setdefault(tensor.device, free):
-            return tensor.detach(), None
-        return shelf.put(tensor), tensor.device
-
-    @compat.modes.unobserved()
-    def unpack(packed: Any) -> torch.Tensor:
-        return taken_down(*packed) if packed[1] else packed[0]
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-        yield

@@ -37,7 +37,7 @@ from reprokit.recorder.values.python_state import Facts, StateWatch, facts_of, h
 from reprokit.recorder.values.rebuild import LeftOut
 from reprokit.recorder.values.snapshot import StoredData
 from reprokit.worker import functions, peers
-from reprokit.worker.memory import activations_on_a_shelf
+from reprokit.worker.activations import recomputing
 from reprokit.worker.saved_calls import LoadedCall, exported_again, load_call
 
 _PATCHES_AN_ATTRIBUTE = re.compile(r"^ *torch\.(?![\w.]*(config|backends)\.)[\w.]+ = ", re.MULTILINE)
@@ -79,7 +79,7 @@ class Program:
     def __init__(self, job: StageRun) -> None:
         runnable, store = job.runnable, job.store
         self.runnable, self.exchanges, self.uncompiled = runnable, job.exchanges, job.uncompiled
-        self._saving = activations_on_a_shelf if job.shelves else nullcontext
+        self.recomputes = job.recomputes
         self.conversation = peers.Conversation((), store)  # of the last run
         if runnable.has_world:
             peers.install()
@@ -144,7 +144,6 @@ class Program:
         self.conversation = peers.Conversation(self.exchanges[call] if self.exchanges else (), self.store)
         with (
             peers.talking(self.conversation),
-            self._saving(),
             torch.autograd.forward_ad.dual_level() if has_duals else nullcontext(),
         ):
             self.namespace["run"](fn, *([call] if self.runnable.varies else []))
@@ -157,6 +156,7 @@ class Program:
         convert: Callable[[Any], Any] = lambda args: args,
         backward_mode: AbstractContextManager[Any] | None = None,
         forward_only: bool = False,
+        recomputes: bool | None = None,
     ) -> Observation:
         """Run one call through the repro's own `run`. Raises RunFailed if the call does."""
         seen: list[tuple[Observation, Any, Any, StateWatch | None, Facts]] = []
@@ -183,6 +183,8 @@ class Program:
 
         try:
             with ExitStack() as stack, suppress(_Observed):
+                if self.recomputes if recomputes is None else recomputes:
+                    stack.enter_context(recomputing(partial(self._forward_again, fn, convert, call)))
                 self.run(spy, call)
         except (Exception, SystemExit) as error:
             exceptions.refuse_setup_problem(error)
@@ -208,6 +210,19 @@ class Program:
                 sent
             )
         return observation
+
+    def _forward_again(self, fn: Callable[..., Any], convert: Callable[[Any], Any], call: int) -> None:
+        def forward(*made: Any) -> None:
+            fn(*convert(made))
+            raise _Observed
+
+        conversation, generators = self.conversation, rng_state()
+        try:
+            with suppress(_Observed):
+                self.run(forward, call)
+        finally:
+            self.conversation = conversation
+            restore_rng(generators)
 
     def statement_at(self, line: int | None) -> int | None:
         return None if line is None else line - self.forward_code.co_firstlineno - 1

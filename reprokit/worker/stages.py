@@ -63,6 +63,8 @@ def run_eager(request: RunEager) -> Outcome:
     program, start, modes = Program(job), time.monotonic(), compat.modes.mode_state()
     uses_rng, backward_is_seen, non_finite = False, False, 0
     collectives: list[Collective] = []
+    if on_gpu := job.runnable.cuda and torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
     for call in range(job.runnable.calls):
         try:
             seen = program.observe(program.model(), call, partial(_announce, call))
@@ -77,6 +79,7 @@ def run_eager(request: RunEager) -> Outcome:
     if retire_if_tainted(job, modes):
         raise Unsupported("it switches a global mode and does not switch it back")
     outcome = Outcome(EAGER, "ok", seconds=time.monotonic() - start, uses_rng=uses_rng, non_finite=non_finite)
+    outcome = replace(outcome, gpu_bytes=torch.cuda.max_memory_allocated() if on_gpu else 0)
     return replace(outcome, backward_is_seen=backward_is_seen, collectives=tuple(collectives))
 
 
@@ -183,7 +186,8 @@ class _Run:
         try:
             # Compiled first: where eager trips a device-side assert, nothing can run after it.
             with self.program.compiling_what_is_nested():
-                actual = self.program.observe(compiled, call, partial(_announce, call))
+                recomputes = self.job.recomputes and stage == DYNAMO  # later stages save all in one autograd node
+                actual = self.program.observe(compiled, call, partial(_announce, call), recomputes=recomputes)
         except RunFailed as failure:
             if eager_raises:
                 self.note = "raises, as eager does"

@@ -344,7 +344,8 @@ def test_an_export_keeps_its_dims_and_its_module(user, new_python):
 def test_a_fault_of_the_recorder_leaves_the_program_alone(user):
     source = """
         from reprokit.recorder.outbox import Outbox
-        Outbox._check_room = lambda self, wanted: 1 / (not wanted)
+        writing = Outbox.writing
+        Outbox.writing = lambda self, wanted: 1 / (not wanted) and writing(self, wanted)
         torch.save(torch.compile(lambda x: x.sin(), backend="eager")(torch.ones(2)), "result.pt")
     """
     with pytest.raises(CannotTest, match="ZeroDivisionError"):

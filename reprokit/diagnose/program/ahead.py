@@ -3,49 +3,53 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any, TypeVar
 
+from reprokit.model.case import Case
+from reprokit.model.outcome import Outcome
 from reprokit.pool.client import Client
 
 T = TypeVar("T")
+Task = Callable[[], object]  # whose only effect is that its questions are answered
 
 
 class Ahead:
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._threads: ThreadPoolExecutor | None = None
-        self._answers: dict[Hashable, Future[Any]] = {}
-        self._stop = threading.Event()
+        self._answers: dict[Hashable, Future[Any]] | None = None
 
     @contextlib.contextmanager
-    def asking(self, width: int) -> Iterator[None]:
-        """Let so many tasks run at once in here. What is still unanswered at the end was not needed, and is stopped."""
-        self._threads, self._stop = ThreadPoolExecutor(width), threading.Event()
-        try:
-            yield
-        finally:
-            self._stop.set()
-            self._threads.shutdown(cancel_futures=True)
-            self._threads = None
-            self._answers.clear()
+    def asking(self) -> Iterator[Callable[[Iterable[Task], int], None]]:
+        """Yield a function that starts tasks, so many at once. What is unanswered at the end is not needed."""
 
-    def start(self, task: Callable[[], object]) -> None:
-        """Run a task whose only effect is on `answer`. What it raises is raised again for whoever asks."""
-        assert self._threads
-        self._threads.submit(task)
+        def start(tasks: Iterable[Task], width: int) -> None:
+            stack.callback((threads := ThreadPoolExecutor(width)).shutdown, cancel_futures=True)
+            for task in tasks:
+                threads.submit(task)  # what it raises is raised again for whoever asks its question
+
+        usual, self._client, self._answers = self._client, copy.copy(self._client), {}
+        self._client.stop, stack = threading.Event(), contextlib.ExitStack()
+        try:
+            yield start
+        finally:
+            self._client.stop.set()
+            stack.close()
+            self._client, self._answers = usual, None
+
+    def run(self, case: Case, stage: str, eager: Outcome | None = None) -> Outcome:
+        return self.answer((case.digest, stage), lambda client: client.run(case, stage, eager))
 
     def answer(self, key: Hashable, question: Callable[[Client], T]) -> T:
         """While asking ahead, each question is put once, by whoever comes first."""
-        if self._threads is None:
-            return question(self._client)
         own: Future[T] = Future()
-        if (answer := self._answers.setdefault(key, own)) is own:
+        answer = own if self._answers is None else self._answers.setdefault(key, own)
+        if answer is own:
             try:
-                own.set_result(question(replace(self._client, stop=self._stop)))
+                own.set_result(question(self._client))
             except BaseException as error:
                 own.set_exception(error)
         return answer.result()

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Generic, TypeVar
 
-from reprokit.diagnose.program.ahead import Ahead
+from reprokit.diagnose.program.ahead import Ahead, Task
 from reprokit.diagnose.program.explain import bare_finding
 from reprokit.diagnose.program.recording import Item
 from reprokit.diagnose.tester import Tester
@@ -106,12 +106,11 @@ class Subject(ABC, Generic[Recorded]):
         else:
             self.add(call, bare_finding(self.tester, self.backend(call), *differences))
 
-    def compare_ahead(self, calls: list[Recorded]) -> None:
-        """Start the comparisons that `check` will ask for, unless a finding comes first."""
+    def comparisons(self, calls: list[Recorded]) -> Iterator[Task]:
+        """Yield the comparisons that `check` will ask for, unless a finding comes first."""
         for start in range(0, len(calls), _BATCH):
             batch = [call for call in calls[start : start + _BATCH] if call.real and not self.is_settled(call)]
-            for replay in self.replays(batch):
-                self.ahead.start(partial(self._replayed, *replay))
+            yield from (partial(self._replayed, *replay) for replay in self.replays(batch))
 
     def against_eager(self, calls: Sequence[Recorded]) -> dict[Recorded, Compared]:
         """Compare the real results of the calls that have them. Each of those gets an answer."""

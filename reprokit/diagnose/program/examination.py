@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -258,17 +259,13 @@ class _Examination:
     def _asking_ahead(self, graphs: list[Graph]) -> Iterator[None]:
         """While the first graphs go down the ladder, have the real results compared in the room that is left."""
         items = [*(call for checks in graphs for call in checks.graph.calls), *self.recording.whole_calls.values()]
-        cases = [checks.graph.case(checks.graph.calls[:1]) for checks in graphs]
-        width = min(map(self.client.jobs_for, cases), default=0) // 2
-        if not width or self.tester.findings.first or any(item.failure for item in items):
-            yield
-            return
-        with self.functions.ahead.asking(width):
+        with self.functions.ahead.asking() as start:
             with contextlib.suppress(CannotTest):  # the checks meet it too, and enter it
-                for checks in graphs:
-                    checks.ask_ahead()
-                for calls in self._ready_functions(final=True):
-                    self.functions.ask_ahead(calls)
+                is_healthy = not (self.tester.findings.first or any(item.failure for item in items))
+                if is_healthy and (width := min((checks.jobs() for checks in graphs), default=0) // 2):
+                    tasks = [checks.questions() for checks in graphs]
+                    tasks += map(self.functions.questions, self._ready_functions(final=True))
+                    start(itertools.chain(*tasks), width)
             yield
 
     def _is_a_programs(self, graph: RecordedGraph) -> bool:

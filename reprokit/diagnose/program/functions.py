@@ -12,7 +12,7 @@ from reprokit.diagnose.guards import stale_guard
 from reprokit.diagnose.ladder import classify, untested
 from reprokit.diagnose.overrides import apply_overrides
 from reprokit.diagnose.program import explain
-from reprokit.diagnose.program.ahead import Ahead
+from reprokit.diagnose.program.ahead import Ahead, Task
 from reprokit.diagnose.program.checks import Subject
 from reprokit.diagnose.program.recording import Recording, WholeCall
 from reprokit.diagnose.tester import Tester
@@ -148,24 +148,21 @@ class Functions(Subject[WholeCall]):
 
     def _eager(self, case: Case) -> tuple[Case, Outcome]:
         """Replay a call. One that makes its own backward pass leaves nothing for another."""
-        eager = self._run(case, EAGER)
+        eager = self.ahead.run(case, EAGER)
         if eager.divergence and eager.divergence.phase == "backward" and case.settings.backward:
             return self._eager(case.with_settings(backward=False))
         return case, eager
 
-    def _run(self, case: Case, stage: str, eager: Outcome | None = None) -> Outcome:
-        return self.ahead.answer((case.digest, stage), lambda client: client.run(case, stage, eager))
-
-    def ask_ahead(self, calls: list[WholeCall]) -> None:
+    def questions(self, calls: list[WholeCall]) -> Iterator[Task]:
         def trace_again(case: Case) -> None:
             if stage := self._stage_to_trace(case):
                 case, eager = self._eager(case)
-                self._run(case, stage, eager)
+                self.ahead.run(case, stage, eager)
 
         for call in calls:
             if call.compiled and call.ended and call.is_replayable and not (call.failure or self.is_settled(call)):
-                self.ahead.start(partial(trace_again, self._case(call)))
-        self.compare_ahead(calls)
+                yield partial(trace_again, self._case(call))
+        yield from self.comparisons(calls)
 
     # Calls that failed
 
@@ -279,7 +276,7 @@ class Functions(Subject[WholeCall]):
         tester, backend = self.tester, case.settings.backend
         if (stage := self._stage_to_trace(case)) is None or not tester.is_new(case):
             return False
-        outcome = self._run(case, stage, eager)
+        outcome = self.ahead.run(case, stage, eager)
         if eager.backward_is_seen and not outcome.divergences and _AOT in tester.client.options.selected(backend):
             outcome = tester.client.run(case, _AOT, eager)  # it makes one autograd node of a whole graph
         seen = outcome.divergence

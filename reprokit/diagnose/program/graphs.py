@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from reprokit.diagnose.ladder import propagated, untested
 from reprokit.diagnose.overrides import apply_overrides
+from reprokit.diagnose.program.ahead import Task
 from reprokit.diagnose.program.checks import Subject
 from reprokit.diagnose.program.explain import bare_finding, between_collectives, first_that_shows, variants_of_graph
 from reprokit.diagnose.program.recording import GraphCall, RecordedGraph
@@ -94,8 +95,14 @@ class Graph(Subject[GraphCall]):
     def _ready(self, final: bool) -> list[GraphCall]:
         return [call for call in self.graph.calls if not call.tested and (final or call.is_settled)]
 
-    def ask_ahead(self) -> None:
-        self.compare_ahead([call for call in self._ready(final=True) if not call.failure])
+    def questions(self) -> Iterator[Task]:
+        return self.comparisons([call for call in self._ready(final=True) if not call.failure])
+
+    def jobs(self) -> int:
+        """Return how many queries about it can run side by side. On a GPU, an eager run tells what one takes."""
+        case = apply_overrides(self.graph.case(self.graph.calls[:1]), self.client.options, self.graph.mutated)
+        is_measured = case.uses_cuda and self.client.has_gpu and not self.unsupported
+        return self.client.jobs_for(case, self.ahead.run(case, EAGER) if is_measured else None)
 
     def check_what_is_ready(self, final: bool) -> None:
         ready = self._ready(final)
@@ -214,7 +221,7 @@ class Graph(Subject[GraphCall]):
         case = apply_overrides(recorded, client.options, self.graph.mutated)
         if case.uses_cuda and not client.has_gpu:
             return propagated(client, case)
-        eager = client.run(case, EAGER)
+        eager = self.ahead.run(case, EAGER)
         if eager.divergence and eager.divergence.is_between_sides:
             return untested(client, case, self._stage).with_outcome(eager)
         if eager.divergence and not failed and case.digest != recorded.digest:
@@ -261,7 +268,9 @@ class Graph(Subject[GraphCall]):
         if retraced.divergence and retraced.divergence.kind != Kind.MISSING_ERROR:  # in the program, Dynamo made it
             raise Unsupported(f"Dynamo cannot trace its own graph again ({retraced.message})")
         if self.graph.is_direct and verdict.kind == Kind.ERROR and not really_failed:
-            raise Unsupported(f"it fails only when Dynamo hands it over ({verdict.message})")
+            raise Unsupported(
+                f"its graph fails under torch.compile, though not as your program compiles it ({verdict.message})"
+            )
         is_users = verdict.stage not in ladder(INDUCTOR)
         if verdict.exception in _COPYING_ERRORS and is_users and self.graph.runs_backend and not really_failed:
             raise Unsupported(f"its backend does not work when copied into a repro ({verdict.message})")

@@ -9,7 +9,7 @@ from reprokit.diagnose.tester import Tester
 from reprokit.protocol import confinement
 from reprokit.protocol.confinement import Confinement
 
-UNCONFINED = "this kernel has no Landlock to confine it; --rerun allows it anyway"
+UNCONFINED = "this Linux has no Landlock to confine it; --rerun allows it anyway"
 REFUSED = "it needs a write or a connection that a second run is refused; --rerun allows those"
 ANOTHER_WAY = "its second run took another way, as it would if it resumed from the files of the first"
 

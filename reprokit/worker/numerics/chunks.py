@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -24,7 +23,7 @@ def chunks(first: torch.Tensor, second: torch.Tensor) -> Iterator[tuple[slice, t
 
     A comparison makes several float64 copies, of what may be a model's largest tensor.
     """
-    for part in _slices(first):
+    for part in slices(first):
         yield part, wide(first[part]), wide(second[part])
 
 
@@ -36,10 +35,10 @@ def pieces(tensor: torch.Tensor) -> list[torch.Tensor]:
     if not in_memory_order.is_contiguous():
         return [tensor]
     values = in_memory_order.view(-1)
-    return [values[part] for part in _slices(values)]
+    return [values[part] for part in slices(values)]
 
 
-def _slices(values: torch.Tensor) -> Iterator[slice]:
+def slices(values: torch.Tensor) -> Iterator[slice]:
     length = CHUNK_SIZE * (1 if values.is_cpu else 16)
     return (slice(start, start + length) for start in range(0, len(values), length))
 
@@ -56,13 +55,13 @@ def typical_magnitude(values: torch.Tensor) -> float:
     """Return the lower quartile, since masks fill up to half a tensor with huge numbers."""
     sample = magnitude(values[:: max(len(values) // _SAMPLE, 1) | 1].double())
     sample = sample[sample > 0]
-    return float(sample.kthvalue((len(sample) - 1) // 4 + 1).values) if sample.numel() else 0.0
+    return float(sample.cpu().kthvalue((len(sample) - 1) // 4 + 1).values) if sample.numel() else 0.0
 
 
 def mean_magnitude(values: torch.Tensor) -> tuple[float, float]:
     """Return the mean size of the finite elements, and how many of them really count towards it."""
     total = squares = 0.0
-    for part in _slices(values):
+    for part in slices(values):
         sizes = magnitude(values[part].double())
         total, squares = total + float(sizes.sum()), squares + float(sizes.dot(sizes))
     return total / max(len(values), 1), total * total / squares if squares else 0.0
@@ -76,12 +75,3 @@ def relative_error(exact: torch.Tensor, other: torch.Tensor) -> float:
             want, got = want.double(), got.double()
         error, norm = error + float(magnitude(got - want).square().sum()), norm + float(magnitude(want).square().sum())
     return min((error / norm) ** 0.5, 1.0) if norm else float(error > 0)
-
-
-def largest_error(expected: torch.Tensor, other: torch.Tensor) -> float:
-    """Return it as a share of the largest element. It is not finite for integers, or if an element is not."""
-    if not expected.is_floating_point():
-        return math.inf
-    largest = [((got - want).abs().max(), want.abs().max()) for _, want, got in chunks(flat(expected), flat(other))]
-    errors, sizes = zip(*largest, strict=True)
-    return float(torch.stack(errors).max() / torch.stack(sizes).max())

@@ -6,18 +6,17 @@ import contextlib
 import math
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from reprokit.model.observation import ABSENT, Change, Observation, SameAs, is_of_outputs
 from reprokit.model.outcome import NUMERIC_KINDS, PYTHON_STATE, Divergence, Kind, Probe
-from reprokit.worker.numerics.chunks import largest_error
 from reprokit.worker.numerics.estimate import NoiseEstimate
+from reprokit.worker.numerics.explained import Difference, Explained
 from reprokit.worker.numerics.rounding import UNBOUNDED, Mismatch, Tolerance, judge
 
 NoiseEstimates = dict[tuple[Kind, str], NoiseEstimate]  # by kind and path
 _PRIVATE_ATTRIBUTE = re.compile(r'hasattr\(.*, "_\w+"\)')  # torch leaves marks on what it compiles
-_SLIGHT, _AS_BEFORE = 5e-6, 4  # of the largest element; and how much larger the next may be
 _LARGE = 100  # times the floor of rounding: 0.2% in float32
 _GROSS_GRADIENT = 0.25  # of its largest element
 
@@ -30,8 +29,7 @@ class Comparison:
     # Gets the words for a large difference that is rounding, and whether it is gross.
     on_excused: Callable[[str, bool], None] = lambda text, is_gross: None
     slack: float = 0  # up to so many times the floor, a difference is left to the exact comparisons
-    # Shared by the calls of one graph: for each tensor, the largest slight error that rounding has explained.
-    explained: dict[tuple[Kind, str], float] = field(default_factory=dict)
+    explained: Explained | None = None  # in the earlier calls of the graph
 
     def divergences(self, expected: Observation, actual: Observation, numeric: bool = True) -> list[Divergence]:
         """At most one of each kind. It takes the tensors that agree out of both observations."""
@@ -57,29 +55,34 @@ class Comparison:
 
     def _numeric(self, expected: Observation, actual: Observation) -> dict[Kind, Divergence]:
         suspects: NoiseEstimates = {}
-        errors: dict[tuple[Kind, str], float] = {}
+        differences: dict[tuple[Kind, str], Difference] = {}
+        results = [*expected.outputs.values(), *expected.gradients.values()]
+        gradients, size = len(expected.gradients), sum(each.nbytes for each in results if each is not None)
+        del results
+
+        def first_look(key: tuple[Kind, str], *pair: Any) -> Mismatch | None:
+            if self.explained and self.explained.knows(key) and self.explained.covers(key, Difference.between(*pair)):
+                return None
+            if not (mismatch := judge(pair[0], pair[1], self.tolerance)) or mismatch.severity <= self.slack:
+                return None
+            differences[key] = Difference.between(*pair)
+            return mismatch
 
         def unexplained(keys: Iterable[tuple[Kind, str]]) -> dict[tuple[Kind, str], Mismatch]:
             """The reruns need the memory, so what is settled goes. Most tensors, such as weights, are at once."""
             left = {}
             for kind, path in list(keys):
-                pair = expected.tensor(kind, path), actual.tensor(kind, path)
-                mismatch = judge(*pair, self.tolerance, suspects.get((kind, path)))
-                if mismatch and not suspects:
-                    errors[kind, path] = error = largest_error(*pair)
-                    is_familiar = error < _AS_BEFORE * self.explained.get((kind, path), 0)  # never with tolerances
-                    mismatch = None if is_familiar or mismatch.severity <= self.slack else mismatch
-                if mismatch:
-                    left[kind, path] = mismatch
-                else:
-                    if (kind, path) in suspects and errors[kind, path] < _SLIGHT:
-                        self.explained[kind, path] = errors[kind, path]
-                    del expected.tensors_by_kind()[kind][path], actual.tensors_by_kind()[kind][path]
-                    suspects.pop((kind, path), None)
+                key, pair = (kind, path), (expected.tensor(kind, path), actual.tensor(kind, path))
+                if mismatch := judge(*pair, self.tolerance, suspects[key]) if suspects else first_look(key, *pair):
+                    left[key] = mismatch
+                    continue
+                if suspects.pop(key, None) and self.explained:
+                    self.explained.add(key, differences[key], size)
+                del expected.tensors_by_kind()[kind][path], actual.tensors_by_kind()[kind][path]
             return left
 
-        gradients = len(expected.gradients)
         mismatches = unexplained(_comparable(expected, actual))
+        errors = {key: difference.largest for key, difference in differences.items()}
         # Many a gradient is nothing but rounding, as that of a bias before a norm.
         large = [
             key[1]
@@ -99,8 +102,8 @@ class Comparison:
         if (large or lost) and not mismatches:
             gross = [path for path, (estimate, tensor) in far.items() if estimate.is_gross(tensor)] + lost
             path = [*gross, *large][0]
-            size = next(error for key, error in errors.items() if key[1] == path)
-            how = f"by up to {100 * size:.3g}% of its largest element" if math.isfinite(size) else "in some elements"
+            share = next(error for key, error in errors.items() if key[1] == path)
+            how = f"by up to {100 * share:.3g}% of its largest element" if math.isfinite(share) else "in some elements"
             self.on_excused(f"{path} differs from eager's {how}", bool(gross))
         found: dict[Kind, Divergence] = {}
         for (kind, path), mismatch in mismatches.items():

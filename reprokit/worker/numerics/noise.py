@@ -12,6 +12,7 @@ import torch
 
 from reprokit import compat
 from reprokit.recorder.values.subclasses import PlainTensorMode
+from reprokit.worker.memory import free_bytes
 from reprokit.worker.numerics.chunks import CHUNK_SIZE, pieces
 from reprokit.worker.numerics.float64 import WIDER
 
@@ -20,6 +21,7 @@ NOISY_RUNS = 6
 _ULPS = 8
 _MOST_ULPS_OF_A_SUM = 64  # beyond 4096 terms, kernels add in blocks
 _TF32_EPS = 2.0**-11
+_HUGE = 2**28  # bytes
 _LARGEST_COUNT = 2**16  # above it, too many rounded values are whole by chance
 
 # These move or choose values and round nothing, so a tie in them is the same tie everywhere.
@@ -95,6 +97,8 @@ class RoundingNoiseMode(PlainTensorMode):
         parts = compat.operators.decomposition_of(func)
         if parts is None or not (torch.is_tensor(args[0]) and args[0].element_size() > 2):
             return []
+        if not _has_room_for(args[0], copies=32):
+            return []
 
         def run(mode: Any) -> list[Any]:
             own_args, own_kwargs = compat.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
@@ -138,6 +142,8 @@ class RoundingNoiseMode(PlainTensorMode):
             return operand
         if name in _TALLIES and _holds_counts(operand):
             return operand
+        if not _has_room_for(operand, copies=4):
+            return operand
         eps = torch.finfo(operand.dtype).eps
         multiplies = name in _PRODUCTS or _FUSED_PRODUCTS.search(name)
         spread = _TF32_EPS if multiplies and _may_use_tf32(name, operand) else eps
@@ -167,6 +173,11 @@ class RoundingNoiseMode(PlainTensorMode):
         order = positions.flip(0) if self._run % 2 == 0 else self._uniform(positions).argsort()
         result = func(source.index_select(dim, order).reshape(args[0].shape), *args[1:], **kwargs)
         return order.take(result) if name.startswith("arg") else (result[0], order.take(result[1]))
+
+
+def _has_room_for(tensor: torch.Tensor, copies: int) -> bool:
+    """Less noise can only excuse less, and the float64 run is still to come."""
+    return tensor.nbytes < _HUGE or copies * tensor.nbytes < free_bytes(tensor.device)
 
 
 def _looks_exact(values: torch.Tensor) -> torch.Tensor:

@@ -25,6 +25,7 @@ from reprokit.recorder.values.snapshot import thaw
 from reprokit.recorder.values.subclasses import with_values
 from reprokit.worker import channel, peers
 from reprokit.worker.numerics.compare import Comparison, agree_plainly
+from reprokit.worker.numerics.explained import Explained
 from reprokit.worker.numerics.repeatability import keep_what_repeats
 from reprokit.worker.numerics.reruns import measure_noise
 from reprokit.worker.numerics.rounding import Tolerance, count_non_finite
@@ -36,7 +37,7 @@ class _AsItWasCalled(Program):
     """Runs each call with the generators and the cotangents that it really had."""
 
     results: tuple[RealResult, ...]
-    explained: dict[tuple[Kind, str], float]
+    explained: Explained
 
     def make_args(self, make: Callable[..., Any], call: int = 0) -> Any:
         args = make(call) if self.runnable.varies else make()
@@ -64,7 +65,7 @@ class _AsItWasCalled(Program):
 def compare_with_eager(request: CompareWithEager) -> bool:
     job, modes = request.run, compat.modes.mode_state()
     program = _AsItWasCalled(job)
-    program.results, program.explained = request.results, {}
+    program.results, program.explained = request.results, Explained()
     program.namespace["make_args"] = partial(program.make_args, program.namespace["make_args"])
     for call in range(len(request.results)):
         channel.emit(Running(call, "forward"))
@@ -88,7 +89,7 @@ def _in_eager(program: Program, call: int) -> tuple[Observation, set[str]]:
     watches: list[ResultWatch] = []
 
     def watched(args: Any) -> Any:
-        watches.append(ResultWatch(list(args), ()))
+        watches.extend([] if watches else [ResultWatch(list(args), ())])
         return args
 
     return program.observe(program.model(), call, convert=watched), watches[0].written()
@@ -111,7 +112,7 @@ def _compare(request: CompareWithEager, program: _AsItWasCalled, call: int) -> C
     comparison = Comparison(
         job.stage, Tolerance(job.rtol, job.atol), measure, lambda text, gross: excused.extend([text] if gross else [])
     )
-    comparison = replace(comparison, explained=program.explained)
+    comparison = comparison if comparison.tolerance.given else replace(comparison, explained=program.explained)
     actual = thawed(real, expected, job.store)
     has_gradients = bool(actual.gradients)
     # A large input that the real call left as it was is not recorded again.

@@ -15,7 +15,6 @@ from reprokit.model.outcome import Kind
 from reprokit.protocol.jobs import Running
 from reprokit.recorder.values.snapshot import LARGE_TENSOR, unsupported_kind
 from reprokit.worker import channel
-from reprokit.worker.memory import activations_on_a_shelf
 from reprokit.worker.numerics.compare import NoiseEstimates, add_run
 from reprokit.worker.numerics.float64 import float64_ops, widen_in_place
 from reprokit.worker.numerics.loops import plain_loops
@@ -102,8 +101,10 @@ def _add_float64_run(program: Program, call: int, estimates: NoiseEstimates, on_
         with float64_ops([args[index] for index in on_use]), torch.no_grad() if on_use else contextlib.nullcontext():
             return program.model()(*args)
 
-    with contextlib.nullcontext() if program.runnable.may_differentiate else activations_on_a_shelf():
-        exact = program.observe(in_float64, call, convert=widened, forward_only=_only_values(estimates))
+    recomputes = program.recomputes or not program.runnable.may_differentiate  # it takes several times eager's memory
+    exact = program.observe(
+        in_float64, call, convert=widened, forward_only=_only_values(estimates), recomputes=recomputes
+    )
     add_run(estimates, exact, float64=True)
 
 
