@@ -11,7 +11,7 @@ from reprokit.model.reasons import Omission
 PASS, DECOMPOSITION, LOWERING, KERNEL = "pass", "decomposition", "lowering", "kernel"
 CACHE, GUARD = "cache", "guard"  # these run code that was right for something else
 AOT_AUTOGRAD = "AOTAutograd"
-NO_MEMORY = "it does not fit in memory in float64"
+NO_MEMORY = "some of its values do not fit in memory"
 
 
 @dataclass(frozen=True)
