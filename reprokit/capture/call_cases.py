@@ -15,8 +15,8 @@ import torch
 
 from reprokit import compat
 from reprokit.capture.scenario.calls import Scenario
-from reprokit.capture.scenario.objects import Compiled
 from reprokit.capture.scenario.reach import Reach
+from reprokit.capture.scenario.state import Compiled
 from reprokit.capture.source.definitions import Definitions
 from reprokit.capture.source.frames import call_as_source, each_frame, frame_as_source, package_as_source
 from reprokit.capture.source.project import Project, Scope

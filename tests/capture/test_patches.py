@@ -428,3 +428,10 @@ def test_a_condition_runs_none_of_the_users_code_again(trial, condition):
     trial.planted.asked = 0
     assert trial.run(spy, PATCHES["pattern"]) == ("original", "original")
     assert trial.planted.asked == 1
+
+
+def test_a_patch_that_takes_the_name_of_what_it_replaces_travels(trial, monkeypatch):
+    monkeypatch.setattr(trial.planted, "op", original, raising=False)
+    named = "patched.__module__, patched.__name__ = 'torch.planted', 'op'\nplanted.op = patched\n{call}\n"
+    trial.run(named + "planted.op = planted.table['op']")
+    assert trial.planted.op() == "patched"

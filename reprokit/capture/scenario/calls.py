@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from reprokit.capture.scenario import objects
+from reprokit.capture.scenario import state
 from reprokit.capture.scenario.heap import Heap
 from reprokit.capture.scenario.reach import Reach
+from reprokit.capture.source.code import body_of, locations
 from reprokit.capture.source.project import find_function
 from reprokit.model.case import COMPILER, Call, Source, Statement
 from reprokit.model.graph import Location
@@ -28,7 +29,7 @@ _WATCHED = "watched"
 
 class Scenario:
     def __init__(self, reach: Reach, store: Store, taken: Iterable[str]) -> None:
-        self.heap = Heap(reach, store, {*taken, _WATCHED, "result"}, objects.create, objects.slots_of)
+        self.heap = Heap(reach, store, {*taken, _WATCHED, "result"}, state.create, state.slots_of)
         self._compiled: dict[str, str] = {}
 
     def add_call(self, call: LoadedCall, contexts: Sequence[str], is_last: bool) -> None:
@@ -76,8 +77,4 @@ def _parameters(function: Any) -> list[str]:
 
 def _origins(codes: Iterable[types.CodeType]) -> Iterable[Location]:
     for code in dict.fromkeys(sorted(codes, key=lambda code: is_installed(code.co_filename))):
-        function = find_function(code)
-        nodes = [function] if isinstance(function, ast.Lambda) else [n for s in function.body for n in ast.walk(s)]
-        for node in nodes:
-            if isinstance(node, ast.stmt | ast.Lambda) and not isinstance(node, ast.Pass | ast.Try):
-                yield Location(code.co_filename, node.lineno, ast.unparse(node).partition("\n")[0])
+        yield from locations(body_of(find_function(code)), code.co_filename)

@@ -7,24 +7,19 @@ import copy
 import dataclasses
 import enum
 import functools
-import importlib.util
 import re
-import textwrap
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from reprokit.capture.scenario.reach import Reach
-from reprokit.capture.source.definitions import renamed
+from reprokit.capture.source.code import out_of_its_module, renamed
+from reprokit.capture.source.imports import module_members
 from reprokit.capture.source.project import closure_of, find_function
 from reprokit.capture.source.statements import Function
 from reprokit.recorder.values.bytecode import globals_used_by
 
 _KEPT_DUNDERS = ("__slots__", "__hash__")
-
-
-def indented(text: str) -> str:
-    return textwrap.indent(text, "    ", lambda line: True)
 
 
 class FunctionSource:
@@ -33,7 +28,12 @@ class FunctionSource:
     def __init__(self, function: types.FunctionType) -> None:
         self.function = function
         self.original = find_function(function.__code__)
-        self.node = _Cleaner(function.__globals__.get("__package__")).visit(copy.deepcopy(self.original))
+        self.node = out_of_its_module(self.original, function.__globals__)
+        for node in ast.walk(self.node):
+            if isinstance(node, Function):
+                node.returns = None
+            elif isinstance(node, ast.arg):
+                node.annotation = None
         if isinstance(self.node, Function):
             self.node.decorator_list = []
         self.words = {node.id for node in ast.walk(self.node) if isinstance(node, ast.Name)}
@@ -47,14 +47,9 @@ class FunctionSource:
     def submodules(self) -> Iterator[str]:
         """Yield the modules that it reaches as attributes of a package, and which something must have imported."""
         values = {**self.function.__globals__, **closure_of(self.function)}
-        for text in {ast.unparse(node) for node in ast.walk(self.node) if isinstance(node, ast.Attribute)}:
-            root, *path = text.split(".")
-            owner = values.get(root)
-            for name in path if isinstance(owner, types.ModuleType) else ():
-                inner = vars(owner).get(name)
-                if not (isinstance(inner, types.ModuleType) and inner.__name__ == f"{owner.__name__}.{name}"):  # type: ignore[union-attr]
-                    break
-                yield (owner := inner).__name__
+        for path, owner, is_submodule in module_members(self.node, values):
+            if is_submodule and vars(owner).get("__spec__"):
+                yield f"{owner.__name__}.{path[-1]}"
 
     def text(self, name: str, aliases: Mapping[str, str], spell: Callable[[Any], str], owner: str | None = None) -> str:
         """Return the definition under this name. `owner` is the class of a method that stands outside it."""
@@ -85,25 +80,6 @@ class FunctionSource:
             return is_foreign and not re.search(r"\b(compile|optimize|disable|wraps|cached_property)\b", text)
 
         return [decorator for decorator in decorators if is_one(ast.unparse(decorator))]
-
-
-class _Cleaner(ast.NodeTransformer):
-    def __init__(self, package: str | None) -> None:
-        self._package = package
-
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
-        node.returns, node.body = None, node.body[bool(ast.get_docstring(node)) :] or [ast.Pass()]
-        return self.generic_visit(node)
-
-    def visit_arg(self, node: ast.arg) -> Any:
-        node.annotation = None
-        return node
-
-    def visit_ImportFrom(self, node: ast.ImportFrom) -> Any:
-        if node.level and self._package:
-            node.module = importlib.util.resolve_name("." * node.level + (node.module or ""), self._package)
-            node.level = 0
-        return node
 
 
 def function_in(member: Any) -> tuple[Any, type | None, str]:

@@ -11,9 +11,9 @@ import types
 from functools import partial
 from typing import Any
 
-from reprokit.capture.scenario.code import FunctionSource, declarations_of, function_in, indented, members_of
+from reprokit.capture.scenario.code import FunctionSource, declarations_of, function_in, members_of
 from reprokit.capture.scenario.heap import Heap, Slot, Slots
-from reprokit.capture.source.definitions import renamed
+from reprokit.capture.source.code import factory, indented, renamed
 from reprokit.capture.source.project import closure_of
 from reprokit.model.errors import Unsupported
 
@@ -27,9 +27,8 @@ def write_function(heap: Heap, function: types.FunctionType, hint: str) -> None:
         own = next((cell for cell, value in cells.items() if value is function), inner)
         cells.pop(own, None)
         if code not in heap.factories:
-            factory = heap.factories[code] = heap.fresh(f"make_{code.co_name}")
-            text = indented(_definition(heap, source, own))
-            heap.emit(f"def {factory}({', '.join(cells)}):\n{text}\n    return {own}")
+            heap.factories[code] = heap.fresh(f"make_{code.co_name}")
+            heap.emit(factory(heap.factories[code], cells, _definition(heap, source, own), own))
         heap.emit(f"{name} = {heap.factories[code]}({', '.join(heap.value(v, cell) for cell, v in cells.items())})")
     else:
         heap.emit(_definition(heap, source, name))

@@ -11,17 +11,16 @@ import types
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 import torch
 
 from reprokit import compat
-from reprokit.capture.callables import torch_path
 from reprokit.capture.scenario.reach import Reach
-from reprokit.capture.source.definitions import LOADED_WITH_TORCH
+from reprokit.capture.source.imports import import_statement, importable, needs_import
+from reprokit.capture.source.recipes import Recipe, singleton
 from reprokit.model.errors import Unsupported
-from reprokit.model.graph import Namer
+from reprokit.model.graph import Code, Namer
 from reprokit.model.origins import is_installed
 from reprokit.model.tensors import Tensor
 from reprokit.protocol.store import Store
@@ -134,6 +133,14 @@ class Heap:
             self.update(value)
         return self._variables[key]
 
+    def written(self, recipe: Recipe, hint: str) -> str:
+        """Return the expression for a recipe, after the statements that its parts need."""
+
+        def part(value: Any, keyword: str) -> Code:
+            return Code(self.value(value, value.__name__ if isinstance(value, type) else keyword or hint))
+
+        return Expressions().value(recipe.written(part))
+
     def update(self, value: Any, in_place: Callable[[Hashable], bool] = lambda slot: False) -> None:
         """Write the slots that are not as they were, except those that its creation has put in place."""
         key = self.identity(value)
@@ -200,11 +207,11 @@ class Heap:
             self.imports.update({f"import {name}": None} if name != "torch" else {})
             return name
         alias = self.name_of(("module", module.__name__, name), name, False)
-        self.imports[f"import {module.__name__}" + ("" if alias == module.__name__ else f" as {alias}")] = None
+        self.imports[import_statement(module.__name__, alias)] = None
         return alias
 
     def import_module(self, name: str) -> None:
-        if name != "torch" and not LOADED_WITH_TORCH.fullmatch(name):
+        if needs_import(name):
             self.imports[f"import {name}"] = None
         self.namer.taken.add(name.partition(".")[0])
 
@@ -212,23 +219,14 @@ class Heap:
         """Return the dotted path of something that the scenario takes from torch or a library."""
         if isinstance(value, types.ModuleType):
             return self.module_name(value.__name__.rpartition(".")[2], value) if hasattr(value, "__spec__") else None
-        if not callable(value) or isinstance(value, torch.nn.Module):
-            return None
         if path := compat.operators.path_of_custom_op(value):
             return path
-        if getattr(torch.nn, name := str(getattr(value, "__name__", "")), None) is value:
-            return f"torch.nn.{name}"
-        if path := torch_path(value):
-            self.import_module(value.__module__ if path.startswith(f"{getattr(value, '__module__', '')}.") else "torch")
-            return f"torch.Tensor{path}" if path.startswith(".") else path
-        home: Any = sys.modules.get(getattr(value, "__module__", None) or "")
-        owner = getattr(value, "__objclass__", None) or getattr(value, "__self__", None)
-        if not isinstance(value, types.FunctionType | types.MethodType | type) and isinstance(owner, type):
-            return f"{self.value(owner)}.{name}"
-        steps = str(getattr(value, "__qualname__", "")).split(".")
-        if not home or not home.__spec__ or reduce(lambda at, step: getattr(at, step, None), steps, home) is not value:
+        is_code = callable(value) and not isinstance(value, torch.nn.Module)
+        if not (found := (importable(value) if is_code else None) or singleton(value)):
             return None
-        if isinstance(value, types.FunctionType | type) and self.reach.gathers(value):
+        home, path = found
+        is_gathered = isinstance(value, types.FunctionType | type) and self.reach.gathers(value)
+        if home.partition(".")[0] != "torch" and (is_gathered or not getattr(sys.modules.get(home), "__spec__", None)):
             return None
-        self.import_module(home.__name__)
-        return ".".join([home.__name__, *steps])
+        self.import_module(home)
+        return path

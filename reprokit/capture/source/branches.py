@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import contextlib
 import gc
-import importlib.util
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from reprokit.capture.source.code import module_imported_by
 from reprokit.capture.source.conditions import is_true, places_read_by
 from reprokit.capture.source.statements import Function, branches_of, spans, statements_of
 
@@ -74,13 +74,7 @@ class Branches:
             return all(sys.modules.get(alias.name) is not None for alias in statement.names)
         if not isinstance(statement, ast.ImportFrom):
             return None
-        try:
-            name = importlib.util.resolve_name(
-                "." * statement.level + (statement.module or ""), self.module_values.get("__package__")
-            )
-        except ImportError:
-            return False
-        if (module := sys.modules.get(name)) is None:
+        if (module := sys.modules.get(module_imported_by(statement, self.module_values) or "")) is None:
             return False
         members = getattr(module, "__dict__", {})
         if all(alias.name in members or alias.name == "*" for alias in statement.names):

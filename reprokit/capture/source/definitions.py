@@ -7,9 +7,7 @@ import builtins
 import copy
 import os
 import re
-import symtable
 import sys
-import textwrap
 import types
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping
@@ -19,13 +17,15 @@ from typing import Any
 import torch
 
 from reprokit import compat
-from reprokit.capture.callables import torch_path
-from reprokit.capture.source.objects import Objects, inline_tensor, is_record
+from reprokit.capture.source.code import factory, free_names, module_imported_by, out_of_its_module, renamed
+from reprokit.capture.source.imports import import_statement, importable, module_members, needs_import
+from reprokit.capture.source.objects import Objects, inline_tensor
 from reprokit.capture.source.origins import name_in_torch
 from reprokit.capture.source.project import Project, Scope, closure_of, find_class, find_function
+from reprokit.capture.source.recipes import is_record
 from reprokit.capture.source.statements import Function, names_bound_by
 from reprokit.capture.source.surroundings import COMMAND_LINE, WithCommandLine, variables_read_by
-from reprokit.capture.source.wrappers import is_outside_torch, own_function
+from reprokit.capture.source.wrappers import is_outside_torch, own_function, stands_in_for_torch
 from reprokit.model.case import Statement
 from reprokit.model.errors import Unsupported
 from reprokit.model.graph import Namer
@@ -43,52 +43,15 @@ _TAKEN = frozenset(
     | {"measure", "seconds", "megabytes", "is_a_cost", "text"}
 )
 _COMPILE_DECORATOR = re.compile(r"\b(compile|optimize)\b")
-LOADED_WITH_TORCH = re.compile(r"torch\.(nn.*|_C.*|ops.*|[a-z]\w*|\w+\.config)")
 
 
-def free_names(source: str) -> list[str]:
-    """The module-level names that this code uses."""
-    # To symtable, `name += 1` only assigns the name.
-    updated = {ast.unparse(node.target) for node in ast.walk(ast.parse(source)) if isinstance(node, ast.AugAssign)}
-
-    def collect(table: symtable.SymbolTable) -> list[str]:
-        symbols = [symbol for symbol in table.get_symbols() if symbol.is_global()]
-        in_function = table.get_type() != "module"
-        own = [s.get_name() for s in symbols if in_function or s.is_referenced() or s.get_name() in updated]
-        return own + [name for child in table.get_children() for name in collect(child)]
-
-    return list(dict.fromkeys(collect(symtable.symtable(source, "definition", "exec"))))
-
-
-def renamed(tree: Any, names: Mapping[str, str]) -> Any:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Name):
-            node.id = names.get(node.id, node.id)
-        elif isinstance(node, ast.Global | ast.Nonlocal):
-            node.names = [names.get(name, name) for name in node.names]
-        elif isinstance(node, ast.arg):
-            node.arg = names.get(node.arg, node.arg)
-    if isinstance(tree, Function | ast.ClassDef):
-        tree.name = names.get(tree.name, tree.name)
-    return tree
-
-
-def _without_table_writers(node: Any) -> Any:
-    """A copy that does not register itself. Its entry travels as a patch, if it is still in effect."""
-    node = copy.deepcopy(node)
-    if isinstance(node, Function):
-        node.decorator_list = [d for d in node.decorator_list if not any(w in ast.unparse(d) for w in TABLE_WRITERS)]
-    return node
-
-
-def _standalone(node: Any) -> Any:
-    """A copy without docstrings and compile decorators, fit to stand at the top of a module."""
-    node = _without_table_writers(node)
+def _without_decorators(node: Any, values: Mapping[str, Any]) -> Any:
+    """A copy that does not compile or register itself. Its entry travels as a patch, if it is still in effect."""
+    node = out_of_its_module(node, values)
     for function in (inner for inner in ast.walk(node) if isinstance(inner, Function)):
         function.decorator_list = [d for d in function.decorator_list if not _COMPILE_DECORATOR.search(ast.unparse(d))]
-        function.body = function.body[bool(ast.get_docstring(function)) :] or [ast.Pass()]
     if isinstance(node, Function):
-        node.body = [ast.Global(line.names) if isinstance(line, ast.Nonlocal) else line for line in node.body]
+        node.decorator_list = [d for d in node.decorator_list if not any(w in ast.unparse(d) for w in TABLE_WRITERS)]
     return node
 
 
@@ -118,8 +81,8 @@ class Definitions:
         if Statement(text, role) not in self.statements:
             self.statements.append(Statement(text, role))
 
-    def import_from_torch(self, module: str) -> None:
-        if module != "torch" and not LOADED_WITH_TORCH.fullmatch(module):
+    def import_module(self, module: str) -> None:
+        if needs_import(module):
             self.add(f"import {module}", "import")
 
     def spell(self, value: Any) -> str:
@@ -150,7 +113,9 @@ class Definitions:
 
     def source(self, node: Any, scope: Scope, own: Mapping[str, str] | None = None) -> str:
         """The code as it stands in a repro. What it refers to is added."""
-        node = _standalone(node)
+        node = _without_decorators(node, scope.values)
+        if isinstance(node, Function):
+            node.body = [ast.Global(line.names) if isinstance(line, ast.Nonlocal) else line for line in node.body]
         if self._command_line:
             node = (rewriter := WithCommandLine()).visit(node)
             if rewriter.is_used:
@@ -165,25 +130,13 @@ class Definitions:
             self.add(f"os.environ[{name!r}] = {value!r}")
         wanted = [n for n in names if not n.startswith("__") and (n in scope.values or not hasattr(builtins, n))]
         aliases = {name: self.bind(name, scope) for name in wanted}
-        paths = {ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-        for root, *path in sorted(text.split(".") for text in paths if re.fullmatch(r"[\w.]+", text)):
-            if root in aliases:
-                self._reach_into(aliases[root], scope.values.get(root), path)
+        for (root, *path), owner, is_submodule in module_members(tree, {n: scope.values.get(n) for n in aliases}):
+            if self.project.is_local(owner.__name__):
+                member = "types.SimpleNamespace()" if is_submodule else self.bind(path[-1], Scope.of_module(owner))
+                self.add(f"{'.'.join([aliases[root], *path])} = {member}")
+            elif is_submodule:
+                self.import_module(f"{owner.__name__}.{path[-1]}")
         return aliases
-
-    def _reach_into(self, root: str, owner: Any, path: list[str]) -> None:
-        """Make an attribute of a module available."""
-        for name in path[:-1]:
-            owner = getattr(owner, name, None) if isinstance(owner, types.ModuleType) else None
-        if not isinstance(owner, types.ModuleType):
-            return
-        value, dotted = getattr(owner, path[-1], None), ".".join([root, *path])
-        is_submodule = isinstance(value, types.ModuleType) and value.__name__ == f"{owner.__name__}.{path[-1]}"
-        if self.project.is_local(owner.__name__):
-            member = "types.SimpleNamespace()" if is_submodule else self.bind(path[-1], Scope.of_module(owner))
-            self.add(f"{dotted} = {member}")
-        elif is_submodule and not LOADED_WITH_TORCH.fullmatch(name := f"{owner.__name__}.{path[-1]}"):
-            self.add(f"import {name}", "import")  # a submodule is only there if something imports it
 
     def bind(self, name: str, scope: Scope) -> str:
         """Make the name mean in the repro what it means here, and return its spelling."""
@@ -220,11 +173,11 @@ class Definitions:
         elif module.__name__.startswith("torch.ops"):  # a namespace of operators, which no import finds
             self.add(f"{alias} = {module.__name__}")
         else:
-            self.add(f"import {module.__name__}" + ("" if alias == module.__name__ else f" as {alias}"), "import")
+            self.add(import_statement(module.__name__, alias), "import")
 
     def _bind_member(self, alias: str, module: types.ModuleType, name: str) -> None:
         if not self.project.is_local(module.__name__):
-            self.add(f"from {module.__name__} import {name}" + ("" if alias == name else f" as {alias}"), "import")
+            self.add(f"from {module.__name__} {import_statement(name, alias)}", "import")
             return
         self._bound.discard(alias)  # under one name, the two are the same binding
         if (original := self.bind(name, Scope.of_module(module))) != alias:
@@ -257,20 +210,13 @@ class Definitions:
         """An expression for a function or a class."""
         if original := self.original_of(value):
             return self._kept_original(value, *original)
-        path = torch_path(value)
-        if path and (
-            not path.startswith("torch.") or path.count(".") < 3 or path.startswith(("torch.ops.", "torch.nn.f"))
-        ):
-            return f"torch.Tensor{path}" if path.startswith(".") else path
-        if getattr(torch.nn, name := getattr(value, "__name__", ""), None) is value:
-            return f"torch.nn.{name}"
-        module = sys.modules.get(getattr(value, "__module__", None) or "")
+        name, module = getattr(value, "__name__", ""), sys.modules.get(getattr(value, "__module__", None) or "")
         local = module is not None and self.project.is_local(module.__name__)
-        if module and vars(module).get(name) is value:
-            if local:
-                return self.bind(name, Scope.of_module(module))
-            self.add(f"import {module.__name__}", "import")
-            return f"{module.__name__}.{name}"
+        if not local and (found := importable(value)) and not stands_in_for_torch(value):
+            self.import_module(found[0])
+            return found[1]
+        if module and local and vars(module).get(name) is value:
+            return self.bind(name, Scope.of_module(module))
         if module and local and isinstance(value, type):
             return self._carry_nested(*find_class(value, module), value)
         function = own_function(value)
@@ -283,7 +229,7 @@ class Definitions:
         raise Unsupported(f"{name or type(value).__name__} cannot be imported or copied into a repro")
 
     def _kept_original(self, value: Any, module: str, expression: str) -> str:
-        self.import_from_torch(module)
+        self.import_module(module)
         name = re.sub(r"\W", "", f"original_{getattr(value, '__name__', '')}")
         name = self.alias(name, Scope("", 0, {name: value}))
         self.add(f"{name} = {expression}")
@@ -313,20 +259,18 @@ class Definitions:
         self._open_closures.discard(id(function))
         outside = replace(scope, values=function.__globals__)
         if isinstance(node, ast.Lambda):
-            factory = ast.parse(f"lambda {', '.join(cells)}: {ast.unparse(node)}", mode="eval").body
-            return f"({self.source(factory, outside)})({arguments})"
+            maker = ast.parse(f"lambda {', '.join(cells)}: {ast.unparse(node)}", mode="eval").body
+            return f"({self.source(maker, outside)})({arguments})"
         name = self.alias(f"make_{node.name}", replace(scope, values={}))
-        inner = textwrap.indent(f"{ast.unparse(_without_table_writers(node))}\nreturn {node.name}", "    ")
-        self.add(self.source(ast.parse(f"def {name}({', '.join(cells)}):\n{inner}").body[0], outside))
+        text = factory(name, cells, ast.unparse(_without_decorators(node, scope.values)), node.name)
+        self.add(self.source(ast.parse(text).body[0], outside))
         return f"{name}({arguments})"
 
 
 def _imported_from(name: str, statement: ast.stmt | None, scope: Scope) -> tuple[types.ModuleType, str] | None:
     if not isinstance(statement, ast.ImportFrom):
         return None
-    package = scope.values.get("__package__") or ""
-    parent = package.rsplit(".", statement.level - 1)[0] if statement.level else ""
-    module = sys.modules.get(".".join(filter(None, [parent, statement.module])))
+    module = sys.modules.get(module_imported_by(statement, scope.values) or "")
     original = next(alias.name for alias in statement.names if (alias.asname or alias.name) == name)
     return (module, original) if module and getattr(module, original, None) is scope.values[name] else None
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import copy
 import functools
 import inspect
 import sys
@@ -18,12 +17,13 @@ from typing import Any
 import torch
 
 from reprokit import compat
-from reprokit.capture.source.definitions import Definitions, free_names, renamed
+from reprokit.capture.source.code import body_of, free_names, indented, locations, out_of_its_module, renamed
+from reprokit.capture.source.definitions import Definitions
 from reprokit.capture.source.objects import Objects
 from reprokit.capture.source.project import Scope, find_function
 from reprokit.model.case import COMPILER, Call, Source
 from reprokit.model.errors import Unsupported
-from reprokit.model.graph import Location, Namer
+from reprokit.model.graph import Namer
 from reprokit.model.origins import is_installed, is_pythons
 from reprokit.protocol.environment import PACKAGE_FOLDER
 from reprokit.protocol.store import Store
@@ -80,17 +80,11 @@ def _is_users(code: types.CodeType) -> bool:
 
 def frame_as_source(frame: types.FrameType, definitions: Definitions, store: Store) -> tuple[Source, Call]:
     """The function's own statements become the body of `forward`."""
-    function = find_function(frame.f_code)
-    body: list[ast.stmt]
-    if isinstance(function, ast.Lambda):
-        body = [ast.copy_location(ast.Return(function.body), function)]
-    else:
-        body = function.body[bool(ast.get_docstring(function)) :]
-    body = [statement for statement in copy.deepcopy(body) if not isinstance(statement, ast.Nonlocal)] or [ast.Pass()]
     scope, values = Scope.of_frame(frame), dict(frame.f_locals)
+    function = out_of_its_module(find_function(frame.f_code), frame.f_globals)
+    body = [statement for statement in body_of(function) if not isinstance(statement, ast.Nonlocal)] or [ast.Pass()]
     values.pop("__class__", None)
-    text = "\n".join(f"    {line}" for line in ast.unparse(ast.Module(body, [])).splitlines())
-    names = free_names(f"def function({', '.join(values)}):\n{text}")
+    names = free_names(f"def function({', '.join(values)}):\n{indented(ast.unparse(ast.Module(body, [])))}")
     # Global tensors and modules become arguments, so that every run gets its own.
     values.update({name: scope.values[name] for name in names if _holds_state(scope.values.get(name))})
     aliases = definitions.require(ast.Module(body, []), [name for name in names if name not in values], scope)
@@ -98,12 +92,7 @@ def frame_as_source(frame: types.FrameType, definitions: Definitions, store: Sto
     values = {name: value for name, value in values.items() if name in read}
     aliases["self"] = Namer(read).fresh("module")
     body = renamed(ast.Module(body, []), aliases).body
-    statements = (node for statement in body for node in ast.walk(statement) if isinstance(node, ast.stmt))
-    origins = tuple(
-        Location(scope.file, getattr(node, "lineno", scope.line), ast.unparse(node).partition("\n")[0])
-        for node in statements
-        if not isinstance(node, ast.Pass | ast.Try)
-    )
+    origins = tuple(locations(body, scope.file))
     source = Source(tuple(aliases.get(name, name) for name in values), ast.unparse(ast.Module(body, [])), origins)
     return source, _record(list(values.values()), definitions, store)
 

@@ -51,7 +51,7 @@ def _statement(definitions: Definitions, patch: Difference) -> str:
     place, key, new, target = patch.place, patch.key, patch.new, _target(patch.place, patch.key)
     if not re.fullmatch(r"[\w.]+|'.*'", _key(key)):
         raise Unsupported("its key has no name")
-    definitions.import_from_torch(place.module.__name__)
+    definitions.import_module(place.module.__name__)
     if new is ABSENT:
         return f"{place.path}.pop({_key(key)}, None)" if place.is_table else f"del {target}"
     if place.path == LOWERINGS and (parts := compat.inductor.registered_lowering(new)):

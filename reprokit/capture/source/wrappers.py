@@ -42,6 +42,12 @@ def is_outside_torch(value: Any) -> bool:
     return home_of(value) is not None
 
 
+def stands_in_for_torch(value: Any) -> bool:
+    """Tell whether a function from outside torch bears the name of one of torch's, as `functools.wraps` gives it."""
+    is_named_so = type(value) is types.FunctionType and str(value.__module__).partition(".")[0] == "torch"
+    return is_named_so and home_of(value, depth=0) is not None
+
+
 def own_function(value: Any) -> Any:
     """Look through decorators, but not through a patch to the function of torch's that it stands in for."""
 
