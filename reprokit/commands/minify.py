@@ -78,7 +78,8 @@ def _resume(pool: Pool, target: Target, options: Options, request: Request, prog
     ):
         client = client_for(pool, target, options, Path(folder))
         client.store.include(Store(output.state / "data"))
-        diagnosis = state.load_start(output.state, state.identity(target.fingerprint, options, client.machine.torch))
+        identity = state.identity(target.fingerprint, options, client.machine.torch)
+        diagnosis = state.load_start(output.state, identity, client)
         return minify_diagnosis(client, output, diagnosis, request, progress)
 
 

@@ -76,7 +76,7 @@ class Minification:
         self.client, self.output, self.request, self.progress, self.report = client, output, request, progress, report
         counted_from = start if request.limits_the_check else time.monotonic()
         self.deadline = None if request.time_limit is None else counted_from + request.time_limit
-        self.journal = state.Journal(output.state / "answers.jsonl")
+        self.journal = state.Journal(output.state)
         self.earlier_queries = 0
         self.rate: Rate | None = None
         self.explanation = Explanation()

@@ -77,8 +77,11 @@ class Oracle(ValueRecorder):
         stages = self.earlier_stages if case.digest != self._first_digest else []
         return next((stage for stage in stages if not self._passes(case, stage, lambda: False)), None)
 
+    def _key(self, case: Case) -> str:
+        return f"{self.pinned.label} {self.journal.digest(case)}"
+
     def _passes(self, case: Case, stage: str, obsolete: Callable[[], bool]) -> bool:
-        key = f"{self.pinned.label} {case.digest} at {stage}"
+        key = f"{self._key(case)} at {stage}"
         trial = self.journal.get(key) or self._at_earlier_stage(case, stage, obsolete)
         self.journal.put(key, trial)
         return trial.answer is Answer.PASSES
@@ -95,7 +98,7 @@ class Oracle(ValueRecorder):
         return Trial(Answer.INVALID)
 
     def _at_pinned_stage(self, case: Case, obsolete: Callable[[], bool]) -> Trial:
-        key = f"{self.pinned.label} {case.digest}" + " without kernels" * self.without_kernels
+        key = self._key(case) + " without kernels" * self.without_kernels
         if known := self.journal.get(f"{key} {self.trials}"):
             return known
         cancelled, queries = _cancellation(case, obsolete), 0
@@ -114,7 +117,7 @@ class Oracle(ValueRecorder):
         """Run the case `runs` times, each in a new worker, and return how many runs fail."""
 
         def fails(run: int) -> bool:
-            key = f"{self.pinned.label} {case.digest} run {run}"
+            key = f"{self._key(case)} run {run}"
             trial = self.journal.get(key) or self._once(case, Query(self.pinned, self.timeout(case), fresh=True))
             self.journal.put(key, trial)
             return trial.answer is Answer.FAILS

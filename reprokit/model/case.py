@@ -39,7 +39,7 @@ class Source:
     body: str
     origins: tuple[Location, ...] = field(default=(), repr=False, compare=False)
     # A scenario is not compiled as a whole. It builds its own objects, and calls COMPILER on some of them.
-    is_scenario: bool = field(default=False, repr=False)
+    is_scenario: bool = False
 
     @cached_property
     def ops(self) -> int:
@@ -93,17 +93,16 @@ class Settings:
     outside_fake_mode: bool = False  # the target also calls it on fake tensors without entering their mode
     seed: int = 0
     env: tuple[tuple[str, str], ...] = ()
-    # These are not in the repr: see Case.digest.
-    graph_caches: bool = field(default=False, repr=False)  # they are on, and start empty
-    keeps_outputs: bool = field(default=False, repr=False)  # each result is read only after one more call
-    checkpointed: bool = field(default=False, repr=False)  # earlier calls are recomputed after each one
-    cotangent_scale: float | None = field(default=None, repr=False)
-    saved_tensor_hooks: str | None = field(default=None, repr=False)  # the pack and the unpack hook, as arguments
-    retained: tuple[str, ...] = field(default=(), repr=False)  # outputs whose own gradient the target reads
-    world: World | None = field(default=None, repr=False)  # it needs a process group
-    ddp_bucket_bytes: int | None = field(default=None, repr=False)  # it is split as DistributedDataParallel has it
-    goal: Goal | None = field(default=None, repr=False)  # what the stage COST measures
-    entry: str | None = field(default=None, repr=False)  # AOT_COMPILE or OWN_BUFFERS
+    graph_caches: bool = False  # they are on, and start empty
+    keeps_outputs: bool = False  # each result is read only after one more call
+    checkpointed: bool = False  # earlier calls are recomputed after each one
+    cotangent_scale: float | None = None
+    saved_tensor_hooks: str | None = None  # the pack and the unpack hook, as arguments
+    retained: tuple[str, ...] = ()  # outputs whose own gradient the target reads
+    world: World | None = None  # it needs a process group
+    ddp_bucket_bytes: int | None = None  # it is split as DistributedDataParallel has it
+    goal: Goal | None = None  # what the stage COST measures
+    entry: str | None = None  # AOT_COMPILE or OWN_BUFFERS
 
     @property
     def hides_its_graphs(self) -> bool:
@@ -111,18 +110,14 @@ class Settings:
         return self.backend in EXPORTING or self.entry is not None
 
     @property
-    def beyond_repr(self) -> tuple[Any, ...]:
-        around = self.graph_caches, self.keeps_outputs, self.cotangent_scale, self.saved_tensor_hooks, self.retained
-        later = filter(None, (self.checkpointed, self.entry))  # so that stored digests still hold
-        return *around, self.world, self.ddp_bucket_bytes, self.goal, *later
-
-    @property
     def complexity(self) -> int:
         compiling = (self.mode, self.fullgraph, self.dynamic is not None, self.strict_export)
         flags = (*compiling, self.backward, self.second_backward, self.no_gradient, self.outside_fake_mode)
+        around = (self.graph_caches, self.keeps_outputs, self.checkpointed, self.cotangent_scale, self.retained)
+        needs = (self.saved_tensor_hooks, self.world, self.ddp_bucket_bytes, self.goal, self.entry)
         grad_mode = ("enable_grad", "no_grad", "inference_mode").index(self.grad_mode)
         return (
-            sum(map(bool, flags + self.beyond_repr))
+            sum(map(bool, flags + around + needs))
             + grad_mode
             + len(self.options)
             + len(self.autocast)
@@ -156,10 +151,7 @@ class Case:
     @cached_property
     def digest(self) -> str:
         # By repr, since == confuses 0.0 with -0.0 and 1 with True, and NaN with nothing.
-        # Resume state of format 1 holds digests, so fields that it lacks count only where they are set.
-        newer = [*self.settings.beyond_repr, *(tensor.marks for _, tensor in self.all_tensors())]
-        text = repr(self) + (repr(newer) if any(newer) else "")
-        return hashlib.sha1(text.encode(errors="backslashreplace")).hexdigest()
+        return hashlib.sha1(repr(self).encode(errors="backslashreplace")).hexdigest()
 
     @cached_property
     def distinct_calls(self) -> dict[int, list[int]]:

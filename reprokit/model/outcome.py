@@ -21,6 +21,7 @@ FROZEN = "frozen random numbers"  # the gist of a result that no seed changes
 STUCK = "stuck generator"  # the gist of random numbers that every call draws again
 PYTHON_STATE = "Python state"  # the gist of a difference in objects, containers and variables
 FROZEN_SEEDS = 24
+NO_SITE = "-"  # the site of an error that its gist tells from all others
 STRIDES = "strides"  # the sort of warning that --ignore takes
 MEAN_MAGNITUDE = ".double().abs().nan_to_num(0, 0, 0).mean()"  # a probe ends so to see a bias
 
@@ -168,8 +169,6 @@ class Divergence:
 
 def same_failure(first: Divergence, second: Divergence, across: Across = Across.CASES) -> bool:
     """Tell whether two divergences are the same failure. Everything that pins, groups or expects one asks here."""
-    if not (first.site and second.site):  # resume state of format 1 has none
-        first, second = replace(first, site=""), replace(second, site="")
     return _identity(first, across) == _identity(second, across)
 
 

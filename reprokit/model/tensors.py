@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 Scalar = bool | int | float | complex
 Shape = tuple[int, ...]
@@ -74,7 +74,7 @@ class Tensor:
     conjugate: bool = False
     dynamic_dims: Shape = ()
     static: bool = False  # keeps its sizes under dynamic=True, as a module's buffer does
-    marks: tuple[Mark, ...] = field(default=(), repr=False)  # see Case.digest
+    marks: tuple[Mark, ...] = ()
 
     @property
     def is_dual(self) -> bool:

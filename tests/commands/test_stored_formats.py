@@ -10,6 +10,7 @@ from conftest import ROOT, ops_of
 
 from reprokit.commands.sweep.run import SweepRequest, sweep
 from reprokit.minify import state
+from reprokit.minify.output import Output
 from reprokit.model.options import Options
 from reprokit.pool.client import Client
 from reprokit.protocol.store import key_of
@@ -61,6 +62,26 @@ def test_resume_state(user, torch_version):
     assert (ops_of(report), report.reduction.verified, report.reduction.before["ops"]) == (["erf"], True, 3)
     assert answered and set(answered) <= set(asked)
     assert not Path("unfinished/inputs.pt").exists()
+
+
+def test_resume_state_whose_error_has_no_site(user, monkeypatch):
+    """The first release pinned an error by its gist alone."""
+    script = user.script("""
+        def backend(gm, inputs):
+            assert not any(node.target == "erf" for node in gm.graph.nodes), "failed with error code 3"
+            return gm
+
+        torch.compile(lambda x: x.sin().erf().cos(), backend=backend)(torch.randn(2))
+    """)
+    with monkeypatch.context() as patch:
+        patch.setattr(Output, "discard_state", lambda output: None)
+        patch.setattr(Output, "start_state", lambda output: None)
+        user.minify_file(script, reduce=False, stages=("backend",))
+    start = Path("out/.reprokit/start.json")
+    without_sites = json.loads(start.read_text(), object_hook=lambda held: {k: held[k] for k in held if k != "site"})
+    start.write_text(json.dumps({**without_sites, "format": 1}))
+    report = user.minify_file(script, resume=True, stages=("backend",))
+    assert (ops_of(report), report.reduction.verified) == (["erf"], True) and "code 3" in report.verdict.site
 
 
 @pytest.mark.smoke

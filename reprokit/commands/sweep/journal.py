@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from reprokit.minify.state import lacks_its_site
 from reprokit.model.errors import CannotTest
 from reprokit.protocol.codec import decode, encode
 from reprokit.protocol.redaction import Redactor, redact_all
@@ -33,7 +34,8 @@ class Journal:
                 if version > JOURNAL_FORMAT:
                     raise CannotTest(f"{self.folder} was written by a newer reprokit. Upgrade, or leave out --resume.")
                 findings = [Found(*decode(Redactor().restored(entry))) for entry in found]
-                done[Unit(*unit)] = Swept(Unit(*unit), tested, skipped, findings, tuple(remarks), stages)
+                if not any(lacks_its_site(each.divergence) for each in findings):  # else it is swept again
+                    done[Unit(*unit)] = Swept(Unit(*unit), tested, skipped, findings, tuple(remarks), stages)
         return done
 
     def add(self, swept: Swept, recorded: Store) -> None:

@@ -13,7 +13,7 @@ import torch
 from reprokit import compat
 from reprokit.model.errors import FULL_DISK, CannotTest, OutOfMemory, is_full_disk
 from reprokit.model.origins import is_installed
-from reprokit.model.outcome import Divergence, Kind, gist, marker, telling_digits
+from reprokit.model.outcome import NO_SITE, Divergence, Kind, gist, marker, telling_digits
 from reprokit.model.paths import belongs_to_a_tool
 
 _MAX_DETAIL = 8000
@@ -72,7 +72,7 @@ def describe(error: BaseException, stage: str, call: int = 0, phase: str = "forw
         exception=name,
         frame="" if text.startswith("CUDA error") else _raising_frame(root),  # raised by whatever comes next
         gist=gist(text),
-        site=" | ".join([_raising_statement(root), *_reason_for_break(root), *telling_digits(text)]) or "-",
+        site=" | ".join([_raising_statement(root), *_reason_for_break(root), *telling_digits(text)]) or NO_SITE,
         raising_line="" if text else next(iter(traceback.extract_tb(root.__traceback__)[::-1]), _NO_FRAME).line or "",
         marker=next(candidate for candidate in markers if candidate and candidate in whole),
         detail=whole
