@@ -29,6 +29,7 @@ _PREAMBLE = re.compile(r"import (?:torch|os)$|[suz]f?\d+ = ")
 _CONTINUED = re.compile(r"\b(?:run_repro|minifier|partial|compile|optimize|autocast|load_config)\(|^[\w.]+ ?= ?[\[{(]")
 _STARTS_ANEW = re.compile(r"def |class |```|===== ")
 _TOKENS = re.compile(r"""#.*|"(?:[^"\\]+|\\.)*"?|'(?:[^'\\]+|\\.)*'?|[][(){}]""")
+_LAYOUT = re.compile(r"(?<=[(,])\s+|,\s*(?=\))")
 _CONFIG = re.compile(r"torch\.[\w.]{1,40}config\.[\w.]+ ?=")
 _GENERATED_NAMES = ("GraphModule", "<lambda>", "FxModule")
 _FX_STYLE = re.compile(r";  \w+ = |torch\.ops\.\w+\.\w+")
@@ -52,12 +53,13 @@ class Block:
 
     @property
     def code(self) -> str:
-        """Return its text without line numbers and indentation."""
+        """Return its text without line numbers, comments and layout, in which two printings of it differ."""
         blocks, lines = [self], [self.module_repr]
         for block in blocks:  # not by recursion, since the nesting is not yet checked
             blocks += block.children.values()
-            lines += (text for _, text in (*block.attributes, *filter(None, [block.signature]), *block.body))
-        return "\n".join(lines)
+            texts = (text for _, text in (*block.attributes, *filter(None, [block.signature]), *block.body))
+            lines += map(without_comments, texts) if block.signature else texts  # %node text has `[#users=1]`
+        return _LAYOUT.sub("", "\n".join(filter(None, lines)))
 
 
 @dataclass

@@ -67,6 +67,31 @@ def test_a_graph_that_is_printed_twice_is_listed_once():
     assert [found.line for found in graphs_in(log + log)] == [found.line for found in graphs_in(log)]
 
 
+def test_a_graph_is_listed_once_whatever_its_comments_and_line_breaks():
+    """A trace has each of AOTAutograd's graphs in this way, and again as Inductor gets it."""
+    described = """ ===== Forward graph 0 =====
+class GraphModule(torch.nn.Module):
+    def forward(
+        self,
+        x: "f32[4]",  # PlainAOTInput(idx=0)
+    ):
+        # File: model.py:2 in f, code: return x.sin()
+        sin: "f32[4]" = torch.ops.aten.sin.default(x)
+        return (
+            sin,  # PlainAOTOutput(idx=0)
+            x,  # SavedForBackwardsAOTOutput(idx=0)
+        )
+"""
+    plain = """ ===== BEFORE POST GRAD =====
+class GraphModule(torch.nn.Module):
+    def forward(self, x: "f32[4]"):
+        sin: "f32[4]" = torch.ops.aten.sin.default(x)
+        return (sin, x)
+"""
+    assert [found.title for found in graphs_in(logged(described + plain))] == ["Forward graph 0"]
+    assert len(graphs_in(logged(described + plain.replace("(sin, x)", "(x, sin)")))) == 2
+
+
 @pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
 def test_accuracy_backends(backend):
     footer = f'minifier(mod, args, module_fails=partial(isolate_fails, compiler_name="{backend}_accuracy"))\n'
