@@ -48,7 +48,9 @@ def check(
     line's, and `mode`, `options` and `fullgraph` of torch.compile. Raises CannotTest where no verdict can be given.
     """
     target, chosen = _prepared(model, args, kwargs, options)
-    extras = checking.Extras(_path(expect), explain, _path(dump_graphs), _path(baseline))
+    extras = checking.Extras(
+        expect=_path(expect), explain=explain, dump_graphs=_path(dump_graphs), baseline=_path(baseline)
+    )
     with workers() as pool:
         return _unless_failed(checking.check(pool, target, chosen, progress or Progress(), extras))
 
@@ -76,7 +78,16 @@ def minify(
     target, chosen = _prepared(model, args, kwargs, options)
     if resume and target.live:
         raise CannotTest("a run on a live model cannot be resumed. Pass the path of the repro that it has left.")
-    request = Request(_path(output), reduce, level, time_limit, resume, force, bisect, workaround and reduce)
+    request = Request(
+        _path(output),
+        reduce=reduce,
+        level=level,
+        time_limit=time_limit,
+        resume=resume,
+        force=force,
+        bisect=bisect,
+        workaround=workaround and reduce,
+    )
     with workers() as pool:
         return _unless_failed(run.minify(pool, target, chosen, request, progress or Progress()))
 

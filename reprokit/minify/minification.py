@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -56,6 +56,7 @@ _MISSED_IN_A_QUERY = 0.05
 @dataclass(frozen=True)
 class Request:
     folder: Path | None = None
+    _: KW_ONLY
     reduce: bool = True
     level: str = "torch"
     time_limit: float | None = None
