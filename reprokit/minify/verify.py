@@ -59,6 +59,7 @@ class ReproWriter:
     rounding: Rounding | None = None  # of the case that is being written, where the user has set the tolerance
     printed: str = ""  # by the last run that showed the failure
     _ahead: dict[str, Future[PlainRun]] = field(default_factory=dict)  # runs that have started early, by their code
+    _last_packed: tuple[list[str], dict[str, list[str]]] = field(default_factory=lambda: ([], {}))
 
     def text(self, case: Case, failure: Divergence, explanation: Explanation, rate: Rate | None) -> str:
         machine = self.client.machine
@@ -80,12 +81,19 @@ class ReproWriter:
             attempts=attempts_for(rate),
             eager_raises=self.eager_raises,
             starts_ranks=self.starts_ranks and case.settings.world is not None,
-            packed=packed_data(self.client.store, render.data_names(case)),
+            packed=self._packed(render.data_names(case)),
         )
+
+    def _packed(self, names: list[str]) -> dict[str, list[str]]:
+        """Names are hashes of the data, and most steps of a reduction keep them."""
+        last = self._last_packed
+        if last[0] != names:
+            last = self._last_packed = names, packed_data(self.client.store, names)
+        return last[1]
 
     def write(self, case: Case, failure: Divergence, explanation: Explanation, rate: Rate | None) -> list[Path]:
         names = render.data_names(case)
-        in_a_file = [] if packed_data(self.client.store, names) else names
+        in_a_file = [] if self._packed(names) else names
         return self.output.write_repro(self.client, in_a_file, self.text(case, failure, explanation, rate))
 
     def run_ahead(self, case: Case, failure: Divergence) -> None:
