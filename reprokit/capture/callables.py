@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from reprokit import compat
-from reprokit.capture.source.wrappers import is_outside_torch
+from reprokit.compat.origins import is_outside_torch
 from reprokit.model.errors import Unsupported
 from reprokit.model.graph import Device, Node
 

@@ -17,11 +17,11 @@ from reprokit.capture.groups import Groups
 from reprokit.capture.kernels import launch
 from reprokit.capture.source.definitions import Definitions
 from reprokit.capture.source.objects import Objects
+from reprokit.compat.origins import is_torchs_or_ours
 from reprokit.model.case import Call, Case
 from reprokit.model.errors import NeedsRanks, Unsupported
 from reprokit.model.graph import IN_PLACE, Build, Code, Graph, Location, Namer, Node, Ref, plain_name
 from reprokit.model.tensors import Tensor
-from reprokit.protocol.environment import PACKAGE_FOLDER
 from reprokit.protocol.store import Store
 from reprokit.recorder.values.snapshot import Snapshots
 from reprokit.recorder.values.subclasses import is_traceable
@@ -243,7 +243,5 @@ def _dynamic_dims(example: Any) -> tuple[int, ...]:
 
 def _location(node: fx.Node) -> Location | None:
     frames = Location.all_in(node.meta.get("stack_trace") or "")
-    own = [
-        at for at in frames if not at.file.startswith(compat.TORCH_FOLDER) and not at.file.startswith(PACKAGE_FOLDER)
-    ]
+    own = [at for at in frames if not is_torchs_or_ours(at.file)]
     return replace(own[-1], module=compat.graphs.module_path(node)) if own else None

@@ -13,7 +13,7 @@ from typing import Any
 
 from reprokit import compat
 from reprokit.capture.source.project import Project, cells
-from reprokit.capture.source.wrappers import home_of, is_outside_torch
+from reprokit.compat.origins import home_of, is_outside_torch
 from reprokit.compat.static import is_a
 from reprokit.model.origins import is_installed
 from reprokit.model.torch_tables import GENERATED_MODULES, LOWERINGS, OPERATOR_TABLES, Signatures

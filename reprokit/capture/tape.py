@@ -15,15 +15,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from reprokit import compat
 from reprokit.capture.callables import normalised, target_of
 from reprokit.capture.source.project import is_readable
+from reprokit.compat.origins import is_torchs_or_ours
 from reprokit.model.case import Case
 from reprokit.model.errors import Unsupported
 from reprokit.model.graph import Graph, Location, Namer, Node, Ref
-from reprokit.protocol.environment import PACKAGE_FOLDER
 from reprokit.protocol.store import Store
 from reprokit.recorder.values.snapshot import Snapshots
 from reprokit.worker.constants import to_data
 
-_NOT_THE_USERS = (compat.TORCH_FOLDER, PACKAGE_FOLDER)
 _GRAD_SWITCH = "torch._C._set_grad_enabled"
 
 
@@ -115,7 +114,7 @@ class Taping(TorchFunctionMode):
 
 def _caller() -> Location | None:
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+    while frame and is_torchs_or_ours(frame.f_code.co_filename):
         frame = frame.f_back
     if frame is None or not is_readable(file := frame.f_code.co_filename):
         return None

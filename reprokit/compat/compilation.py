@@ -12,9 +12,9 @@ from unittest import mock
 
 import torch
 
+from reprokit.compat.origins import is_outside_torch
 from reprokit.compat.patching import replacement
 from reprokit.compat.paths import TORCH_FOLDER
-from reprokit.model.origins import is_pythons
 
 PRE_GRAD, JOINT, POST_GRAD = PHASES = ("pre_grad_passes", "joint_graph_passes", "post_grad_passes")
 
@@ -38,7 +38,7 @@ def passes(around_phase: Callable[[str, Any, Run], Any], around_pass: Callable[[
 
     def one_pass(run: Run, observer: Any, function: Any) -> Any:
         own_name = getattr(function, "__name__", type(function).__name__)
-        return around_pass(f"{observer.passname}: {own_name}" if is_users(function) else observer.passname, run)
+        return around_pass(f"{observer.passname}: {own_name}" if is_outside_torch(function) else observer.passname, run)
 
     with contextlib.ExitStack() as stack:
         for name in PHASES:
@@ -141,29 +141,12 @@ def constants_of(compiled: Any) -> dict[str, Any]:
 
 
 def has_users_lowering(target: Any) -> bool:
-    return is_users(torch._inductor.lowering.lowerings.get(target))
+    return is_outside_torch(torch._inductor.lowering.lowerings.get(target))
 
 
 def is_lowering_pattern(target: Any) -> bool:
     """Tell whether a pass has put in a function of Inductor's IR, which takes no tensors."""
     return hasattr(target, "_inductor_lowering_function")
-
-
-def is_users(function: Any, depth: int = 4) -> bool:
-    """Tell whether a function, or one that it wraps, comes from outside torch."""
-    if isinstance(function, partial):
-        return is_users(function.func, depth)
-    if not inspect.isroutine(function):
-        return depth == 4 and callable(function) and not type(function).__module__.startswith("torch.")
-    if (code := getattr(function, "__code__", None)) is None:
-        return False
-    if not (is_pythons(code.co_filename) or code.co_filename.startswith(TORCH_FOLDER)):
-        return True
-    inner = []
-    for cell in getattr(function, "__closure__", None) or () if depth else ():
-        with contextlib.suppress(ValueError):  # it is empty
-            inner.append(cell.cell_contents)
-    return any(is_users(value, depth - 1) for value in inner if inspect.isfunction(value))
 
 
 def was_mutated_while_tracing(source: Any) -> bool:

@@ -40,6 +40,16 @@ def slot_members(kind: type) -> dict[str, Any]:
     return {name: member for name, member in members if type(member) is types.MemberDescriptorType}
 
 
+def closure_of(function: types.FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            values[name] = cell.cell_contents
+        except ValueError:  # not yet assigned
+            continue
+    return values
+
+
 def contents(value: Any) -> Any:
     """Return the items of a container as a plain dict, list or set, or None if it is no container."""
     kind = type(value)

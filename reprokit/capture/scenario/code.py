@@ -15,8 +15,9 @@ from typing import Any
 from reprokit.capture.scenario.reach import Reach
 from reprokit.capture.source.code import out_of_its_module, renamed
 from reprokit.capture.source.imports import module_members
-from reprokit.capture.source.project import closure_of, find_function
+from reprokit.capture.source.project import find_function
 from reprokit.capture.source.statements import Function
+from reprokit.compat.static import closure_of
 from reprokit.recorder.values.bytecode import globals_used_by
 
 _KEPT_DUNDERS = ("__slots__", "__hash__")

@@ -14,7 +14,7 @@ from typing import Any
 from reprokit.capture.scenario.code import FunctionSource, declarations_of, function_in, members_of
 from reprokit.capture.scenario.heap import Heap, Slot, Slots
 from reprokit.capture.source.code import factory, indented, renamed
-from reprokit.capture.source.project import closure_of
+from reprokit.compat.static import closure_of
 from reprokit.model.errors import Unsupported
 
 

@@ -11,10 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from reprokit import compat
 from reprokit.capture.source.project import is_readable
+from reprokit.compat.origins import is_torchs_or_ours
 from reprokit.model.origins import is_installed
-from reprokit.protocol.environment import PACKAGE_FOLDER
 from reprokit.worker.saved_calls import LoadedCall
 
 _ALWAYS_IMPORTED = frozenset({*sys.stdlib_module_names, "torch", "numpy", "triton", "typing_extensions"})
@@ -53,8 +52,8 @@ class Reach:
         if type(function) is not types.FunctionType:
             return False
         file, package = function.__code__.co_filename, str(function.__globals__.get("__name__")).partition(".")[0]
-        is_foreign = file.startswith((compat.TORCH_FOLDER, PACKAGE_FOLDER))
-        return is_readable(file) and not (is_foreign or (is_installed(file) and package in _ALWAYS_IMPORTED))
+        is_imported = is_torchs_or_ours(file) or (is_installed(file) and package in _ALWAYS_IMPORTED)
+        return is_readable(file) and not is_imported
 
     def gathers(self, value: types.FunctionType | type) -> bool:
         """Tell whether to write out a function or class which could be imported from a library."""

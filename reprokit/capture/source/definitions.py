@@ -21,11 +21,13 @@ from reprokit.capture.source.code import factory, free_names, module_imported_by
 from reprokit.capture.source.imports import import_statement, importable, module_members, needs_import
 from reprokit.capture.source.objects import Objects, inline_tensor
 from reprokit.capture.source.origins import name_in_torch
-from reprokit.capture.source.project import Project, Scope, closure_of, find_class, find_function
+from reprokit.capture.source.project import Project, Scope, find_class, find_function
 from reprokit.capture.source.recipes import is_record
 from reprokit.capture.source.statements import Function, names_bound_by
 from reprokit.capture.source.surroundings import COMMAND_LINE, WithCommandLine, variables_read_by
-from reprokit.capture.source.wrappers import is_outside_torch, own_function, stands_in_for_torch
+from reprokit.capture.source.wrappers import own_function, stands_in_for_torch
+from reprokit.compat.origins import is_outside_torch
+from reprokit.compat.static import closure_of
 from reprokit.model.case import Statement
 from reprokit.model.errors import Unsupported
 from reprokit.model.graph import Namer

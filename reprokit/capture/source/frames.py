@@ -21,17 +21,16 @@ from reprokit.capture.source.code import body_of, free_names, indented, location
 from reprokit.capture.source.definitions import Definitions
 from reprokit.capture.source.objects import Objects
 from reprokit.capture.source.project import Scope, find_function
+from reprokit.compat.origins import is_torchs_or_ours
 from reprokit.model.case import COMPILER, Call, Source
 from reprokit.model.errors import Unsupported
 from reprokit.model.graph import Namer
 from reprokit.model.origins import is_installed, is_pythons
-from reprokit.protocol.environment import PACKAGE_FOLDER
 from reprokit.protocol.store import Store
 from reprokit.recorder.values.observe import tensors_in
 from reprokit.recorder.values.rebuild import AfterEarlierCalls
 from reprokit.recorder.values.snapshot import Snapshots
 
-_NOT_THE_USERS = (compat.TORCH_FOLDER, PACKAGE_FOLDER, "<")
 _TOOLS = ("<frozen importlib", *(compat.TORCH_FOLDER + part for part in ("_dynamo/convert", "_higher_order_ops/")))
 _NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _PER_FUNCTION, _IN_ALL = 2, 60
@@ -46,7 +45,7 @@ def each_frame(visit: Callable[[types.FrameType], None]) -> Iterator[None]:
         code = frame.f_code
         if event != "call" or code in passed_over:
             return
-        if _is_users(code) and visits[code] < _PER_FUNCTION and visits.total() < _IN_ALL:
+        if _can_be_a_case(code) and visits[code] < _PER_FUNCTION and visits.total() < _IN_ALL:
             visits[code] += 1
             if _is_called_by_a_tool(frame):
                 passed_over.add(code)
@@ -69,13 +68,13 @@ def _is_called_by_a_tool(frame: types.FrameType) -> bool:
 
 
 @functools.cache
-def _is_users(code: types.CodeType) -> bool:
+def _can_be_a_case(code: types.CodeType) -> bool:
     file = code.co_filename
-    standard = is_pythons(file)
+    is_numpys = "-packages/numpy/" in file  # Dynamo traces an implementation of its own in NumPy's place
+    is_foreign = is_pythons(file) or is_torchs_or_ours(file) or is_numpys or file.startswith("<")
     dunder = code.co_name.startswith("__") and code.co_name != "__call__"
     comprehension = code.co_name.startswith("<") and code.co_name != "<lambda>"
-    standard |= "-packages/numpy/" in file  # Dynamo traces an implementation of its own in NumPy's place
-    return not (standard or dunder or comprehension or file.startswith(_NOT_THE_USERS) or code.co_flags & _NOT_PLAIN)
+    return not (is_foreign or dunder or comprehension or code.co_flags & _NOT_PLAIN)
 
 
 def frame_as_source(frame: types.FrameType, definitions: Definitions, store: Store) -> tuple[Source, Call]:

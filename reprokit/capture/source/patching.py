@@ -9,7 +9,7 @@ from typing import Any
 
 from reprokit import compat
 from reprokit.capture.source.definitions import Definitions
-from reprokit.capture.source.wrappers import home_of
+from reprokit.compat.origins import home_of
 from reprokit.model.case import Statement
 from reprokit.model.errors import Unsupported
 from reprokit.model.torch_tables import LOWERINGS

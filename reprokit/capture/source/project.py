@@ -30,7 +30,7 @@ from reprokit.capture.source.statements import (
     spans,
     statements_of,
 )
-from reprokit.compat.static import is_a
+from reprokit.compat.static import closure_of, is_a
 from reprokit.model.errors import Unsupported
 from reprokit.model.origins import is_basic
 
@@ -206,16 +206,6 @@ def _top(file: str) -> list[ast.stmt]:
         with contextlib.suppress(Unsupported):
             body += parse(cell).body
     return body
-
-
-def closure_of(function: types.FunctionType) -> dict[str, Any]:
-    values = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            values[name] = cell.cell_contents
-        except ValueError:  # not yet assigned
-            continue
-    return values
 
 
 class Project:
