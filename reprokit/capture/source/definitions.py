@@ -20,7 +20,6 @@ from reprokit import compat
 from reprokit.capture.source.code import factory, free_names, module_imported_by, out_of_its_module, renamed
 from reprokit.capture.source.imports import import_statement, importable, module_members, needs_import
 from reprokit.capture.source.objects import Objects, inline_tensor
-from reprokit.capture.source.origins import name_in_torch
 from reprokit.capture.source.project import Project, Scope, find_class, find_function
 from reprokit.capture.source.recipes import is_record
 from reprokit.capture.source.statements import Function, names_bound_by
@@ -162,7 +161,7 @@ class Definitions:
             self._bind_member(alias, home, name)
         elif isinstance(statement, Function | ast.ClassDef):
             self.carry(statement, _with_closure(scope, value))
-        elif statement and isinstance(value, dict | list | set) and name_in_torch(ast.Name(name), scope):
+        elif statement and isinstance(value, dict | list | set) and scope.is_from_torch(name):
             self.carry(statement, scope)  # torch would not see what is done to a copy of its table
         else:
             self._bind_value(alias, value, statement, scope)

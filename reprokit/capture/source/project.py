@@ -170,6 +170,20 @@ class Scope:
                 return found[0]
         return None
 
+    def is_from_torch(self, name: str, seen: frozenset[str] = frozenset()) -> bool:
+        """Tell whether a name means a part of torch, through imports and aliases."""
+        if isinstance(value := self.values.get(name), types.ModuleType):
+            return value.__name__.partition(".")[0] == "torch"
+        match self.binding(name):
+            case ast.ImportFrom(module, _, 0):
+                return str(module).partition(".")[0] == "torch"
+            case ast.Import(aliases):
+                return next((each.name for each in aliases if each.asname == name), name).partition(".")[0] == "torch"
+            case ast.Assign([ast.Name()], ast.Attribute() as other) if name not in seen:
+                root = re.split(r"[.[]", ast.unparse(other))[0]
+                return self.is_from_torch(root, seen | {name})
+        return False
+
 
 def _locals_of(frame: types.FrameType) -> dict[str, Any]:
     """Before Python 3.13, reading `f_locals` fills the very dict that `locals()` returns, and the frame keeps that."""

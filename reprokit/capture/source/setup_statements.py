@@ -1,4 +1,4 @@
-"""The statement that a replay runs to change torch as the program did, through loops and the user's functions."""
+"""The statement that a replay runs to register what the program did, through loops and the user's functions."""
 
 from __future__ import annotations
 
@@ -8,12 +8,27 @@ import re
 import types
 from dataclasses import dataclass, replace
 
-from reprokit.capture.source.changes import Change, changes_by
 from reprokit.capture.source.project import Project, Scope, find_function
-from reprokit.capture.source.statements import names_assigned_in, names_bound_by, statements_of
+from reprokit.capture.source.statements import Function, names_assigned_in, names_bound_by, statements_of
 from reprokit.model.errors import Unsupported
+from reprokit.model.torch_tables import TABLE_WRITERS
 
 _RUNS_A_MODEL = re.compile(r"\b(compile|optimize)\(")
+_REGISTERS = re.compile(
+    r"\b(custom_op|triton_op|impl|impl_abstract|define|(allow|disallow|substitute)_in_graph|load_library|load_inline"
+    rf"|(?!{'|'.join(TABLE_WRITERS)})register_(?!buffer|parameter|module|\w*hook)\w+)\b"
+)
+# These only add to torch. Where a graph uses what they add, it cannot be replayed without them.
+_ADDS = re.compile(
+    r"\b(custom_op|triton_op|impl|impl_abstract|define|load_library|load_inline"
+    r"|register_(fake|autograd|autocast|kernel|vmap|backend))\b"
+)
+
+
+@dataclass(frozen=True)
+class Change:
+    only_adds: bool = False
+    is_torchs: bool = True  # other libraries have functions called register_* too
 
 
 @dataclass(frozen=True)
@@ -35,8 +50,8 @@ class SetupFinder:
         """A function that sets torch up is called again. One that does more, as a loader does, gives up its parts."""
         if isinstance(statement, ast.For):
             return _as_one(statement, scope, self._within(statement, scope), is_direct=True)
-        if changes := changes_by(statement, scope):
-            return [SetupStatement(statement, scope, changes)]
+        if change := _change_by(statement, scope):
+            return [SetupStatement(statement, scope, [change])]
         if not (callee := self._callee(statement, scope)):
             return []
         function, home = callee
@@ -84,6 +99,18 @@ class SetupFinder:
             for inner, part in found
             if (ran := branches.ran(inner)) is not False
         ]
+
+
+def _change_by(statement: ast.stmt, scope: Scope) -> Change | None:
+    """Return what a statement registers by the function that it calls, or by its decorators."""
+    callees = statement.decorator_list if isinstance(statement, Function | ast.ClassDef) else []
+    if isinstance(statement, ast.Assign | ast.Expr) and isinstance(statement.value, ast.Call):
+        callees = [statement.value.func]
+    if not _REGISTERS.search(called := " ".join(map(ast.unparse, callees))):
+        return None
+    only_adds = bool(_ADDS.search(called))
+    names = (node.id for callee in callees for node in ast.walk(callee) if isinstance(node, ast.Name))
+    return Change(only_adds, is_torchs=only_adds or any(map(scope.is_from_torch, names)))
 
 
 def _as_one(statement: ast.stmt, scope: Scope, parts: list[SetupStatement], is_direct: bool) -> list[SetupStatement]:
