@@ -13,7 +13,7 @@ from reprokit.read.target import read_target
 from reprokit.report.progress import Progress
 
 JOB = """
-import datetime, multiprocessing, os, sys, tempfile, time
+import datetime, multiprocessing, os, signal, sys, tempfile, time
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 from torch._dynamo.backends.common import aot_autograd
@@ -34,6 +34,7 @@ def with_pass(change):
 
 def main(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    signal.alarm(300)  # reprokit waits for a job as long as it runs, and a test must not
     sys.excepthook = sys.__excepthook__
     dist.init_process_group("gloo", store, rank=rank, world_size={ranks}, timeout=datetime.timedelta(seconds=60))
     torch.manual_seed(rank)
