@@ -1,152 +1,341 @@
-"""Run a seeded sample of other projects' tests alone, under `pytest --reprokit`, and with a planted 1% fault.
+"""Run a seeded sample of other projects' tests alone, under reprokit, and with a planted 1% fault.
 
 CHECKOUTS has a folder for each project of SUITES, at the commit that is listed there, with what its tests import
-installed. Results are added to a file as they come, and a second run goes on where the first has stopped.
+installed or on PYTHONPATH. Results are added to a folder as they come, and a second run goes on where the first has
+stopped. Each of the three ways has its own compile caches there, so that none is spared work by another.
 """
 
 import argparse
+import atexit
+import contextlib
+import ctypes
 import json
 import os
+import platform
 import random
+import runpy
+import socket
+import struct
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
+
+@dataclass(frozen=True)
+class Suite:
+    commit: str
+    selection: tuple[str, ...]  # arguments of pytest, or patterns of model files
+    devices: tuple[str, ...]
+    source: str = "."
+    is_pytest: bool = True
+
+
 SUITES = {
-    "torch-xpu-ops": (
-        "ab84f925a234f33ee70a29af59c03aefdeff68c3",
-        ["test/xpu/dynamo/test_misc_xpu.py", "-k", "not cuda"],
+    "torch-xpu-ops": Suite(
+        "ab84f925a234f33ee70a29af59c03aefdeff68c3", ("test/xpu/dynamo/test_misc_xpu.py", "-k", "not cuda"), ("cpu",)
     ),
-    "kornia": ("b4f5a78a13891c7ac4c1cd9695941380273e981d", ["tests", "-k", "dynamo"]),
-    "tensordict": ("a1a061e3dd4b4c892925525a726a72c9eef9a0cc", ["test/compile/test_compile.py"]),
+    "tensordict": Suite("a1a061e3dd4b4c892925525a726a72c9eef9a0cc", ("test/compile/test_compile.py",), ("cpu",)),
+    "kornia": Suite("b4f5a78a13891c7ac4c1cd9695941380273e981d", ("tests", "-k", "dynamo"), ("cpu", "cuda")),
+    "Liger-Kernel": Suite("ead96b618e5c67bddc6a6e9bcb99bfe6b5ab661c", ("test/chunked_loss",), ("cuda",), "src"),
+    "diffusers": Suite(
+        "58eb52c0803ea9af3abec60841c2a093bdf1f951",
+        ("tests/models", "-m", "compile and not quantization"),
+        ("cuda",),
+        "src",
+    ),
+    "KernelBench": Suite(
+        "21fbe5a642898cd60b8f60c7aefb43d475e11f33", ("KernelBench/level[23]/*.py",), ("cuda",), is_pytest=False
+    ),
 }
-WAYS = {"alone": [], "observed": ["--reprokit"], "planted": ["--reprokit", "--reprokit-time-limit=0"]}
-# No test may download anything.
-ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "http_proxy": "http://127.0.0.1:9", "https_proxy": "http://127.0.0.1:9"}
-ENVIRONMENT |= {"KORNIA_TEST_OPTIMIZER": "inductor", "PYTHONDONTWRITEBYTECODE": "1"}
-SECONDS_FOR_A_TEST = 120
+WAYS = ALONE, OBSERVED, PLANTED = "alone", "observed", "planted"
+ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "KORNIA_TEST_OPTIMIZER": "inductor"}
+STATUSES = {0: "healthy", 1: "diverges", 125: "not checked"}
+COLUMNS = (
+    "Suite",
+    "Sampled",
+    "Pass alone",
+    "Changed",
+    "Alarms",
+    "Not checked",
+    "Planted fault found",
+    "Time",
+    "CPU time",
+)
 
-# As a plugin of the pytest that is being measured
+# In the processes that are measured
 
-planted = []
+seen = {}  # of the running test
 
 
-def scale_a_product(graph):
+def scale_the_products(graph):
     import torch
 
-    products = graph.find_nodes(op="call_function", target=torch.ops.aten.mul.Tensor)
-    for node in [node for node in products if torch.is_floating_point(node.meta["val"])][-1:]:
-        with graph.inserting_after(node):
-            scaled = graph.call_function(torch.ops.aten.mul.Tensor, (node, 1.01))
-        scaled.meta = dict(node.meta)
-        node.replace_all_uses_with(scaled, lambda user, scaled=scaled: user is not scaled)
-        planted.append(node.name)
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.mul.Tensor):
+        if torch.is_floating_point(node.meta["val"]):
+            with graph.inserting_after(node):
+                scaled = graph.call_function(torch.ops.aten.mul.Tensor, (node, 1.01))
+            scaled.meta = dict(node.meta)
+            node.replace_all_uses_with(scaled, lambda user, scaled=scaled: user is not scaled)
+            seen["has_fault"] = True
+
+
+def note_graph(hand_over, args, kwargs):
+    from reprokit.compat import dynamo, watching
+
+    compiled = watching.ready_to_call(hand_over(*args, **kwargs))
+    uses_inductor = dynamo.unwrap_backend(watching.backend_of_graph(args[0]))[0] == "inductor"
+
+    def run_graph(*inputs):
+        outputs = compiled(*inputs)
+        seen.update(has_graph=True, uses_inductor=uses_inductor or seen.get("uses_inductor"))
+        return outputs
+
+    return run_graph
+
+
+@cache
+def prepare():
+    """Which tests run a graph is noted where they run alone, so that reprokit has no say in it."""
+    import torch._inductor.config
+
+    from reprokit.compat import watching
+
+    if os.environ["OUTSIDE_WAY"] == ALONE:
+        watching.backend_calls(note_graph).__enter__()
+    elif os.environ["OUTSIDE_WAY"] == PLANTED:
+        torch._inductor.config.post_grad_custom_post_pass = scale_the_products
+
+
+def refuse_to_look_up(host, *_, **__):
+    raise OSError(f"no test may download anything, and this one asks for {host}")
+
+
+@cache
+def cpu_counter():
+    """Open Linux's task clock, which also counts the workers that nobody waits for. It is -1 where there is none."""
+    call = {"x86_64": 298, "aarch64": 241}.get(platform.machine()) if sys.platform == "linux" else None
+    software, task_clock, inherited_and_unprivileged, close_on_exec = 1, 1, 0b100010, 8
+    event = struct.pack("II3Q8xQ80x", software, 128, task_clock, 0, 0, inherited_and_unprivileged)
+    return ctypes.CDLL(None).syscall(call, event, 0, -1, -1, close_on_exec) if call else -1
+
+
+def clocks():
+    return time.time(), struct.unpack("Q", os.read(cpu_counter(), 8))[0] / 1e9 if cpu_counter() >= 0 else 0
+
+
+def add_result(test, **result):
+    with open(os.environ["OUTSIDE_RESULTS"], "a") as file:
+        file.write(json.dumps([test, result]) + "\n")
+
+
+def pytest_load_initial_conftests():
+    cpu_counter()
+    socket.getaddrinfo = refuse_to_look_up
 
 
 def pytest_collection_modifyitems(items):
-    if wanted := json.loads(os.environ.get("OUTSIDE_TESTS", "[]")):
+    if wanted := json.loads(os.environ["OUTSIDE_TESTS"]):
         by_id = {item.nodeid: item for item in items}
         items[:] = [by_id[test] for test in wanted]
 
 
 def pytest_runtest_logstart(nodeid):
-    planted.clear()
-    if os.environ["OUTSIDE_WAY"] == "planted":
-        import torch._inductor.config
-
-        torch._inductor.config.post_grad_custom_post_pass = scale_a_product
-    add_result(nodeid, {"outcome": "crashed or hung", "started": time.time()})
+    prepare()
+    seen.clear()
+    add_result(nodeid, outcome="crashed or hung", started=clocks())
 
 
 def pytest_runtest_logreport(report):
-    if report.when == "call" or not report.passed:
-        statuses = getattr(report, "reprokit", [])
-        add_result(report.nodeid, {"outcome": report.outcome, "reprokit": statuses, "has_fault": bool(planted)})
+    """A test's phases and subtests are reported one by one."""
+    seen["reprokit"] = [*seen.get("reprokit", ()), *getattr(report, "reprokit", ())]
+    if seen.get("outcome", "passed") == "passed":
+        seen.update(outcome=report.outcome, error=report.longreprtext[-2000:])
 
 
-def add_result(test, result):
-    with open(os.environ["OUTSIDE_RESULTS"], "a") as file:
-        key = [os.environ["OUTSIDE_SUITE"], os.environ["OUTSIDE_WAY"], test]
-        print(json.dumps([key, {**result, "ended": time.time()}]), file=file)
+def pytest_runtest_logfinish(nodeid):
+    add_result(nodeid, **seen, ended=clocks())
 
 
-# As a script
+def run_model(file, device):
+    """Compile a KernelBench model and run it forward and backward, as `reprokit check --backward` does."""
+    import torch
+
+    from reprokit.capture.script.model_files import compiled
+
+    names = runpy.run_path(file)
+    model = names["Model"](*names["get_init_inputs"]()).to(device)
+    inputs = [each.to(device) if torch.is_tensor(each) else each for each in names["get_inputs"]()]
+    outputs = compiled(True, model)(*inputs)
+    sum(each.sum() for each in (outputs if isinstance(outputs, tuple) else [outputs])).backward()
 
 
-def read(results):
-    found = {}
-    for key, result in map(json.loads, results.read_text().splitlines() if results.exists() else ()):
-        found.setdefault(tuple(key), {}).update(result)
-    return found
+def measure_model(file, device):
+    """Run in a process of its own, whose children the task clock counts."""
+    way, python = os.environ["OUTSIDE_WAY"], [sys.executable]
+    command = [*python, "-m", "reprokit", "check", file, "--backward", "--json", "--device", device, "--import=outside"]
+    if way == ALONE:
+        command = [*python, "-c", "import outside, sys; outside.run_model(*sys.argv[1:])", file, device]
+    add_result(file, outcome="crashed or hung", started=clocks())
+    run = subprocess.run(command, env=os.environ | {"OUTSIDE_MODEL": file}, capture_output=True, text=True)
+    has_status = way != ALONE and run.returncode in STATUSES and run.stdout.startswith("{")
+    report = json.loads(run.stdout) if has_status else {}
+    statuses = [(STATUSES[run.returncode], str(report["verdict"] or report["error"]))] if has_status else []
+    outcome = "passed" if has_status or run.returncode == 0 else "failed"
+    add_result(file, outcome=outcome, error=run.stderr[-2000:], reprokit=statuses, ended=clocks())
 
 
-def pytest(checkout, way, results, *options, tests=()):
-    path = os.pathsep.join(map(str, (Path(__file__).absolute().parent, checkout)))
-    own = {"SUITE": checkout.name, "WAY": way, "RESULTS": str(results), "TESTS": json.dumps(tests)}
-    environment = os.environ | ENVIRONMENT | {f"OUTSIDE_{name}": value for name, value in own.items()}
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["timeout", "-k", "10", str(SECONDS_FOR_A_TEST * (len(tests) + 2)), sys.executable, "-m", "pytest"]
-        command += ["-p", "outside", "-p", "no:cacheprovider", "-o", "addopts=", "--continue-on-collection-errors"]
-        command += [f"--reprokit-output={folder}", *WAYS[way], *options, *SUITES[checkout.name][1]]
-        run = subprocess.run(command, cwd=checkout, env=environment | {"PYTHONPATH": path}, capture_output=True)
-    return run.stdout.decode(errors="replace")
+def note_what_was_seen():
+    with contextlib.suppress(OSError):  # a confined process may not write there
+        add_result(os.environ["OUTSIDE_MODEL"], **seen)
 
 
-def run_the_rest(checkout, way, results, tests):
-    """A crash costs the test that was running."""
-    while left := [test for test in tests if (checkout.name, way, test) not in read(results)]:
-        output = pytest(checkout, way, results, tests=left)
-        if (checkout.name, way, left[0]) not in read(results):
-            sys.exit(output)
+if "OUTSIDE_MODEL" in os.environ:
+    prepare()
+    atexit.register(note_what_was_seen)
 
 
-def row(suite, tests, found):
-    alone, observed, with_fault = ([found[suite, way, test] for test in tests] for way in WAYS)
+# In the script
 
-    def having(status, results):
-        return [each for each in results if status in dict(each.get("reprokit", ()))]
 
-    def seconds(results):
-        return sum(each["ended"] - each["started"] for each in results)
+@dataclass(frozen=True)
+class Run:
+    """One suite in one way."""
 
-    alarms, faulty = having("diverges", observed), [each for each in with_fault if each.get("has_fault")]
-    changed = sum(each["outcome"] != "passed" and each not in alarms for each in observed)
-    not_checked = f"{len(having('not checked', observed))} of {sum(bool(each.get('reprokit')) for each in observed)}"
-    flagged = f"{len(having('diverges', faulty))} of {len(faulty)}"
-    return suite, len(tests), changed, len(alarms), not_checked, flagged, f"{seconds(observed) / seconds(alone):.1f}"
+    checkout: Path
+    way: str
+    chosen: argparse.Namespace
+
+    @property
+    def suite(self):
+        return SUITES[self.checkout.name]
+
+    @property
+    def file(self):
+        return self.chosen.results.absolute() / f"{self.checkout.name}-{self.chosen.device}-{self.way}.jsonl"
+
+    def results(self):
+        found = {}
+        for test, result in map(json.loads, self.file.read_text().split("\n")[:-1] if self.file.exists() else ()):
+            found.setdefault(test, {}).update(result)
+        return found
+
+    def python(self, *arguments, tests=()):
+        path = Path(__file__).absolute().parent, self.checkout / self.suite.source, os.environ.get("PYTHONPATH")
+        environment = {
+            "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),
+            "TORCHINDUCTOR_CACHE_DIR": str(self.file.with_suffix(".cache")),
+            "KORNIA_TEST_DEVICE": self.chosen.device,
+            "OUTSIDE_WAY": self.way,
+            "OUTSIDE_RESULTS": str(self.file),
+            "OUTSIDE_TESTS": json.dumps(tests),
+        }
+        environment |= ENVIRONMENT | ({"CUDA_VISIBLE_DEVICES": ""} if self.chosen.device == "cpu" else {})
+        command = ["timeout", "-k", "10", str(self.chosen.timeout * (len(tests) + 2)), sys.executable, *arguments]
+        run = subprocess.run(command, cwd=self.checkout, env=os.environ | environment, capture_output=True)
+        return (run.stdout + run.stderr).decode(errors="replace")
+
+    def pytest(self, *options, tests=()):
+        options += ("-p", "outside", "-p", "no:cacheprovider", "-o", "addopts=", "--continue-on-collection-errors")
+        with tempfile.TemporaryDirectory() as folder:
+            if self.way != ALONE:
+                options += ("--reprokit", f"--reprokit-output={folder}", "--reprokit-time-limit=0")
+            return self.python("-m", "pytest", *options, *self.suite.selection, tests=tests)
+
+    def listed(self):
+        if self.suite.is_pytest:
+            lines = self.pytest("--collect-only", "-q").splitlines()
+            return sorted(line for line in lines if line.partition("::")[0].endswith(".py") and "::" in line)
+        files = (file for pattern in self.suite.selection for file in self.checkout.glob(pattern))
+        return sorted(str(file.relative_to(self.checkout)) for file in files)
+
+    def finish(self, tests):
+        """Run those that have no result yet, in shards side by side, and return the results of all."""
+        jobs = self.chosen.jobs
+        shards = [tests[at::jobs] for at in range(jobs)] if self.suite.is_pytest else [[test] for test in tests]
+        with ThreadPoolExecutor(jobs) as threads:
+            list(threads.map(self._finish_shard, shards))
+        results = self.results()
+        return {test: results[test] for test in tests}
+
+    def _finish_shard(self, tests):
+        """A crash costs the test that was running."""
+        while left := sorted({*tests} - self.results().keys(), key=tests.index):
+            if self.suite.is_pytest:
+                output = self.pytest(tests=left)
+            else:
+                code = "import outside, sys; outside.measure_model(*sys.argv[1:])"
+                output = self.python("-c", code, left[0], self.chosen.device)
+            if left[0] not in self.results():
+                sys.exit(output)
+
+
+def statuses(result):
+    return {status for status, _ in result.get("reprokit", ())}
+
+
+def ratio(alone, observed, clock):
+    ended = [test for test in observed if "ended" in observed[test]]
+    own, total = (sum(of[t]["ended"][clock] - of[t]["started"][clock] for t in ended) for of in (alone, observed))
+    return f"{total / own:.1f}" if own else "-"
+
+
+def measure(checkout, chosen):
+    """Return the suite's row of the table, and a line for each test that counts against reprokit."""
+    run = partial(Run, checkout, chosen=chosen)
+    listed = run(ALONE).listed()
+    random.Random(chosen.seed).shuffle(listed)  # so that a larger sample begins with the smaller one
+    alone = run(ALONE).finish(listed[: chosen.count])
+    if not (tests := [test for test in alone if alone[test]["outcome"] == "passed"]):
+        sys.exit(f"no test of {checkout.name} passes alone; see {run(ALONE).file}")
+    observed = run(OBSERVED).finish(tests)
+    planted = run(PLANTED).finish([test for test in tests if alone[test].get("uses_inductor")][: chosen.planted])
+
+    alarms = [test for test in tests if "diverges" in statuses(observed[test])]
+    changed = [test for test in tests if observed[test]["outcome"] != "passed" and test not in alarms]
+    checked = [test for test in tests if statuses(observed[test]) - {"not checked"}]
+    with_graph = [test for test in tests if alone[test].get("has_graph") or test in checked]
+    not_checked = [test for test in with_graph if test not in checked]
+    faulty = [test for test in planted if planted[test].get("has_fault")]
+    missed = [test for test in faulty if "diverges" not in statuses(planted[test])]
+    row = [checkout.name, len(alone), len(tests), len(changed), len(alarms), f"{len(not_checked)} of {len(with_graph)}"]
+    row += [f"{len(faulty) - len(missed)} of {len(faulty)}", ratio(alone, observed, 0), ratio(alone, observed, 1)]
+    lists = {"changed": changed, "alarm": alarms, "not checked": not_checked, "missed": missed}
+    return row, [
+        f"{what}: {test}: {(planted if what == 'missed' else observed)[test].get('reprokit')}"
+        for what in lists
+        for test in lists[what]
+    ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkouts", type=Path)
-    parser.add_argument("suites", nargs="*", default=list(SUITES))
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}. Default: those that are for the device.")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=200, help="tests of each suite")
-    parser.add_argument("--results", type=Path, default=Path("outside.jsonl"))
+    parser.add_argument("--planted", type=int, help="at most so many of them get the fault")
+    parser.add_argument("--jobs", type=int, default=1, help="shards that run side by side")
+    parser.add_argument("--timeout", type=int, default=300, help="seconds that a process gets for each of its tests")
+    parser.add_argument("--results", type=Path, default=Path("outside_results"))
     chosen = parser.parse_args()
-    results = chosen.results.absolute()
-    print(
-        "| Suite | Pass alone | Changed | Alarms | Not checked | Planted fault found | Time ratio |\n"
-        + "|---" * 7
-        + "|"
-    )
-    for suite in chosen.suites:
-        checkout = (chosen.checkouts / suite).absolute()
+    chosen.results.mkdir(parents=True, exist_ok=True)
+    print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
+    details = []
+    for name in chosen.suites or [name for name in SUITES if chosen.device in SUITES[name].devices]:
+        checkout = (chosen.checkouts / name).absolute()
         head = subprocess.run(["git", "-C", checkout, "rev-parse", "HEAD"], capture_output=True, text=True).stdout
-        if head.strip() != SUITES[suite][0]:
-            sys.exit(f"{checkout} is not a checkout of {SUITES[suite][0]}")
-        listed = [
-            line for line in pytest(checkout, "alone", results, "--collect-only", "-q").splitlines() if "::" in line
-        ]
-        tests = random.Random(chosen.seed).sample(sorted(listed), min(chosen.count, len(listed)))
-        run_the_rest(checkout, "alone", results, tests)
-        if not (tests := [test for test in tests if read(results)[suite, "alone", test]["outcome"] == "passed"]):
-            sys.exit(f"no test of {suite} passes alone")
-        for way in ("observed", "planted"):
-            run_the_rest(checkout, way, results, tests)
-        print("|", " | ".join(map(str, row(suite, tests, read(results)))), "|", flush=True)
+        if head.strip() != SUITES[name].commit:
+            sys.exit(f"{checkout} is not a checkout of {SUITES[name].commit}")
+        row, lines = measure(checkout, chosen)
+        print("|", " | ".join(map(str, row)), "|", flush=True)
+        details += lines
+    print("", *details, sep="\n")
 
 
 if __name__ == "__main__":
