@@ -25,6 +25,7 @@ from reprokit.recorder.pickling import PickledCall
 from reprokit.recorder.results import ResultWatch, is_capturing
 from reprokit.recorder.values import exceptions
 from reprokit.recorder.values.observe import rng_state, tensors_in, with_current_modes
+from reprokit.recorder.values.python_state import StateWatch
 from reprokit.recorder.values.snapshot import unrecordable_kind
 from reprokit.recorder.values.transforms import from_outside
 
@@ -186,7 +187,8 @@ class ActiveCall:
         # Where the result is not observed, a snapshot serves only to trace the call again.
         function.sampler.recorded(cost_of_snapshot(pickled.nbytes) if callee is subject.callee else float("inf"))
         if exact and callee is subject.callee:
-            self._watch = ResultWatch([subject.callee, self._args, self._kwargs, pickled.tensors], rng, with_state=True)
+            reached = [subject.callee, self._args, self._kwargs, pickled.tensors]
+            self._watch = ResultWatch(reached, rng, StateWatch(reached, pickled.copied_modules))
         outbox.post_with_data(event, pickled.nbytes)
         return None
 

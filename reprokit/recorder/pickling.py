@@ -63,6 +63,7 @@ class PickledCall:
     ) -> None:
         self._data = _LimitedBuffer()
         modules = describer.modules()
+        self.copied_modules = {module.__name__ for module in modules}
         pickler = _Pickler(self._data, modules, is_private)
         numpy = sys.modules.get("numpy.random")
         with _by_value_lock:

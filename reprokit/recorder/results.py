@@ -43,9 +43,9 @@ def _other_threads() -> dict[int, int]:
 class ResultWatch:
     """Made before a call's inputs are copied, so that it can tell afterwards which of them have changed."""
 
-    def __init__(self, args: list[Any], rng: RngState, with_state: bool = False) -> None:
+    def __init__(self, args: list[Any], rng: RngState, state: StateWatch | None = None) -> None:
         self.args, self.rng, self._threads = args, rng, _other_threads()
-        self._state = StateWatch(args) if with_state else None
+        self._state = state
         tensors = {id(each): each for t in tensors_in("", args).values() for each in (t, *inner_tensors(t).values())}
         self._versions = {key: compat.tensors.version_of(tensor) for key, tensor in tensors.items()}
         self._checksums = {key: checksum(tensor) for key, tensor in tensors.items() if not unsupported_kind(tensor)}

@@ -35,7 +35,7 @@ def fresh_state():
 
 def run(action):
     args = [fresh_state()]
-    watch = StateWatch(args)
+    watch = StateWatch(args, {__name__})
     outputs = action(args[0])
     seen = observe(args, outputs, ())
     seen.facts = in_brief(watch.observe(seen, outputs, torch.Tensor.detach))

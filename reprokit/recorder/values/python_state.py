@@ -8,7 +8,7 @@ import functools
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,13 +36,14 @@ class StateWatch:
     """Made before a call, so that it can tell afterwards what the call has changed."""
 
     args: Any
+    copied: Container[str] = ()  # the imported modules that a snapshot holds by value
 
     def __post_init__(self) -> None:
-        self._before = facts_of(args=self.args)
+        self._before = facts_of(self.copied, args=self.args)
 
     def observe(self, seen: Observation, outputs: Any, keep: Callable[[torch.Tensor], Any]) -> Facts:
         """Note each fact that is new or has changed, with `keep` applied to the numbers among them. Returns all."""
-        facts = facts_of(args=self.args, outputs=outputs)
+        facts = facts_of(self.copied, args=self.args, outputs=outputs)
         for path, after in facts.items():
             before = self._before.get(path, False if path.startswith("hasattr(") else ABSENT)
             if after is before or _is_equal(before, after):
@@ -95,7 +96,7 @@ def _is_far(before: Any, after: Any) -> bool:
     return not torch.allclose(old, new, _REAL_CHANGE, 1e-6, equal_nan=True)
 
 
-def facts_of(**roots: Any) -> Facts:
+def facts_of(copied: Container[str] = (), **roots: Any) -> Facts:
     """Walk each root in turn and breadth first, so that each object goes by its shortest expression."""
     facts: Facts = {}
     first_paths: dict[int, tuple[str, Any]] = {}
@@ -111,12 +112,12 @@ def facts_of(**roots: Any) -> Facts:
         else:
             value = compat.dynamo.uncompiled(value) if _is_compiled(value) else value
             first, _ = first_paths.setdefault(id(value), (path, value))
-            if is_a(value, list | dict | set | deque) or (_has_attributes(value) and not callable(value)):
+            if is_a(value, list | dict | set | deque) or (_has_attributes(value, copied) and not callable(value)):
                 facts[f"id({path})"] = SameAs(first)
             if first == path:
                 with contextlib.suppress(Exception):  # another thread may be changing it
-                    facts.update(_own_facts(path, value))
-                    waiting += _parts(path, value)
+                    facts.update(_own_facts(path, value, copied))
+                    waiting += _parts(path, value, copied)
     return facts
 
 
@@ -124,7 +125,7 @@ def _is_compiled(value: Any) -> bool:
     return is_a(value, types.FunctionType | torch.nn.Module)
 
 
-def _own_facts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _own_facts(path: str, value: Any, copied: Container[str]) -> Iterator[tuple[str, Any]]:
     if (items := contents(value)) is not None:
         yield f"len({path})", len(items)
     if type(items) is dict and all(type(key) in _PLAIN for key in _ends(list(items))):
@@ -139,7 +140,7 @@ def _own_facts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield f"type({path}).__name__", type(value).__name__
     elif is_a(value, torch.nn.Module):
         yield from compat.modules.counts_of_backward_hooks(path, value)
-    if _has_attributes(value):
+    if _has_attributes(value, copied):
         yield from ((f"hasattr({path}, {quote(name)})", True) for name in attributes_of(value))
 
 
@@ -147,20 +148,20 @@ def _ends(items: Any) -> list[Any]:
     return list(items) if len(items) <= 2 * _ENDS else [items[at] for at in (*range(_ENDS), *range(-_ENDS, 0))]
 
 
-def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _parts(path: str, value: Any, copied: Container[str]) -> Iterator[tuple[str, Any]]:
     if is_a(value, list | tuple | deque):
         items = contents(value)
         yield from ((f"{path}[{at}]", items[at]) for at in _ends(range(len(items))))
     elif is_a(value, dict):
         yield from ((f"{path}[{key!r}]", item) for key, item in _ends(list(dict.items(value))) if type(key) in _PLAIN)
     elif is_a(value, types.FunctionType):
-        yield from _variables(path, value)
+        yield from _variables(path, value, copied)
     elif is_a(value, types.MethodType | staticmethod | classmethod | functools.partial):
         names = ("__self__", "__func__", "func", "args", "keywords")
         yield from ((f"{path}.{name}", getattr(value, name)) for name in names if hasattr(value, name))
     if is_a(value, torch.nn.Module):
         yield from compat.modules.paths_of_hooks(path, value)
-    if _has_attributes(value):
+    if _has_attributes(value, copied):
         held = attributes_of(value).items()
         yield from ((f"{path}.{n}" if is_name(n) else f"getattr({path}, {quote(n)})", item) for n, item in held)
         kinds = value.__bases__ if is_a(value, type) else ()
@@ -168,7 +169,7 @@ def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from [(f"type({path})", type(value))] if not is_a(value, type) else ()
 
 
-def _variables(path: str, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+def _variables(path: str, function: types.FunctionType, copied: Container[str]) -> Iterator[tuple[str, Any]]:
     """A library's globals are not in a snapshot, and outlive a run."""
     code = function.__code__
     if code.co_filename.startswith(compat.TORCH_FOLDER):
@@ -178,16 +179,15 @@ def _variables(path: str, function: types.FunctionType) -> Iterator[tuple[str, A
             yield f"{path}.__closure__[{at}].cell_contents", cell.cell_contents
         except ValueError:  # not yet assigned
             continue
-    if not is_installed(code.co_filename):
-        held = function.__globals__
+    if not (is_installed(code.co_filename) or _is_imported(held := function.__globals__, copied)):
         yield from ((f"{path}.__globals__[{quote(n)}]", held[n]) for n in globals_used_by(code) if n in held)
         yield from ((f"{path}.__defaults__[{at}]", item) for at, item in enumerate(function.__defaults__ or ()))
 
 
-def _has_attributes(value: Any) -> bool:
+def _has_attributes(value: Any, copied: Container[str]) -> bool:
     """Tell whether its attributes are the program's state, and not that of Python, torch or a library as a whole."""
     if is_a(value, type | types.ModuleType):
-        return _is_users(value.__module__ if is_a(value, type) else namespace(value).get("__name__", ""))
+        return _is_users(value.__module__ if is_a(value, type) else namespace(value).get("__name__", ""), copied)
     if is_a(value, enum.Enum | torch.optim.Optimizer) or _is_routine(type(value)):
         return False
     package = type(value).__module__.partition(".")[0]
@@ -199,8 +199,14 @@ def _is_routine(kind: type) -> bool:
     return hasattr(kind, "__get__") and not hasattr(kind, "__set__")
 
 
-def _is_users(module_name: str) -> bool:
-    return not (is_basic(module_name) or is_installed(namespace(sys.modules.get(module_name)).get("__file__") or ""))
+def _is_users(module_name: str, copied: Container[str]) -> bool:
+    held = namespace(sys.modules.get(module_name))
+    return not (is_basic(module_name) or is_installed(held.get("__file__") or "") or _is_imported(held, copied))
+
+
+def _is_imported(names: dict[str, Any], copied: Container[str]) -> bool:
+    """Tell whether a replay imports this module anew, as it does an editable install. A copy of one has no spec."""
+    return names.get("__spec__") is not None and names.get("__name__") not in copied
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
