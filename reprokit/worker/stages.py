@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import re
 import time
 import traceback
 from collections.abc import Callable
@@ -223,6 +224,7 @@ class _Run:
         is_large = any(each.parts and each.buffers and not each.suspects for each in self.inspections)
         comparison = Comparison(stage, tolerance, measure, on_excused, Margin.OF_A_LARGE_GRAPH if is_large else 0)
         found = comparison.divergences(expected, actual, self.numeric)
+        found = [each for each in found if not (other_numbers and each.gist == "shape")]  # which they may decide
         if found and self.job.runnable.is_source and differs_on_purpose(self.job, self.program, call):
             # Libraries often keep other books while they are compiled.
             return [_on_purpose(divergence) for divergence in found if not is_bookkeeping(divergence)]
@@ -260,7 +262,8 @@ def differs_on_purpose(job: StageRun, program: Program, call: int) -> bool:
 
 
 def is_bookkeeping(divergence: Divergence) -> bool:
-    return (divergence.kind, divergence.gist) == (Kind.MUTATION, PYTHON_STATE)
+    is_private = divergence.probe is not None and re.search(r'(\.|, ")_[^_]', divergence.probe.expression) is not None
+    return divergence.gist == PYTHON_STATE and (divergence.kind == Kind.MUTATION or is_private)
 
 
 def _on_purpose(divergence: Divergence) -> Divergence:

@@ -34,7 +34,9 @@ def walk(path: str, value: Any, parents: tuple[int, ...] = ()) -> Iterator[tuple
     yield path, value
     if len(parents) < _MAX_DEPTH and id(value) not in parents:
         for step, child in _children(value):
-            yield from walk(path + step, child, (*parents, id(value)))
+            inner = walk(path + step, child, (*parents, id(value)))
+            # What else a private attribute holds is compared as Python's state, where it may be bookkeeping.
+            yield from (each for each in inner if is_a(each[1], torch.Tensor)) if step.startswith("._") else inner
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:

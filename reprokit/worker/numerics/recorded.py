@@ -128,7 +128,7 @@ def _compare(request: CompareWithEager, program: _AsItWasCalled, call: int) -> C
     hooks = tuple(fact for fact in expected.facts.items() if re.fullmatch(r"len\(.*\._backward_\w*hooks\)", fact[0]))
     # Two generators can move equally far and still give other numbers.
     if random and (not same_draws or any(divergence.severity for divergence in found)):
-        others = tuple(divergence for divergence in found if not divergence.severity)
+        others = tuple(divergence for divergence in found if not (divergence.severity or divergence.gist == "shape"))
         return Compared(others, Omission(Reason.RANDOM_NUMBERS), backward_hooks=hooks)
     is_wrong = not all(divergence.is_about_strides for divergence in found)
     if is_wrong and not job.runnable.is_source and _eager_varies(program, call, expected, found):
