@@ -61,11 +61,18 @@ def _new_values(client: Client, case: Case) -> Iterator[Case]:
     scaled = client.job(ScaleData(client.store, recorded, FACTOR)) if recorded else []
     new: dict[tuple[Data, str], Data] = dict(zip(recorded, scaled, strict=True))
     ids = set(map(id, varied))
+    new.update({key: uneven for key in recorded if (uneven := _uneven(key[0]))})
     other = last.map_tensors(
         lambda _, t: replace(t, data=new.get((t.data, t.dtype)) or _scaled(t.data)) if id(t) in ids else t
     )
     if other.digest != last.digest:
         yield other
+
+
+def _uneven(data: Data) -> Data | None:
+    """Equal elements, as those of `torch.ones`, hide wrong weights and indices, so they give way to different ones."""
+    is_even = isinstance(data, Recorded) and data.numel > 1 and data.low == data.high != 0
+    return Random(*sorted((data.low / 2, data.low))) if isinstance(data, Recorded) and is_even else None
 
 
 def _scaled(data: Data) -> Data:

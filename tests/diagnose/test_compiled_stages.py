@@ -135,6 +135,24 @@ def test_random_numbers(user, body, run, kind):
     assert (verdict and verdict.kind) == kind
 
 
+def test_other_random_numbers_may_give_other_sizes(user):
+    source = """
+        torch._dynamo.config.capture_dynamic_output_shape_ops = True
+        def draws_more(gm, inputs):
+            return lambda *args: (torch.rand(500), gm(*args))[1]
+        torch.compile(lambda x: x[torch.rand(5000) > 0.5], backend=draws_more, fullgraph=True)(torch.randn(5000))
+    """
+    assert user.check(source).findings == []
+
+
+def test_a_fault_that_equal_elements_hide(user):
+    source = """
+        stays = faults.on_op("flip", lambda result, x, *dims: x.clone())
+        torch.compile(lambda x: x.flip(0), backend=stays)(torch.ones(5))
+    """
+    assert user.check(source).verdict.label == "faulty/values"
+
+
 @pytest.mark.parametrize(
     "call",
     [
