@@ -178,12 +178,13 @@ class CompileSite:
     def _backend_code(self, definitions: Definitions) -> str:
         try:
             return definitions.spell(self.backend)
-        except Unsupported:
+        except Unsupported as error:
             # An object that was made on the spot, as in backend=aot_autograd(fw_compiler=f).
             for scope in self.scopes[:1]:
                 if expression := _backend_argument(scope):
                     return definitions.source(expression, scope)
-            raise
+            self.on_left_out(f"the backend cannot be copied ({error})")  # so only the real results can pass
+            return '"eager"'
 
 
 def _saved_tensor_hooks(definitions: Definitions) -> str | None:

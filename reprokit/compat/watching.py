@@ -27,6 +27,7 @@ _PLUMBING = tuple(
         "compiler/",
         "nn/modules/module.py",
         "_dynamo/eval_frame.py",
+        "_dynamo/testing.py",
         "_dynamo/compiled_autograd.py",
     )
 )
