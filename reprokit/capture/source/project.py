@@ -256,7 +256,7 @@ class Project:
     def modules(self) -> list[types.ModuleType]:
         """The local modules, the script last."""
         names = [name for name in list(sys.modules) if name != "__main__" and name not in self._preloaded]
-        found = [sys.modules[name] for name in [*names, "__main__"] if _has_source(name) and self.is_local(name)]
+        found = [sys.modules[name] for name in [*names, "__main__"] if self.is_local(name) and _has_source(name)]
         return list(dict.fromkeys(found))
 
     def live_scopes(self) -> list[Scope]:

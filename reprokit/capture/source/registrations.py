@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from reprokit import compat
@@ -72,11 +72,19 @@ def _has_run(setup: SetupStatement, statement: ast.stmt, scope: Scope, on_note: 
 def import_packages(definitions: Definitions) -> None:
     """Import what the script imports from other packages, since any of them may register an op or a backend."""
     for module in definitions.project.modules():
-        for node in ast.walk(ast.Module(Scope.of_module(module).blocks()[0], [])):
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            if isinstance(node, ast.ImportFrom) and not node.level:
-                names = [f"{node.module}", *(f"{node.module}.{alias.name}" for alias in node.names)]
-            _import_installed(definitions, [name for name in names if not is_basic(name, "numpy")])
+        for statement in Scope.of_module(module).blocks()[0]:
+            _import_installed(definitions, _imported_by(statement))
+
+
+@cache
+def _imported_by(statement: ast.stmt) -> list[str]:
+    names: list[str] = []
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            names += [f"{node.module}", *(f"{node.module}.{alias.name}" for alias in node.names)]
+    return [name for name in names if not is_basic(name, "numpy")]
 
 
 def import_registering_modules(definitions: Definitions, graph: Graph | None, backend: Any) -> bool:
