@@ -25,6 +25,7 @@ def preload(job: Preload) -> bool:
     compat.config.load_compiler()
     patches.tables_at_start()
     compat.inductor.load_packages_in_tmpdir()
+    compat.dynamo.without_function_names_in_logs()
     compat.caches.without_shape_profiles()
     _make_progress_bars_safe_to_fork()
     compat.inductor.build_kernels_atomically()

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from reprokit.compat.patching import find
+from reprokit.compat.patching import find, replace_for_good
 from reprokit.compat.static import is_a, namespace
 
 
@@ -113,6 +113,11 @@ def settings_of_compiled(compiled: Any) -> dict[str, Any] | None:
         "dynamic": inner.dynamic,
         "fullgraph": fullgraph,
     }
+
+
+def without_function_names_in_logs() -> None:
+    """For the sake of a debug message, each new process would tokenize every file that Dynamo traces."""
+    replace_for_good("torch._dynamo.symbolic_convert.get_funcname", lambda original: lambda file, line: None)
 
 
 def forget_trace_rules() -> None:
