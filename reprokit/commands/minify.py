@@ -40,6 +40,7 @@ from reprokit.read.target import Target
 from reprokit.report.progress import Progress
 from reprokit.report.report import Reduction, Report
 
+SECONDS_FOR_A_VERDICT = 60  # beyond the time limit
 _SHAPES_AND_DTYPES = "[(out.shape, out.dtype) for out in tree_leaves(outputs) if torch.is_tensor(out)]"
 
 
@@ -137,7 +138,7 @@ def _blame_a_pass(client: Client, report: Report, progress: Progress) -> None:
 
 def _diagnose_in_time(client: Client, target: Target, request: Request, progress: Progress) -> Diagnosis:
     """Until there is a verdict there is nothing to write, so the time limit leaves this step a minute more."""
-    timer = threading.Timer((request.time_limit or 0) + 60, client.stop.set)
+    timer = threading.Timer((request.time_limit or 0) + SECONDS_FOR_A_VERDICT, client.stop.set)
     timer.daemon = True
     if request.time_limit is not None and request.limits_the_check:
         timer.start()

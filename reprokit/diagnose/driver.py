@@ -42,4 +42,4 @@ def diagnose(client: Client, target: Target, progress: Progress, *, every_stage:
             f"--graph, --sym, --default-sym and --input are for printed graphs, and {target.name} is run as a script."
         )
     target = target.as_script(Path(tempfile.mkdtemp(dir=client.pool.scratch)))
-    return examine_program(Tester(client, progress, every_stage, patience), target)
+    return examine_program(Tester(client, progress, every_stage, patience, examined=target.examined), target)

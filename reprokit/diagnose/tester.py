@@ -26,6 +26,7 @@ class Tester:
     every_stage: bool  # else a reduction may follow, and only the first error is wanted
     patience: float
     findings: Findings = field(default_factory=Findings)
+    examined: set[str] | None = None  # as in Target
     _digests: set[str] = field(default_factory=set)
 
     def is_new(self, case: Case) -> bool:

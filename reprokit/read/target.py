@@ -41,6 +41,8 @@ class Target:
     command: tuple[str, ...] = ()  # what starts it, if it is not a file to run
     recording: tuple[Path, ...] = ()  # the parts of a run that is over
     inbox: Path | None = None  # with the calls of a test that has just run in this process
+    has_passed: bool = False  # that test, so it has expected whatever its calls have raised
+    examined: set[str] | None = None  # digests of the graphs that were healthy in earlier tests; this one's are added
 
     @property
     def is_over(self) -> bool:

@@ -65,6 +65,7 @@ class Recorder:
         self.late_answers, self.entries, self.code = LateAnswers(), Entries(self), CodeWatch(self)
         self.functions: dict[Any, Any] = {}  # what is kept for each compiled function or module class
         self.compiled_anything = self.has_seen_an_error = self._saw_backward = False
+        self.unwatched_graphs = 0  # that torch has captured for its own ends
         self._lock = threading.Lock()
         self._active_calls = self._backward_passes = 0
 
@@ -75,7 +76,10 @@ class Recorder:
         self.late_answers = LateAnswers()
 
     def start_over(self, inbox: Path) -> None:
-        """Report to another inbox from now on, as if a new program had begun with all that is compiled so far."""
+        """Report to another inbox from now on, as if a new program had begun with all that is compiled so far.
+
+        Its supervisor has a store of its own, so there is no data that a parcel could link to.
+        """
         self.finish()
         self.outbox.close()
         self.outbox, self._saw_backward, self.has_seen_an_error = Outbox(inbox), False, False
@@ -290,6 +294,7 @@ class Recorder:
         call, watched, graph = self.thread.call, self.thread.watched, None
         if call and watched:
             graph = self.watch_graph(call, watched.site_with, *args)
+        self.unwatched_graphs += not call
         return graph.compile(partial(hand_over, *args, **kwargs)) if graph else hand_over(*args, **kwargs)
 
     def watch_graph(self, call: ActiveCall, site: Callable[..., Site], *found: Any) -> WatchedGraph | None:

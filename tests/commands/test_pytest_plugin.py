@@ -1,10 +1,12 @@
 """`pytest --reprokit` on a suite that knows nothing of reprokit."""
 
+import os
 import re
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from conftest import ROOT
 
 from reprokit.commands.suite.checks import folder_name
 
@@ -46,10 +48,10 @@ def test_compiles_nothing():
 """
 
 
-def run_pytest(user, *arguments):
+def run_pytest(user, *arguments, **variables):
     """The plugin is named, since the tests may run without reprokit being installed."""
     plugins = ("-p", "reprokit.commands.suite.plugin", "-p", "xdist.plugin")
-    return user.python("-m", "pytest", *plugins, *arguments, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    return user.python("-m", "pytest", *plugins, *arguments, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **variables})
 
 
 @pytest.mark.parametrize("processes", [pytest.param("0", marks=pytest.mark.long), "2"])
@@ -72,6 +74,78 @@ def test_failures_get_repros(user, processes):
     for label, path in repros:
         assert f"REPRODUCED: {label}" in user.python(path).stdout
     assert not list(Path("reprokit_out").rglob("test_*.py"))
+
+
+LIBRARY = """
+import torch
+
+WIDTHS = {}
+
+class Box:
+    def __init__(self, x):
+        self.x, self._made_by = x, ("compiler", None) if torch.compiler.is_compiling() else ("eager", 1)
+
+def boxed(x):
+    if not torch.compiler.is_compiling():
+        WIDTHS[type(x)] = x.shape[-1]
+    return Box(x)
+"""
+STRANGERS_SUITE = """
+import logging, logging.handlers, unittest
+import faults, library, pytest, torch, torch._dynamo.testing
+import reprokit.commands.minify
+
+reprokit.commands.minify.SECONDS_FOR_A_VERDICT = 0
+logging.getLogger("reprokit").addHandler(log := logging.handlers.BufferingHandler(10**6))
+logging.getLogger("reprokit").setLevel("INFO")
+shared = torch.compile(lambda x: x.sin().erf(), backend=faults.on_op("erf", faults.off_by_one, lambda x: x.min() > 0.9))
+
+def test_first_use():
+    shared(torch.zeros(3))
+
+def test_same_graph():
+    assert any(record.getMessage().startswith("fake on") for record in log.buffer)
+    log.flush()
+    shared(torch.full((3,), 0.5))
+
+def test_same_graph_is_wrong():
+    assert not any(record.getMessage().startswith("fake on") for record in log.buffer)
+    shared(torch.full((3,), 1.5))
+
+def test_library_that_keeps_other_books():
+    torch.compile(lambda x, f: f(x * 2), backend="eager")(torch.ones(2), library.boxed)
+
+@pytest.mark.parametrize("fault", [lambda result, x: result, faults.off_by_one], ids=["right", "wrong"])
+def test_after_an_error(fault):
+    with pytest.raises(Exception):
+        torch.compile(lambda x: x.tanh(), backend=faults.on_op("tanh", faults.raises))(torch.ones(2))
+    torch.compile(lambda x: x.cos(), backend=faults.on_op("cos", fault))(torch.ones(2))
+
+def test_torchs_helper():
+    torch._dynamo.testing.standard_test(unittest.TestCase(), lambda x: x.exp(), 1)
+
+def test_export():
+    torch._dynamo.export(lambda x: x.log())(torch.ones(2))
+"""
+
+
+def test_what_other_projects_suites_do(user):
+    """The time limit has passed from the start, and so ends each reduction but no check."""
+    user.write(LIBRARY, "src/library.py")
+    user.write(STRANGERS_SUITE, "test_model.py")
+    done = run_pytest(
+        user, "--reprokit", "--reprokit-time-limit=0", "--show-capture=no", PYTHONPATH=f"{ROOT}{os.pathsep}src"
+    )
+    assert "2 failed, 6 passed" in done.stdout and "healthy: 5, diverges: 2" in done.stdout, done.stdout + done.stderr
+    assert re.findall(r"(?m)^(diverges|not checked): \S+::(\S+):", done.stdout) == [
+        ("diverges", "test_after_an_error[wrong]"),
+        ("diverges", "test_same_graph_is_wrong"),
+        ("not checked", "test_after_an_error[right]"),
+        ("not checked", "test_after_an_error[wrong]"),
+        ("not checked", "test_export"),
+    ]
+    assert "the time limit passed, so the repro may not be minimal" in done.stdout
+    assert len(list(Path().glob("reprokit_out/*/repro.py"))) == 2
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Generator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,9 @@ from reprokit.commands.minify import minify
 from reprokit.commands.running import reported
 from reprokit.commands.suite.summary import DIVERGES, HEALTHY, NOT_CHECKED, WARNING, note_on
 from reprokit.diagnose.program.launch import plan_for
+from reprokit.diagnose.program.recording import RAISES_AS_EXPECTED
 from reprokit.minify.minification import Request
 from reprokit.model.options import Options
-from reprokit.model.outcome import Divergence, Kind
 from reprokit.model.paths import INBOX
 from reprokit.pool.client import MAX_JOBS, Client
 from reprokit.pool.pool import Pool
@@ -32,6 +33,8 @@ from reprokit.read.target import Target
 from reprokit.recorder import startup
 from reprokit.report.progress import Progress
 from reprokit.report.report import Report
+
+_UNWATCHED = "its only graphs are those that torch captures for itself, as in torch.cond and torch._dynamo.export"
 
 
 def folder_name(nodeid: str) -> str:
@@ -47,7 +50,8 @@ class SuiteChecks:
         self._config, self._cwd = config, Path.cwd()
         self._problem: str | None = None
         self._folders: Counter[str] = Counter()
-        self._calls_outside = 0
+        self._calls_outside = self._unwatched_graphs = 0
+        self._examined: set[str] = set()
         self._pool = Pool()
         self._inbox = self._new_inbox()  # now, so that a fork which is the first to compile reports there too
         startup.watch_the_compiler(self._make_recorder, partial(setattr, self, "_problem"))
@@ -84,6 +88,13 @@ class SuiteChecks:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logstart(self) -> None:
         self._calls_outside += self._drop_calls()
+        self._has_unwatched_graphs()
+
+    def _has_unwatched_graphs(self) -> bool:
+        """Tell whether torch has captured a graph outside of any compiled call since the last time."""
+        before, recorder = self._unwatched_graphs, startup.recorder()
+        self._unwatched_graphs = recorder.unwatched_graphs if recorder else 0
+        return self._unwatched_graphs > before
 
     # Outermost, so that xfail has had its say.
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -101,15 +112,22 @@ class SuiteChecks:
                 note_on(report, NOT_CHECKED, "its teardown" if report.when == "teardown" else "it is skipped or xfail")
         elif taken := self._take_calls():
             try:
-                self._judge(report, self._minified(report, *taken))
+                self._check(report, *taken)
             finally:
                 shutil.rmtree(taken[0], ignore_errors=True)
+        elif self._has_unwatched_graphs():
+            note_on(report, NOT_CHECKED, _UNWATCHED)
 
-    def _minified(self, test: pytest.TestReport, inbox: Path, has_raised: bool) -> Report:
-        def is_a_fault(verdict: Divergence) -> bool:
-            is_expected = test.passed and has_raised and verdict.kind == Kind.ERROR  # as under pytest.raises
-            return not is_expected and (test.failed or not verdict.is_warning)
+    def _check(self, test: pytest.TestReport, inbox: Path, has_raised: bool) -> None:
+        target = replace(self._target(test.nodeid, inbox), has_passed=test.passed, examined=set(self._examined))
+        result = self._minified(test, target)
+        if result.status == "healthy" and not result.verdict:
+            self._examined |= target.examined or set()
+        if test.passed and has_raised and result.status != "cannot_test":  # else its error says why
+            note_on(test, NOT_CHECKED, RAISES_AS_EXPECTED)
+        self._judge(test, result)
 
+    def _minified(self, test: pytest.TestReport, target: Target) -> Report:
         request = Request(
             self._folder_for(test.nodeid),
             time_limit=self._config.getoption("reprokit_time_limit"),
@@ -117,17 +135,15 @@ class SuiteChecks:
             force=True,
             workaround=True,
             with_test=False,  # the next run would collect it
-            is_wanted=is_a_fault,
+            is_wanted=lambda verdict: test.failed or not verdict.is_warning,
         )
         # Under xdist the cores are shared. A healthy test is not run again and again for a rare failure.
         processes = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
         jobs = min(max(available_cores() // processes, 1), MAX_JOBS) if processes > 1 else None
-        work = partial(minify, self._pool, self._target(test.nodeid, inbox), Options(jobs=jobs, repeat=1), request)
+        work = partial(minify, self._pool, target, Options(jobs=jobs, repeat=1), request)
         result: Report = reported(lambda: work(Progress()))
         if result.interrupted:
             raise KeyboardInterrupt
-        if result.verdict and not (is_a_fault(result.verdict) or result.verdict.is_warning):
-            return Report(error=f"a compiled call raises, as the test expects ({result.verdict})")
         return result
 
     def _folder_for(self, nodeid: str) -> Path:

@@ -26,6 +26,8 @@ def enter_recording(ledger: Ledger, recording: Recording) -> None:
         counted = counts.get(site.call.process)
         calls[site.call.where] += counted[site.counter] if counted and site.counter else 1
         ledger.open(site.call.where, site.file, site.line, site.entry, calls[site.call.where])
+    for where, raised in Counter(call.where for call in recording.raised).items():
+        ledger.omit(where, EVERY_CHECK if raised == calls[where] else (), Reason.NOT_APPLICABLE)
     for lost in recording.not_recorded:
         where, code = lost.call.where if lost.call else WHOLE_RUN, Reason(lost.code)
         text = f"{f'a call at {where}' if where else 'a call'} could not be recorded: {lost.reason}"
@@ -73,6 +75,8 @@ def close_graph(tester: Tester, functions: Functions, graph: RecordedGraph, chec
             _add_as_healthy(tester, functions.recording, graph)
         elif checks and checks.is_like_another:
             ledger.omit(where, IN_WORKERS, Reason.SAME_GRAPH)
+            if not tester.findings.tested:  # the other is an earlier test's
+                _add_as_healthy(tester, functions.recording, graph)
         if options.against and (graph.was_called or graph.calls):
             if checks and not unsupported and (checks.tables or checks.is_like_another):
                 ledger.passed(where, [Check.AGAINST], call.key)

@@ -18,7 +18,7 @@ from reprokit.diagnose.program.endings import Endings
 from reprokit.diagnose.program.functions import Functions
 from reprokit.diagnose.program.graphs import Graph
 from reprokit.diagnose.program.launch import InProcessLaunch, Launch, plan_for
-from reprokit.diagnose.program.recording import RecordedGraph, Recording, WholeCall
+from reprokit.diagnose.program.recording import RAISES_AS_EXPECTED, RecordedGraph, Recording, WholeCall
 from reprokit.diagnose.program.second_runs import ANOTHER_WAY, REFUSED, run_again, was_refused
 from reprokit.diagnose.program.stored import StoredLaunch
 from reprokit.diagnose.tester import Tester
@@ -131,7 +131,8 @@ class _Examination:
         self.tester, self.client, self.target = tester, tester.client, target
         kind = StoredLaunch if target.recording else InProcessLaunch if target.live or target.inbox else Launch
         self.launch = kind(self.client, target, plan, None if is_second else tester.progress, confinement)
-        self.recording, self.ledger = Recording(self.client, self.launch.inbox), tester.findings.ledger
+        self.recording = Recording(self.client, self.launch.inbox, expects_errors=target.has_passed)
+        self.ledger = tester.findings.ledger
         self.endings = Endings(tester, self.launch, self.recording)
         self.functions = Functions(tester, self.recording)
         self.collectives = CollectiveChecks(tester, self.recording)
@@ -280,7 +281,8 @@ class _Examination:
                 with self.ledger.attempt(graph.found_in.where, [Check.OUTPUTS], Reason.CALL_UNSUPPORTED):
                     checks.check_reuse(self.endings.last_words())
         for checks in self.graphs.values():
-            if not (self.tester.every_stage or findings.first):  # whoever minifies has seen something fail
+            # Whoever minifies has seen something fail, unless it is a test that has passed.
+            if not (self.tester.every_stage or findings.first or self.target.has_passed):
                 checks.run_the_other_stages()
         self.functions.check_random_calls()
         closing.enter_recording(self.ledger, recording)
@@ -372,6 +374,8 @@ class _Examination:
         return Diagnosis(table, where, calls, len(self.recording.graphs), opened=self._opened(), ledger=ledger)
 
     def _why_no_graph(self) -> str:
+        if self.recording.raised:
+            return RAISES_AS_EXPECTED
         graph_break, layer = self.recording.graph_break, self.recording.skipped_layer
         reason, advice = f" ({graph_break[1]})" if graph_break else "", "TORCH_LOGS=graph_breaks tells more."
         if layer and not graph_break:

@@ -102,7 +102,7 @@ class Graph(Subject[GraphCall]):
             self._laddered = frozenset(self.graph.reached)
             first = [c for c in self.graph.calls[:FIRST_CALLS] if c.tested and (c.exact or c.failure)]
             self._compiled_for.update(map(self._specialization, first))
-            self.is_like_another = self._is_like_a_peers(first)
+            self.is_like_another = self._is_like_a_peers(first) or self._was_examined(first)
             self._on_the_ladder = [] if self.is_like_another else self._without_repeats(first)
             self._down_the_ladder(self._on_the_ladder, True)
         for call in (call for call in ready if call.index == 0 and call.exact and not call.failure):
@@ -127,15 +127,22 @@ class Graph(Subject[GraphCall]):
 
     def _without_repeats(self, calls: list[GraphCall]) -> list[GraphCall]:
         """Of calls that differ only in their values, the first will do if the real results of all can be compared."""
-
-        def has_results(call: GraphCall) -> bool:
-            return bool((real := call.real) and not real.seen.uses_rng and (real.cotangents or not self.graph.reached))
-
-        if self._backend_comes_first and not self.client.other_side and all(map(has_results, calls)):
+        if self._backend_comes_first and not self.client.other_side and all(map(self._has_results, calls)):
             firsts = {self._specialization(call): call for call in reversed(calls)}
             self._has_varied = len(self.graph.case(calls).distinct_calls) > 1
             return [call for call in calls if call in firsts.values()]
         return calls
+
+    def _has_results(self, call: GraphCall) -> bool:
+        return bool((real := call.real) and not real.seen.uses_rng and (real.cotangents or not self.graph.reached))
+
+    def _was_examined(self, calls: list[GraphCall]) -> bool:
+        """Tell whether an earlier test has had the same graph and shapes. Then this one's real results are enough."""
+        if (examined := self.tester.examined) is None or not calls:
+            return False
+        is_known = (digests := set(map(self._specialization, calls))) <= examined
+        examined |= digests
+        return is_known and all(map(self._has_results, calls))
 
     def backend(self, call: GraphCall) -> str:
         return self._stage

@@ -27,6 +27,7 @@ from reprokit.protocol.replay_jobs import RealResult
 
 _FIRST_KEPT, _LAST_KEPT = 3, 2  # calls that stay at hand once they are tested, for failures that need a history
 _SECONDS_TO_BACKWARD = 15
+RAISES_AS_EXPECTED = "a compiled call raises, as the test expects"
 _NOT_REPLAYED = f"code that Dynamo did not trace would run again, and {UNCONFINED}"
 
 
@@ -153,8 +154,9 @@ class RecordedGraph:
 
 
 class Recording:
-    def __init__(self, client: Client, inbox: Path) -> None:
-        self.client, self.inbox = client, inbox
+    def __init__(self, client: Client, inbox: Path, expects_errors: bool = False) -> None:
+        self.client, self.inbox, self._expects_errors = client, inbox, expects_errors
+        self.raised: list[CallRef] = []  # as expected, and so were dropped
         self.graphs: list[RecordedGraph] = []
         self.whole_calls: dict[CallRef, WholeCall] = {}
         self.first_calls: dict[str, WholeCall] = {}  # by site
@@ -246,6 +248,12 @@ class Recording:
                     call, 0, function=function, template=template, snapshot=snapshot, world=world
                 )
                 self.first_calls.setdefault(call.where, self.whole_calls[call])
+            case events.CallEnded(call, Divergence()) if self._expects_errors:
+                self._drop(call)
+            case events.GraphReturned(number, index, Divergence()) if self._expects_errors:
+                self._abandon(number, index)
+            case events.BackwardFailed() if self._expects_errors:
+                pass
             case events.CallEnded(call, result, compiled, graphs, graph_break):
                 self.graph_break = self.graph_break or (graph_break and (call, graph_break)) or None
                 if not graphs:
@@ -315,6 +323,14 @@ class Recording:
     def _abandon(self, number: int, index: int) -> None:
         if call := self._graph_calls.pop((number, index), None):
             self._graphs[number].calls.remove(call)
+
+    def _drop(self, call: CallRef) -> None:
+        """Keep only those of its graphs that have returned."""
+        self.raised.append(call)
+        self.whole_calls.pop(call, None)
+        self.first_calls = {where: first for where, first in self.first_calls.items() if first.call != call}
+        for key in [key for key, each in self._graph_calls.items() if each.call == call and not each.ended]:
+            self._abandon(*key)
 
     def _update(self, graph: RecordedGraph, call: GraphCall | None, event: Any) -> None:
         if isinstance(event, events.GraphReturned):
