@@ -256,6 +256,8 @@ class Recording:
                 pass
             case events.CallEnded(call, result, compiled, graphs, graph_break):
                 self.graph_break = self.graph_break or (graph_break and (call, graph_break)) or None
+                for ran in filter(None, map(self._graphs.get, event.graph_ids)):  # it may post no calls of its own
+                    ran.sites.setdefault(call.where, call)
                 if not graphs:
                     self.skipped_layer = self.skipped_layer or event.torch_layer
                 if whole := self.whole_calls.get(call):
