@@ -181,8 +181,9 @@ class CompileSite:
         except Unsupported as error:
             # An object that was made on the spot, as in backend=aot_autograd(fw_compiler=f).
             for scope in self.scopes[:1]:
-                if expression := _backend_argument(scope):
-                    return definitions.source(expression, scope)
+                expression = _backend_argument(scope)
+                if code := expression and definitions.attempt(partial(definitions.source, expression, scope)):
+                    return str(code)
             self.on_left_out(f"the backend cannot be copied ({error})")  # so only the real results can pass
             return '"eager"'
 
