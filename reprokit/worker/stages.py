@@ -195,7 +195,8 @@ class _Run:
             channel.emit(Running(call, None))
         if in_eager and eager_raises:
             message = f"eager raises {in_eager.message}; compiled, it returns"
-            return [replace(in_eager, stage=stage, kind=Kind.MISSING_ERROR, message=message)]
+            missing = replace(in_eager, stage=stage, kind=Kind.MISSING_ERROR, message=message)
+            return [_on_purpose(missing) if self.job.runnable.is_source and self._returns_if_told(call) else missing]
         if self.recording:
             self.inspections.append(inspect(self.recording, self.program, call))
         is_large = any(each.parts and each.buffers and not each.suspects for each in self.inspections)
@@ -237,6 +238,12 @@ class _Run:
                 stuck = [_generator_finding(stage, expected, actual, _NOT_ADVANCED, STUCK)] if is_stuck else []
                 return [*(stuck or frozen_random_numbers(self.program, compiled, call, stage)), *found]
         return found
+
+    def _returns_if_told(self, call: int) -> bool:
+        """Tell whether eager returns too once the code is told that it is being compiled."""
+        with contextlib.suppress(RunFailed), compat.dynamo.seeming_to_compile():
+            return bool(self.program.observe(self.program.model(), call))
+        return False
 
     def _note_excused(self, other_numbers: bool, text: str, is_gross: bool) -> None:
         note = f"{text}. Rounding alone moves it as far, so a fault of that size would not show in it"

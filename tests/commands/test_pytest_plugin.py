@@ -92,7 +92,7 @@ def boxed(x):
 """
 STRANGERS_SUITE = """
 import logging, logging.handlers, unittest
-import faults, library, pytest, torch, torch._dynamo.testing
+import faults, library, numpy, pytest, torch, torch._dynamo.testing
 import reprokit.commands.minify
 
 reprokit.commands.minify.SECONDS_FOR_A_VERDICT = 0
@@ -124,6 +124,23 @@ def test_after_an_error(fault):
 def test_torchs_helper():
     torch._dynamo.testing.standard_test(unittest.TestCase(), lambda x: x.exp(), 1)
 
+def test_op_of_a_scoped_library():
+    with torch.library._scoped_library("scoped", "FRAGMENT") as lib:
+        lib.define("twice(Tensor x) -> Tensor")
+        lib.impl("twice", lambda x: x * 2, "CompositeImplicitAutograd")
+        torch.compile(lambda x: torch.ops.scoped.twice(x), backend="eager")(torch.ones(2))
+
+def test_only_compiled():
+    def f(x):
+        assert torch.compiler.is_compiling()
+        return x.sqrt()
+    torch.compile(f, backend="eager")(torch.ones(2))
+
+def test_two_sites_of_a_graph_that_cannot_be_written_out():
+    compiled = torch.compile(lambda x, n: x + 7 % n, backend="eager", dynamic=True)
+    compiled(torch.ones(3), numpy.int64(4))
+    compiled(torch.ones(3), numpy.int64(4))
+
 def test_export():
     torch._dynamo.export(lambda x: x.log())(torch.ones(2))
 """
@@ -136,10 +153,11 @@ def test_what_other_projects_suites_do(user):
     done = run_pytest(
         user, "--reprokit", "--reprokit-time-limit=0", "--show-capture=no", PYTHONPATH=f"{ROOT}{os.pathsep}src"
     )
-    assert "2 failed, 6 passed" in done.stdout and "healthy: 5, diverges: 2" in done.stdout, done.stdout + done.stderr
-    assert re.findall(r"(?m)^(diverges|not checked): \S+::(\S+):", done.stdout) == [
+    assert "2 failed, 9 passed" in done.stdout and "healthy: 7, diverges: 2" in done.stdout, done.stdout + done.stderr
+    assert re.findall(r"(?m)^(diverges|warning|not checked): \S+::(\S+):", done.stdout) == [
         ("diverges", "test_after_an_error[wrong]"),
         ("diverges", "test_same_graph_is_wrong"),
+        ("warning", "test_only_compiled"),
         ("not checked", "test_after_an_error[right]"),
         ("not checked", "test_after_an_error[wrong]"),
         ("not checked", "test_export"),

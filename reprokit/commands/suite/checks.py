@@ -23,6 +23,7 @@ from reprokit.diagnose.program.launch import plan_for
 from reprokit.diagnose.program.recording import RAISES_AS_EXPECTED
 from reprokit.minify.minification import Request
 from reprokit.model.options import Options
+from reprokit.model.outcome import EAGER, ON_PURPOSE, Divergence
 from reprokit.model.paths import INBOX
 from reprokit.pool.client import MAX_JOBS, Client
 from reprokit.pool.pool import Pool
@@ -41,6 +42,11 @@ def folder_name(nodeid: str) -> str:
     """Name a test by its file, function and parameters, which may hold any text."""
     file, _, test = nodeid.partition("::")
     return re.sub(r"[^\w.-]+", "_", f"{Path(file).stem}-{test}", flags=re.ASCII)[:80].rstrip("_")
+
+
+def _is_a_fault(finding: Divergence) -> bool:
+    """A test that passes may well mean its code to take another path when it is compiled."""
+    return not finding.is_warning and finding.gist != ON_PURPOSE
 
 
 class SuiteChecks:
@@ -135,7 +141,7 @@ class SuiteChecks:
             force=True,
             workaround=True,
             with_test=False,  # the next run would collect it
-            is_wanted=lambda verdict: test.failed or not verdict.is_warning,
+            is_wanted=lambda verdict: test.failed or _is_a_fault(verdict),
         )
         # Under xdist the cores are shared. A healthy test is not run again and again for a rare failure.
         processes = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
@@ -157,6 +163,8 @@ class SuiteChecks:
             if result.status != "healthy":
                 return note_on(test, NOT_CHECKED, result.error or "")
             return note_on(test, WARNING, str(verdict)) if verdict else note_on(test, HEALTHY)
+        if test.passed and not any(_is_a_fault(each) for each in result.findings if each.stage != EAGER):
+            return note_on(test, WARNING, str(verdict))
         repro = os.path.relpath(result.repro, self._cwd) if result.repro else "with no repro"
         note_on(test, DIVERGES, f"{verdict.label}, {repro}")
         if hasattr(test.longrepr, "addsection"):
