@@ -205,9 +205,7 @@ class Definitions:
             self._bind_member(alias, *origin)
         elif home and not self.project.is_local(home.__name__) and vars(home).get(name, ...) is value:
             self._bind_member(alias, home, name)
-        elif (
-            statement is None and value is not None and type(value) is torch.library.Library
-        ):  # as one that a `with` binds
+        elif statement is None and value is not None and type(value) is torch.library.Library:  # bound by a `with`
             self.add(f"{alias} = torch.library.Library{(value.ns, value.kind, value.dispatch_key)!r}")
         elif isinstance(statement, Function | ast.ClassDef):
             self.carry(statement, _with_closure(scope, value))
