@@ -6,8 +6,6 @@ stopped. Each of the three ways has its own compile caches there, so that none i
 """
 
 import argparse
-import atexit
-import contextlib
 import ctypes
 import json
 import os
@@ -20,9 +18,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 
@@ -72,16 +70,23 @@ COLUMNS = (
 seen = {}  # of the running test
 
 
+def products_in(graph):
+    import torch
+
+    products = graph.find_nodes(op="call_function", target=torch.ops.aten.mul.Tensor)
+    if products := [node for node in products if torch.is_floating_point(node.meta["val"])]:
+        seen["has_product"] = True
+    return products
+
+
 def scale_the_products(graph):
     import torch
 
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.mul.Tensor):
-        if torch.is_floating_point(node.meta["val"]):
-            with graph.inserting_after(node):
-                scaled = graph.call_function(torch.ops.aten.mul.Tensor, (node, 1.01))
-            scaled.meta = dict(node.meta)
-            node.replace_all_uses_with(scaled, lambda user, scaled=scaled: user is not scaled)
-            seen["has_fault"] = True
+    for node in products_in(graph):
+        with graph.inserting_after(node):
+            scaled = graph.call_function(torch.ops.aten.mul.Tensor, (node, 1.01))
+        scaled.meta = dict(node.meta)
+        node.replace_all_uses_with(scaled, lambda user, scaled=scaled: user is not scaled)
 
 
 def note_graph(hand_over, args, kwargs):
@@ -128,8 +133,8 @@ def clocks():
     return time.time(), struct.unpack("Q", os.read(cpu_counter(), 8))[0] / 1e9 if cpu_counter() >= 0 else 0
 
 
-def add_result(test, **result):
-    with open(os.environ["OUTSIDE_RESULTS"], "a") as file:
+def add_result(test, to=None, **result):
+    with open(to or os.environ["OUTSIDE_RESULTS"], "a") as file:
         file.write(json.dumps([test, result]) + "\n")
 
 
@@ -147,7 +152,7 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_logstart(nodeid):
     prepare()
     seen.clear()
-    add_result(nodeid, outcome="crashed or hung", started=clocks())
+    add_result(nodeid, started=clocks())
 
 
 def pytest_runtest_logreport(report):
@@ -163,25 +168,32 @@ def pytest_runtest_logfinish(nodeid):
 
 def run_model(file, device):
     """Compile a KernelBench model and run it forward and backward, as `reprokit check --backward` does."""
-    import torch
+    import torch._inductor.config
 
     from reprokit.capture.script.model_files import compiled
 
+    prepare()
+    torch._inductor.config.post_grad_custom_post_pass = products_in  # reprokit's workers could not report them
     names = runpy.run_path(file)
     model = names["Model"](*names["get_init_inputs"]()).to(device)
     inputs = [each.to(device) if torch.is_tensor(each) else each for each in names["get_inputs"]()]
     outputs = compiled(True, model)(*inputs)
     sum(each.sum() for each in (outputs if isinstance(outputs, tuple) else [outputs])).backward()
+    add_result(file, **seen)
 
 
-def measure_model(file, device):
+def measure_model(file, device, seconds):
     """Run in a process of its own, whose children the task clock counts."""
-    way, python = os.environ["OUTSIDE_WAY"], [sys.executable]
-    command = [*python, "-m", "reprokit", "check", file, "--backward", "--json", "--device", device, "--import=outside"]
+    way, environment = os.environ["OUTSIDE_WAY"], dict(os.environ)
+    command = ["-m", "reprokit", "check", file, "--backward", "--json", "--device", device]
     if way == ALONE:
-        command = [*python, "-c", "import outside, sys; outside.run_model(*sys.argv[1:])", file, device]
-    add_result(file, outcome="crashed or hung", started=clocks())
-    run = subprocess.run(command, env=os.environ | {"OUTSIDE_MODEL": file}, capture_output=True, text=True)
+        command = ["-c", "import outside, sys; outside.run_model(*sys.argv[1:])", file, device]
+    elif way == PLANTED:
+        command, environment["OUTSIDE_IMPORTED"] = [*command, "--import=outside"], "1"
+    add_result(file, started=clocks())
+    run = subprocess.run(
+        [sys.executable, *command], env=environment, capture_output=True, text=True, timeout=int(seconds)
+    )
     has_status = way != ALONE and run.returncode in STATUSES and run.stdout.startswith("{")
     report = json.loads(run.stdout) if has_status else {}
     statuses = [(STATUSES[run.returncode], str(report["verdict"] or report["error"]))] if has_status else []
@@ -189,14 +201,8 @@ def measure_model(file, device):
     add_result(file, outcome=outcome, error=run.stderr[-2000:], reprokit=statuses, ended=clocks())
 
 
-def note_what_was_seen():
-    with contextlib.suppress(OSError):  # a confined process may not write there
-        add_result(os.environ["OUTSIDE_MODEL"], **seen)
-
-
-if "OUTSIDE_MODEL" in os.environ:
+if "OUTSIDE_IMPORTED" in os.environ:  # by `reprokit check --import`
     prepare()
-    atexit.register(note_what_was_seen)
 
 
 # In the script
@@ -235,8 +241,11 @@ class Run:
             "OUTSIDE_TESTS": json.dumps(tests),
         }
         environment |= ENVIRONMENT | ({"CUDA_VISIBLE_DEVICES": ""} if self.chosen.device == "cpu" else {})
-        command = ["timeout", "-k", "10", str(self.chosen.timeout * (len(tests) + 2)), sys.executable, *arguments]
-        run = subprocess.run(command, cwd=self.checkout, env=os.environ | environment, capture_output=True)
+        how = {"cwd": self.checkout, "env": os.environ | environment, "timeout": self.chosen.timeout * (len(tests) + 2)}
+        try:
+            run = subprocess.run([sys.executable, *arguments], capture_output=True, **how)
+        except subprocess.TimeoutExpired as error:
+            return str(error)
         return (run.stdout + run.stderr).decode(errors="replace")
 
     def pytest(self, *options, tests=()):
@@ -257,21 +266,29 @@ class Run:
         """Run those that have no result yet, in shards side by side, and return the results of all."""
         jobs = self.chosen.jobs
         shards = [tests[at::jobs] for at in range(jobs)] if self.suite.is_pytest else [[test] for test in tests]
-        with ThreadPoolExecutor(jobs) as threads:
-            list(threads.map(self._finish_shard, shards))
+        with ThreadPool(jobs) as threads:  # whose threads end with the script
+            threads.map(self._finish_shard, shards, chunksize=1)
         results = self.results()
         return {test: results[test] for test in tests}
 
     def _finish_shard(self, tests):
-        """A crash costs the test that was running."""
-        while left := sorted({*tests} - self.results().keys(), key=tests.index):
+        """A crash costs the test that was running. One that was running when the script was stopped runs again."""
+        while left := self._without_outcome(tests):
+            before = self.results()
             if self.suite.is_pytest:
                 output = self.pytest(tests=left)
             else:
                 code = "import outside, sys; outside.measure_model(*sys.argv[1:])"
-                output = self.python("-c", code, left[0], self.chosen.device)
-            if left[0] not in self.results():
-                sys.exit(output)
+                output = self.python("-c", code, left[0], self.chosen.device, str(self.chosen.timeout))
+            if (after := self.results()).get(left[0]) == before.get(left[0]):
+                raise RuntimeError(f"{left[0]} did not start:\n{output}")
+            for test in self._without_outcome(left):
+                if after.get(test) != before.get(test):
+                    add_result(test, self.file, outcome="crashed or hung", error=output[-2000:])
+
+    def _without_outcome(self, tests):
+        results = self.results()
+        return [test for test in tests if "outcome" not in results.get(test, ())]
 
 
 def statuses(result):
@@ -300,7 +317,7 @@ def measure(checkout, chosen):
     checked = [test for test in tests if statuses(observed[test]) - {"not checked"}]
     with_graph = [test for test in tests if alone[test].get("has_graph") or test in checked]
     not_checked = [test for test in with_graph if test not in checked]
-    faulty = [test for test in planted if planted[test].get("has_fault")]
+    faulty = [test for test in planted if (alone[test] | planted[test]).get("has_product")]
     missed = [test for test in faulty if "diverges" not in statuses(planted[test])]
     row = [checkout.name, len(alone), len(tests), len(changed), len(alarms), f"{len(not_checked)} of {len(with_graph)}"]
     row += [f"{len(faulty) - len(missed)} of {len(faulty)}", ratio(alone, observed, 0), ratio(alone, observed, 1)]
