@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import re
 import time
 import traceback
 from collections.abc import Callable
@@ -198,7 +199,8 @@ class _Run:
             channel.emit(Running(call, None))
         if in_eager and eager_raises:
             message = f"eager raises {in_eager.message}; compiled, it returns"
-            return [replace(in_eager, stage=stage, kind=Kind.MISSING_ERROR, message=message)]
+            missing = replace(in_eager, stage=stage, kind=Kind.MISSING_ERROR, message=message)
+            return [_on_purpose(missing) if self.job.runnable.is_source and self._returns_if_told(call) else missing]
         if self.recording:
             self.inspections.append(inspect(self.recording, self.program, call))
         is_large = any(each.parts and each.buffers and not each.suspects for each in self.inspections)
@@ -228,6 +230,7 @@ class _Run:
             keep_what_repeats(expected, self.program, call)
         comparison = Comparison(stage, tolerance, measure, on_excused, Margin.OF_A_LARGE_GRAPH if is_large else 0)
         found = comparison.divergences(expected, actual, self.numeric)
+        found = [each for each in found if not (other_numbers and each.gist == "shape")]  # which they may decide
         if found and self.job.runnable.is_source and differs_on_purpose(self.job, self.program, call):
             # Libraries often keep other books while they are compiled.
             return [_on_purpose(divergence) for divergence in found if not is_bookkeeping(divergence)]
@@ -239,6 +242,12 @@ class _Run:
                 stuck = [_generator_finding(stage, expected, actual, _NOT_ADVANCED, STUCK)] if is_stuck else []
                 return [*(stuck or frozen_random_numbers(self.program, compiled, call, stage)), *found]
         return found
+
+    def _returns_if_told(self, call: int) -> bool:
+        """Tell whether eager returns too once the code is told that it is being compiled."""
+        with contextlib.suppress(RunFailed), compat.dynamo.seeming_to_compile():
+            return bool(self.program.observe(self.program.model(), call))
+        return False
 
     def _note_excused(self, other_numbers: bool, text: str, is_gross: bool) -> None:
         note = f"{text}. Rounding alone moves it as far, so a fault of that size would not show in it"
@@ -265,7 +274,8 @@ def differs_on_purpose(job: StageRun, program: Program, call: int) -> bool:
 
 
 def is_bookkeeping(divergence: Divergence) -> bool:
-    return (divergence.kind, divergence.gist) == (Kind.MUTATION, PYTHON_STATE)
+    is_private = divergence.probe is not None and re.search(r'(\.|, ")_[^_]', divergence.probe.expression) is not None
+    return divergence.gist == PYTHON_STATE and (divergence.kind == Kind.MUTATION or is_private)
 
 
 def _on_purpose(divergence: Divergence) -> Divergence:

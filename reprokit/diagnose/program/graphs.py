@@ -113,7 +113,7 @@ class Graph(Subject[GraphCall]):
             self._laddered = frozenset(self.graph.reached)
             first = [c for c in self.graph.calls[:FIRST_CALLS] if c.tested and (c.exact or c.failure)]
             self._compiled_for.update(map(self._specialization, first))
-            self.is_like_another = self._is_like_a_peers(first)
+            self.is_like_another = self._is_like_a_peers(first) or self._was_examined(first)
             self._on_the_ladder = [] if self.is_like_another else self._without_repeats(first)
             self._down_the_ladder(self._on_the_ladder, True)
         for call in (call for call in ready if call.index == 0 and call.exact and not call.failure):
@@ -150,6 +150,14 @@ class Graph(Subject[GraphCall]):
             return False
         reals = (call.real for call in calls)
         return all(real and not real.seen.uses_rng and (real.cotangents or not self.graph.reached) for real in reals)
+
+    def _was_examined(self, calls: list[GraphCall]) -> bool:
+        """Tell whether an earlier test has had the same graph and shapes. Then this one's real results are enough."""
+        if (examined := self.tester.examined) is None or not calls:
+            return False
+        is_known = (digests := set(map(self._specialization, calls))) <= examined
+        examined |= digests
+        return is_known and self._has_real_results(calls)
 
     def backend(self, call: GraphCall) -> str:
         return self._stage
