@@ -243,9 +243,13 @@ class Project:
         if module_name in ("__main__", "__mp_main__"):
             return _has_source("__main__")
         top = module_name.partition(".")[0]
+        return top not in self._preloaded and top in sys.modules and not self.is_installed(top)
+
+    def is_installed(self, top: str) -> bool:
+        """Tell whether a repro can import this loaded package. It cannot one that another has put on the path."""
         if top not in self._installed:
-            self._installed[top] = top in self._preloaded or top not in sys.modules or self._found_without_script(top)
-        return not self._installed[top]
+            self._installed[top] = self._found_without_script(top)
+        return self._installed[top]
 
     def _found_without_script(self, top: str) -> bool:
         # The program's other threads use sys.path too, so it is not swapped. Editable installs have their own finders.

@@ -108,5 +108,5 @@ def import_registering_modules(definitions: Definitions, graph: Graph | None, ba
 
 def _import_installed(definitions: Definitions, names: list[str]) -> None:
     for name in names:
-        if name in sys.modules and not definitions.project.is_local(name):
+        if name in sys.modules and definitions.project.is_installed(name.partition(".")[0]):
             definitions.add(f"import {name}", "import")
