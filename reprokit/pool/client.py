@@ -304,8 +304,7 @@ class Client:
                 try:
                     return query(room)
                 except OutOfMemory:
-                    # torch.func refuses the hooks that recomputing takes.
-                    if room is _Room.RECOMPUTING or (room is _Room.ALONE and case.uses_private_calls):
+                    if room is _Room.RECOMPUTING:
                         raise
                     self._rooms[size] = max(_Room(room + 1), self._rooms.get(size, room))
                     _log.info("memory has run out, so the job is run again: %s", self._rooms[size].name.lower())
@@ -340,6 +339,7 @@ class Client:
             change=query.change,
             uncompiled=query.uncompiled,
             exact=query.exact,
+            free_gpu_bytes=self.machine.free_gpu_bytes if query.exact and case.uses_cuda else 0,
             code=query.code,
             has_real_results=query.has_real_results,
             without_kernels=query.without_kernels,

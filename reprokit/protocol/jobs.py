@@ -240,6 +240,7 @@ class StageRun:
     uncompiled: Location | None = None  # the `def` of a snapshot's function that the compiler is kept out of
     precedes_aot_autograd: bool = False  # it is Dynamo alone, which the target does not use so
     alone: bool = False  # no other query runs beside it
+    free_gpu_bytes: int = 0  # while no query runs
     exact: bool = False  # compare graphs in float64, and kernels with their ops
     code: Code = ()
     has_real_results: bool = False  # of these calls, which are compared with eager apart

@@ -367,6 +367,7 @@ def _program(case: Case, probe: Probe | None, stage: str, starts_ranks: bool) ->
         held=[name for name, value in zip(names, case.calls[0], strict=True) if type(value) in (Build, Code)],
         keeps_outputs=settings.keeps_outputs and uses_dynamo(stage),
         checkpointed=settings.checkpointed and uses_dynamo(stage),
+        draws_on_the_device=case.is_snapshot and case.uses_cuda,  # it may return all logits, and is in no repro
         cotangent_scale=settings.cotangent_scale,
         result=probe.expression if probe else "outputs",
     )

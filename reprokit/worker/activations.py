@@ -43,25 +43,26 @@ class _Activations:
     def __init__(self, forward: Callable[[], object]) -> None:
         self._forward = forward
         self._saved = weakref.WeakValueDictionary[int, _Saved]()
-        self._room = 0
 
     def saving(self, wanted: int | None = None) -> torch.autograd.graph.saved_tensors_hooks:
         """Return the hooks for one forward pass. With `wanted`, that ends soon after this activation."""
-        kept, count = deque[tuple[int, int]](), 0  # each with its number and its bytes
+        kept: deque[tuple[int, int, int]] = deque()  # each with its number, and its storage's address and bytes
+        count = room = 0
 
         @torch.compiler.disable
         @compat.modes.unobserved()
         def pack(tensor: torch.Tensor) -> torch.Tensor | _Saved:
-            nonlocal count
+            nonlocal count, room
             if unsupported_kind(tensor) or tensor.nbytes < LARGE_TENSOR or compat.tensors.is_of_a_weight(tensor):
                 return tensor.detach()
             saved, count = self._saved.setdefault(count, _Saved(count, tensor.shape)), count + 1
             if saved.shape != tensor.shape:
                 raise Unsupported(_ANOTHER_WAY)
             saved.tensor = tensor.detach()
-            kept.append((saved.number, tensor.untyped_storage().nbytes()))
-            self._room = self._room or free_bytes(tensor.device) // 4
-            while len(kept) > _OF_ONE_OP and sum(size for _, size in kept) > self._room:
+            kept.append((saved.number, tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()))
+            # The first pass leaves more room, for the logits that are often at its end.
+            room = room or free_bytes(tensor.device) // (8 if wanted is None else 3)
+            while len(kept) > _OF_ONE_OP and sum({address: size for _, address, size in kept}.values()) > room:
                 if oldest := self._saved.get(kept.popleft()[0]):
                     oldest.tensor = None
             if wanted is not None and count == wanted + _OF_ONE_OP:

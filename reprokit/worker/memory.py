@@ -50,7 +50,7 @@ class Shelf:
         tensor = tensor.detach().resolve_conj().resolve_neg()
         flat = tensor.as_strided((span_of(tensor),), (1,))
         # A run on the CPU needs most of the host's memory itself.
-        for device, share in [(_HOST, 8)] if tensor.is_cpu else [(tensor.device, 8), (_HOST, 3)]:
+        for device, share in [(_HOST, 8)] if tensor.is_cpu else [(tensor.device, 16), (_HOST, 3)]:
             if device not in self._room:
                 self._room[device] = free_bytes(device) // share
             if flat.nbytes < max(self._room[device], LARGE_TENSOR):

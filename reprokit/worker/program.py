@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from reprokit import compat
-from reprokit.model.errors import Mishandled, Unsupported
+from reprokit.model.errors import Mishandled, OutOfMemory, Unsupported
 from reprokit.model.observation import Observation
 from reprokit.model.outcome import Divergence
 from reprokit.protocol.confinement import is_refusal
@@ -192,6 +192,8 @@ class Program:
                 raise
             if LeftOut.__name__ in str(error):
                 raise Unsupported(LeftOut.WHY) from None
+            if self.recomputes and "saved tensor hooks" in str(error):  # which torch.func.grad refuses
+                raise OutOfMemory("it does not fit in memory in eager. Make the target smaller.") from None
             if is_refusal(str(error)):
                 raise Unsupported(f"it cannot be run outside the program ({exceptions.as_reason(error)})") from None
             if phase is None:

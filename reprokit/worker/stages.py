@@ -130,7 +130,7 @@ class _Run:
         self.builds = 0
         self.has_checkpoint = self.sensitive = self.has_loaded = False
         self.note: str | None = None
-        self.recording = Recording(not job.without_kernels) if job.exact and numeric else None
+        self.recording = Recording(not job.without_kernels, job.free_gpu_bytes) if job.exact and numeric else None
         self.inspections: list[Inspection] = []
 
     def outcome(self) -> Outcome:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from reprokit.model.outcome import Kind
 from reprokit.worker.numerics.explained import Difference, Explained
 
 COSTLY, CHEAP = 2**30, 2**10
@@ -10,7 +11,7 @@ COSTLY, CHEAP = 2**30, 2**10
 
 def rounded(seed, change=lambda x: x):
     exact = torch.randn(2**19 + 1, generator=torch.Generator().manual_seed(seed))
-    return Difference.between(exact, change(exact.bfloat16().float()))
+    return exact, change(exact.bfloat16().float())
 
 
 def one_element(x):
@@ -31,12 +32,22 @@ def one_element(x):
 )
 def test_only_the_same_rounding_is_covered(change, is_covered):
     explained = Explained()
-    explained.add("out", rounded(0), COSTLY)
-    assert explained.covers("out", rounded(1, change)) == is_covered
+    explained.add(Kind.VALUES, "out", Difference.between(*rounded(0)), COSTLY)
+    assert explained.covers(Kind.VALUES, "out", *rounded(1, change)) == is_covered
 
 
-def test_a_cheap_graph_and_a_gross_error_are_measured_each_time():
+def test_a_cheap_graph_is_measured_each_time():
     explained = Explained()
-    explained.add("cheap", rounded(0), CHEAP)
-    explained.add("gross", rounded(0, lambda x: x + 0.1 * torch.randn_like(x)), COSTLY)
-    assert not explained.knows("cheap") and not explained.knows("gross")
+    explained.add(Kind.VALUES, "out", Difference.between(*rounded(0)), CHEAP)
+    assert not explained.covers(Kind.VALUES, "out", *rounded(1))
+
+
+def test_only_a_gradient_with_a_small_error_counts_for_the_others():
+    explained, noisy = Explained(), rounded(0, lambda x: x + torch.randn_like(x))
+    explained.add(Kind.GRADIENTS, "bias.grad", Difference.between(*noisy), COSTLY)
+    explained.add(Kind.VALUES, "out", Difference.between(*rounded(0)), COSTLY)
+    assert explained.covers(Kind.GRADIENTS, "bias.grad", *noisy)
+    assert not any(explained.covers(kind, "other", *rounded(1)) for kind in (Kind.GRADIENTS, Kind.VALUES))
+    explained.add(Kind.GRADIENTS, "weight.grad", Difference.between(*rounded(0)), COSTLY)
+    assert explained.covers(Kind.GRADIENTS, "other", *rounded(1))
+    assert not explained.covers(Kind.GRADIENTS, "other", *rounded(1, lambda x: x * 1.01))

@@ -24,7 +24,7 @@ def runs(request):
 
     def loss(x, targets):
         logits = head(norm(x + (x @ x.mT).softmax(-1) @ x)).tanh() * torch.arange(96)
-        return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+        return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
     torch.compiler.reset()
     with (
@@ -33,7 +33,7 @@ def runs(request):
         recording.watching(),
     ):
         x = torch.randn(4, 32, 8, requires_grad=True)
-        torch.compile(loss, dynamic=request.param)(x, torch.randint(96, (4, 32))).sum().backward()
+        torch.compile(loss, dynamic=request.param)(x, torch.randint(96, (4, 32))).backward()
     return recording.kernel_runs
 
 
@@ -49,7 +49,7 @@ def test_the_slices_make_up_the_whole(runs):
                 expected = [slicing.cut(node, value, index) for node, value in zip(nodes, whole, strict=True)]
                 torch.testing.assert_close(interpret(slicing.graph(index), given, in_float64), expected)
             sliced |= {op.name for op in region.ops if op.node in slicing.dims}
-    assert sliced >= {"addmm", "mm", "bmm", "permute", "reshape", "sum", "amax", "var_mean", "gather", "tanh"}
+    assert sliced >= {"addmm", "mm", "bmm", "permute", "reshape", "sum", "amax", "var_mean", "tanh"}
 
 
 def test_every_buffer_is_compared_in_the_room_for_one_copy_of_the_logits(runs, monkeypatch):

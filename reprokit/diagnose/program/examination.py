@@ -261,7 +261,7 @@ class _Examination:
         """While the first graphs go down the ladder, have the real results compared in the room that is left."""
         items = [*(call for checks in graphs for call in checks.graph.calls), *self.recording.whole_calls.values()]
         with self.functions.ahead.asking() as start:
-            with contextlib.suppress(CannotTest):  # the checks meet it too, and enter it
+            with contextlib.suppress(CannotTest, RuntimeError):  # the checks meet it too, and enter it
                 is_healthy = not (self.tester.findings.first or any(item.failure for item in items))
                 if is_healthy and (width := min((checks.jobs() for checks in graphs), default=0) // 2):
                     tasks = [checks.questions() for checks in graphs]

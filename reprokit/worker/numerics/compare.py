@@ -56,12 +56,10 @@ class Comparison:
     def _numeric(self, expected: Observation, actual: Observation) -> dict[Kind, Divergence]:
         suspects: NoiseEstimates = {}
         differences: dict[tuple[Kind, str], Difference] = {}
-        results = [*expected.outputs.values(), *expected.gradients.values()]
-        gradients, size = len(expected.gradients), sum(each.nbytes for each in results if each is not None)
-        del results
+        gradients, size = len(expected.gradients), _bytes_of(expected)
 
         def first_look(key: tuple[Kind, str], *pair: Any) -> Mismatch | None:
-            if self.explained and self.explained.knows(key) and self.explained.covers(key, Difference.between(*pair)):
+            if self.explained and self.explained.covers(*key, *pair):
                 return None
             if not (mismatch := judge(pair[0], pair[1], self.tolerance)) or mismatch.severity <= self.slack:
                 return None
@@ -77,7 +75,7 @@ class Comparison:
                     left[key] = mismatch
                     continue
                 if suspects.pop(key, None) and self.explained:
-                    self.explained.add(key, differences[key], size)
+                    self.explained.add(*key, differences[key], size)
                 del expected.tensors_by_kind()[kind][path], actual.tensors_by_kind()[kind][path]
             return left
 
@@ -193,6 +191,10 @@ def _after(seen: Observation, path: str, known: Change) -> Any:
     if path in seen.changes:
         return seen.changes[path].after
     return seen.facts.get(path, known.before if known.before is False else ABSENT) if seen.facts else known.before
+
+
+def _bytes_of(seen: Observation) -> int:
+    return sum(each.nbytes for held in seen.tensors_by_kind().values() for each in held.values() if each is not None)
 
 
 def _comparable(expected: Observation, actual: Observation) -> Iterator[tuple[Kind, str]]:

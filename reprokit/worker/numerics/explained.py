@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import math
 from typing import NamedTuple
 
 import torch
 
+from reprokit.model.outcome import Kind
 from reprokit.worker.numerics.chunks import flat, slices
 
-_COSTLY = 2**26  # bytes of a call's results, from which its noise takes far longer to measure than all else
+_COSTLY = 2**26  # bytes of a call's tensors, from which its noise takes far longer to measure than all else
 _SLIGHT = 5e-6  # of the largest element: what may be taken over in any graph
-_OF_HALF_TYPES = 0.06  # in norm: what may be taken over in a costly one
+_OF_HALF_TYPES = 0.06  # in norm: what one gradient of a costly graph may show for all
 
 
 class Difference(NamedTuple):
@@ -39,19 +40,19 @@ class Difference(NamedTuple):
 
 class Explained:
     def __init__(self) -> None:
-        self._by_tensor: dict[Hashable, Difference] = {}
+        self._largest: dict[tuple[Kind, str], Difference] = {}  # by kind and path, and without one for all gradients
 
-    def add(self, tensor: Hashable, difference: Difference, result_bytes: int) -> None:
-        if difference.largest < _SLIGHT or (result_bytes > _COSTLY and difference.norm < _OF_HALF_TYPES):
-            self._by_tensor[tensor] = Difference(*map(max, difference, self._by_tensor.get(tensor, difference)))
+    def add(self, kind: Kind, path: str, difference: Difference, tensor_bytes: int) -> None:
+        is_costly = tensor_bytes > _COSTLY and all(map(math.isfinite, difference))
+        paths = [path] if is_costly or difference.largest < _SLIGHT else []
+        paths += [""] if is_costly and kind == Kind.GRADIENTS and difference.norm < _OF_HALF_TYPES else []
+        for key in ((kind, each) for each in paths):
+            self._largest[key] = Difference(*map(max, difference, self._largest.get(key, difference)))
 
-    def knows(self, tensor: Hashable) -> bool:
-        return tensor in self._by_tensor
-
-    def covers(self, tensor: Hashable, difference: Difference) -> bool:
+    def covers(self, kind: Kind, path: str, expected: torch.Tensor, actual: torch.Tensor) -> bool:
         """The largest error varies most from call to call. Rounding errors mostly cancel in the mean."""
-        known = self._by_tensor[tensor]
-        if not difference.largest < 4 * known.largest:
+        if not (earlier := [self._largest[key] for key in ((kind, path), (kind, "")) if key in self._largest]):
             return False
-        is_unbiased = difference.bias < max(2 * known.bias, known.norm / 4)
-        return known.largest < _SLIGHT or (difference.norm < 2 * known.norm and is_unbiased)
+        known, now = Difference(*map(max, zip(*earlier, strict=True))), Difference.between(expected, actual)
+        is_alike = now.norm < 2 * known.norm and now.bias < max(2 * known.bias, known.norm / 4)
+        return now.largest < 4 * known.largest and (is_alike or known.largest < _SLIGHT)

@@ -39,6 +39,8 @@ def measure_noise(
             yield from _measure_noise(program, call, estimates, reseed, alone, in_float64)
     finally:
         channel.emit(Running(call, None))
+        if program.runnable.cuda:
+            torch.cuda.empty_cache()  # other workers may need what these runs took
 
 
 def _measure_noise(

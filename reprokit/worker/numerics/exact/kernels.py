@@ -19,7 +19,7 @@ from reprokit.worker.numerics.exact.frozen import FrozenGraph, Node
 from reprokit.worker.numerics.exact.interpreter import Execute, as_it_is, in_float64, interpret
 from reprokit.worker.numerics.exact.parts import room_for
 from reprokit.worker.numerics.exact.recording import KernelRun, copies
-from reprokit.worker.numerics.exact.slices import slicing_for
+from reprokit.worker.numerics.exact.slices import Slicing, necks, slicing_for
 from reprokit.worker.numerics.exact.suspects import Suspect
 from reprokit.worker.numerics.float64 import WIDER
 from reprokit.worker.numerics.noise import NOISY_RUNS, UNINITIALISED, RoundingNoiseMode
@@ -37,6 +37,19 @@ _ROUNDED_ONCE = 0.75  # ulps of a half type, in norm. Rounding a result to it gi
 _ABOVE_NOISE = 2.5
 _ROOM_FOR_A_SLICE = 2**32  # bytes. Larger slices would be no faster.
 _HALF_TYPES = (torch.float16, torch.bfloat16)
+
+
+class _NotRunnable(Exception):
+    pass
+
+
+def _in_float64(evaluate: Evaluate) -> Any:
+    try:
+        return evaluate(in_float64)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise _NotRunnable from error
 
 
 class KernelComparison:
@@ -67,14 +80,10 @@ class KernelComparison:
         region = self.graph.region(nodes, known)
         if any(op.is_random or op.name in UNINITIALISED for op in region.ops):
             return [(node, RANDOM) for node in nodes]
-        slicing, results = slicing_for(region, min(self._room, _ROOM_FOR_A_SLICE)), dict[Node, Result]()
+        results: dict[Node, Result] = {}
         try:
-            if slicing.needs > self._room:
-                raise torch.OutOfMemoryError
-            inputs = {node: self._input(node) for node in region.inputs}
-            for index in range(slicing.count):
-                given = {node: slicing.cut(node, value, index) for node, value in inputs.items()}
-                evaluate = partial(self._evaluate, slicing.graph(index), given)
+            slicing, inputs = self._sliced(nodes, known)
+            for index, evaluate in enumerate(self._slices(slicing, inputs)):
                 written = {node: slicing.cut(node, self.run.written[node], index) for node in nodes}
                 for node, result in self._check_slice(region, evaluate, written):
                     results[node] = results.get(node) or result
@@ -82,18 +91,33 @@ class KernelComparison:
                     break
         except torch.OutOfMemoryError:
             return [(node, results.get(node) or NO_MEMORY) for node in nodes]
+        except _NotRunnable:
+            return [(node, results.get(node) or NOT_RUNNABLE) for node in nodes]
         return list(results.items())
+
+    def _sliced(self, nodes: list[Node], known: Collection[Node]) -> tuple[Slicing, dict[Node, Any]]:
+        """Return how to evaluate the nodes, and on what. A sum over all rows gets its terms by slices first."""
+        wanted, terms = min(self._room, _ROOM_FOR_A_SLICE), dict[Node, Any]()
+        slicing = slicing_for(region := self.graph.region(nodes, known), wanted)
+        for neck in (neck for neck in necks(region) if neck not in nodes) if slicing.needs > wanted else ():
+            inner, inputs = self._sliced([neck], known)
+            rows = [_in_float64(evaluate)[0] for evaluate in self._slices(inner, inputs)]
+            whole = torch.cat(rows, inner.dims[neck]) if inner.count > 1 else rows[0]
+            terms[neck] = whole.to(compat.graphs.example_value(neck).dtype)
+        slicing = slicing_for(self.graph.region(nodes, {*known, *terms}), wanted) if terms else slicing
+        if slicing.needs > self._room:
+            raise torch.OutOfMemoryError
+        return slicing, {node: terms[node] if node in terms else self._input(node) for node in slicing.region.inputs}
+
+    def _slices(self, slicing: Slicing, inputs: dict[Node, Any]) -> Iterator[Evaluate]:
+        for index in range(slicing.count):
+            given = {node: slicing.cut(node, value, index) for node, value in inputs.items()}
+            yield partial(self._evaluate, slicing.graph(index), given)
 
     def _check_slice(
         self, region: FrozenGraph, evaluate: Evaluate, written: dict[Node, torch.Tensor]
     ) -> Iterator[tuple[Node, Result]]:
-        try:
-            exact = evaluate(in_float64)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:
-            yield from ((node, NOT_RUNNABLE) for node in written)
-            return
+        exact = _in_float64(evaluate)
         for position, (want, (node, got)) in enumerate(zip(exact, written.items(), strict=True)):
             if not torch.is_tensor(want) or want.shape != got.shape or _wide_dtype(want) != _wide_dtype(got):
                 yield node, INTERNAL

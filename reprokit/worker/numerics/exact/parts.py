@@ -24,13 +24,12 @@ class _Statement:
     sizes: list[int] = field(default_factory=list)
 
 
-def room_for(graph: FrozenGraph) -> int:
-    """Return the bytes that a run in float64 may take."""
+def room_for(graph: FrozenGraph, of_an_idle_gpu: int = 0) -> int:
+    """Return the bytes that a run in float64 may take: now, or else once other workers have left its GPU."""
     values = (compat.graphs.example_value(op.node) for op in graph.ops if op.node)
     devices = {value.device for value in values if torch.is_tensor(value)}
-    return (
-        min(map(free_bytes, {device for device in devices if device.type == "cuda"} or {torch.device("cpu")})) * 3 // 4
-    )
+    free = (max(free_bytes(device), of_an_idle_gpu) for device in devices if device.type == "cuda")
+    return (min(free, default=0) or free_bytes(torch.device("cpu"))) * 3 // 4
 
 
 def needs(sizes: Iterable[int], backward: bool) -> int:
@@ -50,9 +49,11 @@ def _sizes(graph: FrozenGraph, op: Op) -> Iterator[int]:
                 yield wide_bytes(operand.node)
 
 
-def parts_of(run: GraphRun, line_of: Callable[[Op], int | None]) -> tuple[list[tuple[int, ...]], bool] | None:
+def parts_of(
+    run: GraphRun, line_of: Callable[[Op], int | None], room: int
+) -> tuple[list[tuple[int, ...]], bool] | None:
     """Return the statements of each part, and whether they stand for all. None if the whole graph is to be run."""
-    room, sizes = room_for(run.graph), [size for op in run.graph.ops for size in _sizes(run.graph, op)]
+    sizes = [size for op in run.graph.ops for size in _sizes(run.graph, op)]
     is_small = needs(sizes, run.has_backward) <= room
     if is_small and sum(sizes) < _WORTH_CUTTING:
         return None

@@ -147,8 +147,8 @@ def copies(values: Sequence[Any], mutated: Callable[[int], bool], widen: bool = 
 
 
 class Recording:
-    def __init__(self, with_kernels: bool = True) -> None:
-        self.with_kernels = with_kernels
+    def __init__(self, with_kernels: bool = True, free_gpu_bytes: int = 0) -> None:
+        self.with_kernels, self.free_gpu_bytes = with_kernels, free_gpu_bytes
         self.graph_runs: list[GraphRun] = []
         self.kernel_runs: list[KernelRun] = []
         self.patterns: dict[Node, Match] = {}  # by each node that one has matched

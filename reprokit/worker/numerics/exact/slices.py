@@ -77,6 +77,14 @@ def slicing_for(region: FrozenGraph, wanted: int) -> Slicing:
     return best
 
 
+def necks(region: FrozenGraph) -> list[Node]:
+    """Return the small values that are taken from the largest, as a loss takes one logit of each row."""
+    largest = max(wide_bytes(op.node) for op in region.ops)
+    small = (op.node for op in region.ops if op.is_call and wide_bytes(op.node) < largest // 16)
+    single = (node for node in small if torch.is_tensor(compat.graphs.example_value(node)))
+    return [node for node in single if largest in map(wide_bytes, region.operands[node])]
+
+
 def _cut_along(region: FrozenGraph, dim: int) -> dict[Node, int]:
     """Return the values of which a slice is enough for one of the results, each with its dimension."""
     asked: dict[Node, set[int | None]] = defaultdict(set, {node: {dim} for node in region.ops[-1].args[0]})
