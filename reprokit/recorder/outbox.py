@@ -33,7 +33,7 @@ from reprokit.protocol.store import Store
 from reprokit.recorder.values.snapshot import LARGE_TENSOR
 
 _MOST_PARCELS = 4000
-_MOST_WAITING_BYTES = 16 * 2**30  # or a quarter of the free disk
+_MOST_WAITING_BYTES = 12 * 2**30  # or a quarter of the free disk
 _SPARED_BYTES, _SPARED_SHARE = 2**30, 0.1  # the smaller of these is left free for the program's own files
 
 

@@ -6,6 +6,8 @@ the store. What belongs to the running process, such as a socket or a queue, is 
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import importlib
 import io
@@ -209,6 +211,10 @@ class _Pickler(cloudpickle.Pickler):
             return weakref.ref, (target,)
         if issubclass(kind, torch.Tensor):
             return _from_plain_tensors(value)
+        if kind is contextvars.ContextVar:
+            with contextlib.suppress(LookupError):
+                return functools.partial(contextvars.ContextVar, default=value.get()), (value.name,)
+            return kind, (value.name,)
         if kind in _LOCKS:
             return (threading.Lock if kind is _LOCKS[0] else threading.RLock), ()
         if issubclass(kind, io.IOBase) and kind not in (io.BytesIO, io.StringIO):

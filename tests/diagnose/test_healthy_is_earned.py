@@ -335,3 +335,14 @@ def test_a_reduction_does_not_end_in_a_division_by_zero(user):
 def test_render_writes_the_tolerances_that_it_is_given(user):
     report = user.minify_file(user.script(RIGHT), reduce=False, rtol=0, atol=0)
     assert "rtol=0, atol=0" in report.repro.read_text()
+
+
+def test_python_that_reads_a_context_variable_is_tested(user):
+    report = user.check("""
+        import contextvars
+
+        scale, unset = contextvars.ContextVar("scale"), contextvars.ContextVar("unset")
+        scale.set(3)
+        torch.compile(lambda x: x.sin() * scale.get() * unset.get(2), backend="eager")(torch.ones(3))
+    """)
+    assert {entry.check: entry.result for entry in report.sites[0].checks}["python_state"] == "passed"

@@ -1,10 +1,18 @@
 """What counts as rounding, on tensors whose noise is made by hand."""
 
+import functools
+import types
+
 import pytest
 import torch
 
+from reprokit.model.observation import Observation
+from reprokit.worker import channel
+from reprokit.worker.numerics import reruns
+from reprokit.worker.numerics.compare import Comparison
 from reprokit.worker.numerics.estimate import NoiseEstimate
 from reprokit.worker.numerics.exact.fingerprints import fingerprint, largest_distance
+from reprokit.worker.numerics.noise import NOISY_RUNS
 from reprokit.worker.numerics.rounding import Tolerance, judge
 
 
@@ -97,3 +105,22 @@ def test_uninitialised_memory_has_no_bias():
     estimate = NoiseEstimate(expected)
     estimate.add_run(torch.full((64,), float("nan")))
     assert judge(expected, actual, Tolerance()) and not judge(expected, actual, Tolerance(), estimate)
+
+
+@pytest.mark.parametrize(("fault", "found"), [(0, []), (0.1, ["x7.grad"])])
+def test_among_many_gradients_none_diverges_by_chance(monkeypatch, fault, found):
+    noise, runs = torch.Generator().manual_seed(1), []
+
+    def observe(*_, size=1e-3, **__):
+        runs.append(values := 1 + size * torch.randn(600, 1, generator=noise))
+        return Observation(gradients={f"x{at}.grad": value for at, value in enumerate(values)})
+
+    monkeypatch.setattr(channel, "emit", lambda event: None)
+    runnable = types.SimpleNamespace(has_saved_tensor_hooks=False, cuda=False)
+    program = types.SimpleNamespace(model=lambda: None, observe=observe, namespace={}, runnable=runnable)
+    measure = functools.partial(reruns.measure_noise, program, 0, in_float64=False)
+    expected, actual = observe(size=0), observe()
+    actual.gradients["x7.grad"] += fault
+    divergences = Comparison("inductor", Tolerance(), measure).divergences(expected, actual)
+    assert [each.message.partition(":")[0] for each in divergences] == found
+    assert (len(runs) > 2 + NOISY_RUNS) == (not found)  # a clear fault needs no more runs

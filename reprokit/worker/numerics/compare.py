@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from reprokit.model.margins import Margin
 from reprokit.model.observation import ABSENT, Change, Observation, SameAs, is_of_outputs
 from reprokit.model.outcome import NUMERIC_KINDS, PYTHON_STATE, Divergence, Kind, Probe
 from reprokit.worker.numerics.estimate import NoiseEstimate
@@ -25,7 +26,7 @@ _GROSS_GRADIENT = 0.25  # of its largest element
 class Comparison:
     stage: str
     tolerance: Tolerance
-    measure_noise: Callable[[NoiseEstimates], Generator[None]]  # costly, so it yields after each run that it adds
+    measure_noise: Callable[..., Generator[None]]  # costly, so it yields after each run that it adds
     # Gets the words for a large difference that is rounding, and whether it is gross.
     on_excused: Callable[[str, bool], None] = lambda text, is_gross: None
     slack: float = 0  # up to so many times the floor, a difference is left to the exact comparisons
@@ -91,7 +92,12 @@ class Comparison:
         far = {path: (suspects[Kind.VALUES, path], actual.outputs[path]) for path in large if path in actual.outputs}
         # Each run can only explain more, and the first often explains all.
         if suspects:
-            with contextlib.closing(self.measure_noise(suspects)) as runs:
+
+            def may_be_chance() -> bool:
+                """Among thousands of tensors, one lands a little beyond what a few runs have shown."""
+                return not self.tolerance.given and all(m.severity < Margin.UNCONFIRMED for m in mismatches.values())
+
+            with contextlib.closing(self.measure_noise(suspects, wants_more=may_be_chance)) as runs:
                 for _ in runs:
                     if not (mismatches := unexplained(suspects)):
                         break
@@ -211,7 +217,7 @@ def agree_plainly(expected: Observation, actual: Observation) -> bool:
     def spare(seen: Observation) -> Observation:
         return replace(seen, outputs=dict(seen.outputs), inputs=dict(seen.inputs), gradients=dict(seen.gradients))
 
-    return not Comparison("", Tolerance(), lambda estimates: (_ for _ in ())).divergences(
+    return not Comparison("", Tolerance(), lambda estimates, **_: (_ for _ in ())).divergences(
         spare(expected), spare(actual)
     )
 

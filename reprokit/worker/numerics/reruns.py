@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Generator, Iterator
+import itertools
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from reprokit.worker.numerics.loops import plain_loops
 from reprokit.worker.numerics.noise import NOISY_RUNS, RoundingNoiseMode
 from reprokit.worker.program import Program, RunFailed
 
+_MOST_RUNS = 24
 _SLIGHT_LOSS = 0.1  # of the largest element
 
 
@@ -31,12 +33,16 @@ def measure_noise(
     reseed: bool = False,
     alone: bool = False,
     in_float64: bool = True,
+    wants_more: Callable[[], bool] = lambda: False,
 ) -> Generator[None]:
-    """Yields after each run. With `alone`, a float64 run that does not fit now never will, and is left out."""
+    """Yields after each run. With `alone`, a float64 run that does not fit now never will, and is left out.
+
+    After the usual runs, more follow for as long as `wants_more`.
+    """
     channel.emit(Running(call, None, is_judging=True))
     try:
         with plain_loops(program.namespace):
-            yield from _measure_noise(program, call, estimates, reseed, alone, in_float64)
+            yield from _measure_noise(program, call, estimates, reseed, alone, in_float64, wants_more)
     finally:
         channel.emit(Running(call, None))
         if program.runnable.cuda:
@@ -44,7 +50,13 @@ def measure_noise(
 
 
 def _measure_noise(
-    program: Program, call: int, estimates: NoiseEstimates, reseed: bool, alone: bool, wide: bool
+    program: Program,
+    call: int,
+    estimates: NoiseEstimates,
+    reseed: bool,
+    alone: bool,
+    wide: bool,
+    wants_more: Callable[[], bool],
 ) -> Iterator[None]:
     model, unchanged = program.model(), set[int]()
 
@@ -59,13 +71,15 @@ def _measure_noise(
         )
         return outputs
 
-    # An op may refuse a mode or float64. Each run that works makes the estimate better.
-    for run in range(NOISY_RUNS * (3 if reseed else 1)):
+    def add_noisy_run(run: int) -> None:
         mode = RoundingNoiseMode(run)
+        # An op may refuse a mode or float64. Each run that works makes the estimate better.
         with torch.autograd.set_multithreading_enabled(False), contextlib.suppress(RunFailed):
             noisy = partial(with_noise, mode, run + 1)
             add_run(estimates, program.observe(noisy, call, backward_mode=mode, forward_only=_only_values(estimates)))
-        yield
+
+    usual = NOISY_RUNS * (3 if reseed else 1)
+    yield from map(add_noisy_run, range(usual))
     needs_gradients = any(kind == Kind.GRADIENTS for kind, _ in estimates)
     if needs_gradients and program.runnable.has_saved_tensor_hooks:
         with contextlib.suppress(RunFailed):
@@ -76,6 +90,7 @@ def _measure_noise(
     for estimate in estimates.values():
         estimate.is_complete = True
     yield
+    yield from map(add_noisy_run, itertools.takewhile(lambda _: wants_more(), range(usual, _MOST_RUNS)))
 
 
 def _add_run_without_hooks(program: Program, call: int, estimates: NoiseEstimates) -> None:
