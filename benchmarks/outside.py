@@ -11,6 +11,7 @@ import json
 import os
 import platform
 import random
+import re
 import runpy
 import socket
 import struct
@@ -257,8 +258,8 @@ class Run:
 
     def listed(self):
         if self.suite.is_pytest:
-            lines = self.pytest("--collect-only", "-q").splitlines()
-            return sorted(line for line in lines if line.partition("::")[0].endswith(".py") and "::" in line)
+            output = self.pytest("--collect-only", "-q")
+            return sorted(re.findall(r"(?m)^\S+\.py::.+", output)) or sys.exit(output)
         files = (file for pattern in self.suite.selection for file in self.checkout.glob(pattern))
         return sorted(str(file.relative_to(self.checkout)) for file in files)
 
