@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -56,6 +56,7 @@ _MISSED_IN_A_QUERY = 0.05
 @dataclass(frozen=True)
 class Request:
     folder: Path | None = None
+    _: KW_ONLY
     reduce: bool = True
     level: str = "torch"
     time_limit: float | None = None
@@ -76,7 +77,7 @@ class Minification:
         self.client, self.output, self.request, self.progress, self.report = client, output, request, progress, report
         counted_from = start if request.limits_the_check else time.monotonic()
         self.deadline = None if request.time_limit is None else counted_from + request.time_limit
-        self.journal = state.Journal(output.state / "answers.jsonl")
+        self.journal = state.Journal(output.state)
         self.earlier_queries = 0
         self.rate: Rate | None = None
         self.explanation = Explanation()

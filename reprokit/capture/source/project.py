@@ -30,7 +30,7 @@ from reprokit.capture.source.statements import (
     spans,
     statements_of,
 )
-from reprokit.compat.static import is_a
+from reprokit.compat.static import closure_of, is_a
 from reprokit.model.errors import Unsupported
 from reprokit.model.origins import is_basic
 
@@ -170,6 +170,20 @@ class Scope:
                 return found[0]
         return None
 
+    def is_from_torch(self, name: str, seen: frozenset[str] = frozenset()) -> bool:
+        """Tell whether a name means a part of torch, through imports and aliases."""
+        if isinstance(value := self.values.get(name), types.ModuleType):
+            return value.__name__.partition(".")[0] == "torch"
+        match self.binding(name):
+            case ast.ImportFrom(module, _, 0):
+                return str(module).partition(".")[0] == "torch"
+            case ast.Import(aliases):
+                return next((each.name for each in aliases if each.asname == name), name).partition(".")[0] == "torch"
+            case ast.Assign([ast.Name()], ast.Attribute() as other) if name not in seen:
+                root = re.split(r"[.[]", ast.unparse(other))[0]
+                return self.is_from_torch(root, seen | {name})
+        return False
+
 
 def _locals_of(frame: types.FrameType) -> dict[str, Any]:
     """Before Python 3.13, reading `f_locals` fills the very dict that `locals()` returns, and the frame keeps that."""
@@ -208,16 +222,6 @@ def _top(file: str) -> list[ast.stmt]:
     return body
 
 
-def closure_of(function: types.FunctionType) -> dict[str, Any]:
-    values = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            values[name] = cell.cell_contents
-        except ValueError:  # not yet assigned
-            continue
-    return values
-
-
 class Project:
     """A module is local if it cannot be imported from an empty folder. Local code travels in the repro."""
 
@@ -239,9 +243,13 @@ class Project:
         if module_name in ("__main__", "__mp_main__"):
             return _has_source("__main__")
         top = module_name.partition(".")[0]
+        return top not in self._preloaded and top in sys.modules and not self.is_installed(top)
+
+    def is_installed(self, top: str) -> bool:
+        """Tell whether a repro can import this loaded package. It cannot one that another has put on the path."""
         if top not in self._installed:
-            self._installed[top] = top in self._preloaded or top not in sys.modules or self._found_without_script(top)
-        return not self._installed[top]
+            self._installed[top] = self._found_without_script(top)
+        return self._installed[top]
 
     def _found_without_script(self, top: str) -> bool:
         # The program's other threads use sys.path too, so it is not swapped. Editable installs have their own finders.
