@@ -140,7 +140,11 @@ def exported_again(call: LoadedCall, stage: str) -> Any:
     how = call.export
     assert how
     history = call.callee if isinstance(call.callee, AfterEarlierCalls) else None
-    program = torch.export.export(history.as_packaged() if history else how.model, how.args, how.kwargs, **how.options)
+    model = history.as_packaged() if history else how.model
+    attributes = [(module, dict(vars(module))) for module in model.modules()]
+    program = torch.export.export(model, how.args, how.kwargs, **how.options)
+    for module, before in attributes:  # exporting leaves copies of their containers, which is not the call's doing
+        vars(module).update(before)
     with tempfile.TemporaryDirectory() as folder:
         path, options = f"{folder}/model.pt2", how.inductor_configs
         made = program.module() if stage == EXPORT else compat.inductor.packaged(program, path, options)

@@ -175,6 +175,24 @@ def test_what_aot_autograd_keeps_raises_no_alarm(user, call):
     assert (report.findings, statuses(report)["aot_eager"]) == ([], "ok")
 
 
+def test_an_export_of_a_model_that_holds_one_list_twice(user):
+    report = user.check("""
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.keys = self.shown_keys = ["x"]
+
+            def forward(self, x):
+                return x.sin()
+
+        example, model = torch.ones(2), Model()
+        exported = torch.export.export(model, (example,), strict=False).module()
+        model.shown_keys = model.keys
+        exported(example)
+    """)
+    assert report.findings == []
+
+
 def test_export_runs_only_when_asked_and_minifies(user):
     source = """
         @torch.library.custom_op("demo::twice", mutates_args=())
