@@ -1,6 +1,7 @@
 """A job gets its verdict although eager, or float64, would not fit, and a long one is sampled to its end."""
 
 import os
+import threading
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from reprokit.diagnose.program import examination
 from reprokit.pool.process import Worker
 from reprokit.protocol.environment import NONE_LEFT
 from reprokit.protocol.jobs import RunCompiled
+from reprokit.protocol.replay_jobs import CompareWithEager
 from reprokit.recorder.outbox import Outbox
 from reprokit.recorder.values.snapshot import Snapshots, key_on_the_device
 from reprokit.worker import memory, monitor
@@ -138,6 +140,31 @@ def test_calls_that_must_wait_are_spread_over_the_end_of_the_run(user, monkeypat
             step(torch.full((2**20,), number / 100))
     """)
     assert report.verdict.label == "faulty/values"
+
+
+@pytest.mark.parametrize("factor", [1, 2], ids=["healthy", "wrong in a later call"])
+def test_asking_ahead_changes_no_answer_and_repeats_no_question(user, monkeypatch, factor):
+    monkeypatch.setattr(examination._Examination, "_has_room", lambda self: False)  # as for a job on a GPU
+    source = f"""
+        scaled = faults.on_op("erf", lambda result, x: result * {factor}, lambda x: x[0] > 4)
+        step = torch.compile(lambda x: x.erf(), backend=scaled)
+        for number in range(6):
+            step(torch.full((3,), float(number), requires_grad=True)).sum().backward()
+    """
+    send, sent = Worker.send, []
+
+    def spy(worker, job):
+        sent.extend(
+            [threading.current_thread() is threading.main_thread()] if isinstance(job, CompareWithEager) else []
+        )
+        send(worker, job)
+
+    monkeypatch.setattr(Worker, "send", spy)
+    in_turn = user.check(source, jobs=1)
+    usual, sent[:] = list(sent), []
+    ahead = user.check(source, jobs=4)
+    assert (ahead.status, ahead.sites) == ("healthy" if factor == 1 else "diverges", in_turn.sites)
+    assert all(usual) and not all(sent) and (factor == 2 or len(sent) == len(usual))
 
 
 def test_a_fault_of_a_pass_is_reduced_without_building_kernels(user):

@@ -263,7 +263,11 @@ class _Examination:
         with self.functions.ahead.asking() as start:
             with contextlib.suppress(CannotTest, RuntimeError):  # the checks meet it too, and enter it
                 is_healthy = not (self.tester.findings.first or any(item.failure for item in items))
-                if is_healthy and (width := min((checks.jobs() for checks in graphs), default=0) // 2):
+                if (
+                    is_healthy
+                    and self._spare_cores()
+                    and (width := min((checks.jobs() for checks in graphs), default=0) // 2)
+                ):
                     tasks = [checks.questions() for checks in graphs]
                     tasks += map(self.functions.questions, self._ready_functions(final=True))
                     start(itertools.chain(*tasks), width)
@@ -282,10 +286,12 @@ class _Examination:
             tester.progress.step(f"checking graph {list(self.graphs).index(graph) + 1} of {len(self.graphs)}")
         checks.check_what_is_ready(final)
 
+    def _spare_cores(self) -> int:
+        """Return how many more tasks there are cores for. Each runs several stages at once itself."""
+        return min(self.client.options.jobs or available_cores(), MAX_JOBS) // 4
+
     def _side_by_side(self, tasks: list[Callable[[], None]]) -> None:
-        # Each task runs several stages at once itself.
-        width = max(1, min(self.client.options.jobs or available_cores(), MAX_JOBS) // 4)
-        if width == 1 or len(tasks) < 2:
+        if (width := self._spare_cores()) <= 1 or len(tasks) < 2:
             for task in tasks:
                 task()
             return
