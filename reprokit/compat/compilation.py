@@ -82,11 +82,16 @@ def applied_patterns(on_match: Callable[[str, str, list[Any]], None]) -> context
 def _function_of(entry: Any) -> Any:
     """Return the function that spells a pattern, or that rewrites its matches."""
     if (function := getattr(entry, "handler", None)) is None and inspect.isfunction(check := entry.extra_check):
-        cells = dict(zip(check.__code__.co_freevars, check.__closure__ or (), strict=True))
-        function = cells["search_fn"].cell_contents if "search_fn" in cells else None
+        function = _in_closure(check, "search_fn")
+    function = _in_closure(function, "partial_func") or function  # as attention's patterns are wrapped for inference
     while isinstance(function := function and inspect.unwrap(function), partial):
         function = function.func
     return function
+
+
+def _in_closure(function: Any, name: str) -> Any:
+    names = function.__code__.co_freevars if inspect.isfunction(function) else ()
+    return function.__closure__[names.index(name)].cell_contents if name in names else None
 
 
 class InterpretedGraph:

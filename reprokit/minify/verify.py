@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 import shutil
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from reprokit.minify.explain import Explanation
@@ -58,7 +59,8 @@ class ReproWriter:
     starts_ranks: bool = True  # else a case with a world gets a fake process group
     rounding: Rounding | None = None  # of the case that is being written, where the user has set the tolerance
     printed: str = ""  # by the last run that showed the failure
-    _ahead: dict[str, Future[PlainRun]] = field(default_factory=dict)  # runs that have started early, by their code
+    # Runs that have started early, by their code, each with the length of its file.
+    _ahead: dict[str, tuple[Future[PlainRun], int]] = field(default_factory=dict)
     _last_packed: tuple[list[str], dict[str, list[str]]] = field(default_factory=lambda: ([], {}))
 
     def text(self, case: Case, failure: Divergence, explanation: Explanation, rate: Rate | None) -> str:
@@ -99,12 +101,13 @@ class ReproWriter:
     def run_ahead(self, case: Case, failure: Divergence) -> None:
         """Start verifying a case that is likely to stay the best. Its explanation will add only comments."""
         code = _without_header(self.text(case, failure, Explanation(), None))
-        is_on_disk = _without_header(self.output.repro.read_text()) == code
-        if is_on_disk and code not in self._ahead and all(run.done() for run in self._ahead.values()):
+        is_on_disk = _without_header(written := self.output.repro.read_text()) == code
+        if is_on_disk and code not in self._ahead and all(run.done() for run, _ in self._ahead.values()):
             # Copies, since a smaller case may take these files' place.
             folder = tempfile.mkdtemp(dir=self.client.pool.scratch)
             files = [Path(shutil.copy(file, folder)) for file in self.output.repro_files]
-            self._ahead[code] = in_background(lambda: run_alone(self.client, files, self._limit(case, None)))
+            run = in_background(lambda: run_alone(self.client, files, self._limit(case, None)))
+            self._ahead[code] = run, written.count("\n")
 
     def _limit(self, case: Case, rate: Rate | None) -> float:
         return (_START_UP + (self.client.options.timeout or self.timeout(case))) * attempts_for(rate)
@@ -126,7 +129,8 @@ class ReproWriter:
     ) -> tuple[bool, Rate | None]:
         """Plain runs can show the failure to be flaky where forked workers did not."""
         files = self.write(case, failure, explanation, rate)
-        limit, ahead = self._limit(case, rate), self._ahead.pop(_without_header(files[0].read_text()), None)
+        limit, length = self._limit(case, rate), (written := files[0].read_text()).count("\n")
+        ahead, first_length = self._ahead.pop(_without_header(written), (None, length))
         has_ranks = self.starts_ranks and case.settings.world is not None
         with ThreadPoolExecutor(self.client.jobs_for(case)) as threads:
             first = ahead or threads.submit(run_alone, self.client, files, limit, has_ranks)
@@ -134,7 +138,7 @@ class ReproWriter:
                 off = run_in_worker(self.client, files, limit, _COMPILER_OFF, has_ranks)
                 if off.shows(failure) or (off.status != 0 and not _needs_dynamo_in_eager(case)):
                     return self._refuse("it also fails with the compiler turned off", off), rate
-            runs = [first.result()]
+            runs = [replace(first.result(), output=_moved(first.result().output, files[0].name, length - first_length))]
             # What damaged memory does depends on the process, and all workers are forks of one.
             by_chance = failure.signature.exception == "memory error" and render.uses_inductor(case, failure.stage)
             if rate is None and (by_chance or not runs[0].shows(failure)):
@@ -160,6 +164,11 @@ def _needs_dynamo_in_eager(case: Case) -> bool:
 
 def _without_header(text: str) -> str:
     return "\n".join(itertools.dropwhile(lambda line: line.startswith("#"), text.splitlines()))
+
+
+def _moved(output: str, file: str, lines: int) -> str:
+    """Correct the tracebacks of a run that started before the header had its explanation."""
+    return re.sub(rf'({re.escape(file)}", line )(\d+)', lambda found: f"{found[1]}{int(found[2]) + lines}", output)
 
 
 def _holding(origins: tuple[str, ...]) -> str:

@@ -230,7 +230,9 @@ def _show_costs(console: Console, report: Report) -> None:
     shown = sorted(report.costs, key=lambda cost: cost not in failing)[:_MOST_COSTS]
     if shown:
         say_on(
-            console, "Costs:", f"{len(report.costs)}" + (f", of which {len(failing)} fail the check" if failing else "")
+            console,
+            "Costs:",
+            f"{len(report.costs)} found" + (f", of which {len(failing)} fail the check" if failing else ""),
         )
     for cost in shown:
         place = f"{cost.at.place}: {cost.at.code}" if cost.at else ""

@@ -57,6 +57,8 @@ def test_the_repro_and_the_report(user):
     title, description, logs, versions = re.split(r"(?m)^### (?:🐛 Describe the bug|Error logs|Versions)\n", text)
     assert title.strip() == "# `[faulty]` `addcmul` raises RuntimeError"
     assert report.reduction.text in description and "Does not matter" in description
+    quoted = re.findall(r'File "repro.py", line (\d+), in .*\n +(.*)', logs)
+    assert quoted and all(report.reduction.text.splitlines()[int(line) - 1].strip() == code for line, code in quoted)
     assert "Traceback (most recent call last)" in logs and 'File "torch/_dynamo/eval_frame.py"' in logs
     assert "PyTorch version: " in versions and "Versions of relevant libraries" in versions
     assert f"{Path.home()}/" not in text and str(user.folder) not in text

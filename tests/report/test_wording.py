@@ -72,15 +72,16 @@ def test_a_pattern_goes_by_its_name(user):
 
 
 @pytest.mark.slow
-def test_one_of_torchs_patterns_has_its_place():
+@pytest.mark.parametrize("dropout", [lambda x: x, lambda x: torch.dropout(x, 0.1, False)], ids=["plain", "dropout"])
+def test_one_of_torchs_patterns_has_its_place(dropout):
     matched = []
     with applied_patterns(lambda name, place, nodes: matched.append((name, place))):
-        attend = torch.compile(lambda q, k, v: (q @ k.transpose(-2, -1) / 4.0).softmax(-1) @ v)
+        attend = torch.compile(lambda q, k, v: dropout((q @ k.transpose(-2, -1) / 4.0).softmax(-1)) @ v)
         with torch._inductor.config.patch(fx_graph_cache=False), torch.no_grad():
             attend(*torch.randn(3, 2, 2, 8, 16).clone().unbind())
     name, place = next(each for each in matched if "_sfdp_pattern" in each[0])
     file, line = place.split(":")
-    assert name.startswith("fuse_attention: ")
+    assert name.startswith("fuse_attention: ") and not any("wrapper" in each for each, _ in matched)
     assert name.split()[1] in (Path(torch.__file__).parent.parent / file).read_text().splitlines()[int(line) - 1]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import re
 from collections import Counter
@@ -54,9 +55,10 @@ def _graph_breaks(seen: list[Any]) -> Iterator[Counted]:
         first: events.GraphBroke = group[0]
         headline, inner = _headline(first.text), first.innermost
         why = re.split(r"(?<=\w\w)\. (?=[A-Z])", _field(first.text, "Explanation"))[0]
-        message, what = f"{headline}: {why}" if why else headline, gist(headline)
+        says_more = why and difflib.SequenceMatcher(None, headline, why).ratio() < 0.8
+        message, what = f"{headline}: {why}" if says_more else headline, gist(headline)
         if inner and inner != first.at:
-            message += f" (inside {os.path.basename(inner.file)}:{inner.line}: {inner.code})"
+            message += f" (inside {os.path.basename(inner.file)}:{inner.line}: `{inner.code}`)"
             what += f" in {inner.code}"
         hint = _field(first.text, "Hint")
         cost = Cost(Kind.GRAPH_BREAK, what, message, first.at, len(group), hint and NOT_TRIED + hint)

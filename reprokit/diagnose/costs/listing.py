@@ -51,6 +51,9 @@ class CostChecks:
         for graph, kind in itertools.product(self.recording.graphs, MEASURED):
             if options.measures(kind) and (found := self._measured(graph, kind)):
                 costs.append(self._as_cost(graph, *found))
+        fine = [_MEASURES[kind] for kind in MEASURED if options.measures(kind) and kind not in {c.kind for c in costs}]
+        if fine and self.recording.graphs and not self.tester.findings.ledger.obstacle:
+            self.tester.findings.note(f"no graph is costly in {' or '.join(fine)}")
         return sorted(costs, key=lambda cost: cost.order)
 
     def compile_times(self) -> list[CompileTime]:

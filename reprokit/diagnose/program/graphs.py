@@ -326,6 +326,11 @@ class Graph(Subject[GraphCall]):
 
     def take_in(self, call: GraphCall, answer: Compared) -> list[Divergence]:
         findings, omission = self.findings, answer.omission
+        if omission and omission.reason is Reason.RANDOM_NUMBERS:
+            findings.note(
+                f"a graph of the call at {call.call.where} draws other random numbers than eager, as dropout does, so "
+                "its real values cannot be compared; it is compiled again with fallback_random for that"
+            )
         if omission:
             self.why_no_results = omission.text
             self.omit(call, replace(omission, message="") if omission.reason.is_of_single_calls else omission)
