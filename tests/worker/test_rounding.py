@@ -1,5 +1,6 @@
 """What counts as rounding, on tensors whose noise is made by hand."""
 
+import dataclasses
 import functools
 import types
 
@@ -9,7 +10,7 @@ import torch
 from reprokit.model.observation import Observation
 from reprokit.worker import channel
 from reprokit.worker.numerics import reruns
-from reprokit.worker.numerics.compare import Comparison
+from reprokit.worker.numerics.compare import Comparison, add_run
 from reprokit.worker.numerics.estimate import NoiseEstimate
 from reprokit.worker.numerics.exact.fingerprints import fingerprint, largest_distance
 from reprokit.worker.numerics.noise import NOISY_RUNS
@@ -124,3 +125,24 @@ def test_among_many_gradients_none_diverges_by_chance(monkeypatch, fault, found)
     divergences = Comparison("inductor", Tolerance(), measure).divergences(expected, actual)
     assert [each.message.partition(":")[0] for each in divergences] == found
     assert (len(runs) > 2 + NOISY_RUNS) == (not found)  # a clear fault needs no more runs
+
+
+@pytest.mark.parametrize(
+    ("lost", "has_real_cotangents", "amplifies"), [(6, False, True), (2, False, False), (6, True, False)]
+)
+def test_a_program_amplifies_rounding_if_most_gradients_are_lost_in_it(lost, has_real_cotangents, amplifies):
+    def run(size, seed):
+        sizes = [size] * lost + [0] * (8 - lost)
+        return Observation(gradients={f"x{at}.grad": noisy(values(), each, seed) for at, each in enumerate(sizes)})
+
+    def measure(estimates, wants_more):
+        for seed in range(2, 8):
+            yield add_run(estimates, run(1, seed))
+        for estimate in estimates.values():
+            estimate.is_complete = True
+        yield
+
+    excused = []
+    comparison = Comparison("inductor", Tolerance(), measure, lambda text, is_gross: excused.append(is_gross))
+    comparison = dataclasses.replace(comparison, has_real_cotangents=has_real_cotangents)
+    assert comparison.divergences(run(0, 0), run(0.5, 1)) == [] and any(excused) == amplifies

@@ -31,6 +31,7 @@ class Comparison:
     on_excused: Callable[[str, bool], None] = lambda text, is_gross: None
     slack: float = 0  # up to so many times the floor, a difference is left to the exact comparisons
     explained: Explained | None = None  # in the earlier calls of the graph
+    has_real_cotangents: bool = False  # which may cancel every gradient, as those of a sum do after a norm
 
     def divergences(self, expected: Observation, actual: Observation, numeric: bool = True) -> list[Divergence]:
         """At most one of each kind. It takes the tensors that agree out of both observations."""
@@ -102,7 +103,7 @@ class Comparison:
                     if not (mismatches := unexplained(suspects)):
                         break
         lost = [path for (kind, path), error in errors.items() if kind == Kind.GRADIENTS and error > _GROSS_GRADIENT]
-        lost = lost if 2 * len(lost) > gradients > 2 else []
+        lost = lost if 2 * len(lost) > gradients > 2 and not self.has_real_cotangents else []
         if (large or lost) and not mismatches:
             gross = [path for path, (estimate, tensor) in far.items() if estimate.is_gross(tensor)] + lost
             path = [*gross, *large][0]

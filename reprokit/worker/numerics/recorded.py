@@ -112,7 +112,8 @@ def _compare(request: CompareWithEager, program: _AsItWasCalled, call: int) -> C
     comparison = Comparison(
         job.stage, Tolerance(job.rtol, job.atol), measure, lambda text, gross: excused.extend([text] if gross else [])
     )
-    comparison = comparison if comparison.tolerance.given else replace(comparison, explained=program.explained)
+    explained = None if comparison.tolerance.given else program.explained
+    comparison = replace(comparison, explained=explained, has_real_cotangents=True)
     actual = thawed(real, expected, job.store)
     has_gradients = bool(actual.gradients)
     # A large input that the real call left as it was is not recorded again.
