@@ -44,7 +44,7 @@ def run(action):
 
 def compare(in_eager, when_compiled):
     (expected, first), (actual, second) = run(in_eager), run(when_compiled)
-    found = Comparison("dynamo", Tolerance(), lambda _: (step for step in ())).divergences(expected, actual)
+    found = Comparison("dynamo", Tolerance(), lambda _, wants_more: (step for step in ())).divergences(expected, actual)
     return found, first, second
 
 
