@@ -2,10 +2,16 @@
 
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
+import torch
 
+from reprokit.commands.bisect.versions import VersionsRequest, bisect_versions
 from reprokit.model.errors import CannotTest
+from reprokit.model.options import Options
+from reprokit.read.target import read_target
+from reprokit.report.progress import Progress
 
 MODEL = "model, inputs = faults.Stack(), [torch.randn(4, 8)]"
 
@@ -55,6 +61,18 @@ def test_a_late_call_is_compared_too(user, other):
         "f = torch.compile(lambda x: torch.erf(x), backend='eager')\nfor n in range(8): f(torch.full((2,), 10.0 * n))"
     )
     assert user.check(source, against=python).verdict.label == "eager/values"
+
+
+@pytest.mark.long
+def test_bisecting_versions_compares_the_ends_where_neither_diverges(user, other):
+    older = other("""
+        torch.__version__ = type(torch.__version__)(torch.__version__.partition("+")[0] + "rc1")
+        erf = torch.erf
+        torch.erf = lambda x: erf(x) * 1.01
+    """)
+    request = VersionsRequest(pythons=(Path(older), Path(sys.executable)))
+    report = bisect_versions(read_target(user.script(MODEL)), Options(backend="eager"), request, Progress())
+    assert (report.error, report.culprit, report.failure.label) == (None, torch.__version__, "eager/values")
 
 
 def test_a_side_that_cannot_run_the_case_is_named(user, other, tmp_path):
