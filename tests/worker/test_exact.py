@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch._functorch.config
+import torch._inductor.config
 from conftest import ops_of
 
 from reprokit.worker.numerics.exact.kernels import STALE, KernelComparison
@@ -218,11 +220,13 @@ def test_what_cannot_be_tapped_shows_in_the_coverage(user, script):
 
 
 @pytest.mark.slow
-def test_a_wrong_buffer_that_no_kernel_has_read_is_no_suspect(monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.fx_graph_cache", False)
-    monkeypatch.setattr("torch._functorch.config.enable_autograd_cache", False)
+def test_a_wrong_buffer_that_no_kernel_has_read_is_no_suspect():
     recording = Recording()
-    with recording.watching():
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),  # monkeypatch would delete the setting afterwards
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        recording.watching(),
+    ):
         torch.compile(lambda x: x @ x @ x @ x)(torch.randn(8, 8))
     (run,) = recording.kernel_runs
     first, _, last = run.written.values()

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import torch._functorch.config
+import torch._inductor.config
 from torch import nn
 
 from reprokit.model.blame import NO_MEMORY
