@@ -71,8 +71,9 @@ def _new_values(client: Client, case: Case) -> Iterator[Case]:
 
 def _uneven(data: Data) -> Data | None:
     """Equal elements, as those of `torch.ones`, hide wrong weights and indices, so they give way to different ones."""
-    is_even = isinstance(data, Recorded) and data.numel > 1 and data.low == data.high != 0
-    return Random(*sorted((data.low / 2, data.low))) if isinstance(data, Recorded) and is_even else None
+    if isinstance(data, Recorded) and data.numel > 1 and data.low == data.high != 0:
+        return Random(*sorted((data.low / 2, data.low)))
+    return None
 
 
 def _scaled(data: Data) -> Data:

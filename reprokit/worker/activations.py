@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -32,11 +32,9 @@ class _FarEnough(BaseException):
     pass
 
 
-@contextlib.contextmanager
-def recomputing(forward: Callable[[], object]) -> Iterator[None]:
+def recomputing(forward: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
     """`forward` makes the same forward pass as this context holds, on new arguments."""
-    with _Activations(forward).saving():
-        yield
+    return _Activations(forward).saving()
 
 
 class _Activations:

@@ -89,7 +89,8 @@ def _in_eager(program: Program, call: int) -> tuple[Observation, set[str]]:
     watches: list[ResultWatch] = []
 
     def watched(args: Any) -> Any:
-        watches.extend([] if watches else [ResultWatch(list(args), ())])
+        if not watches:  # a recomputation comes here too
+            watches.append(ResultWatch(list(args), ()))
         return args
 
     return program.observe(program.model(), call, convert=watched), watches[0].written()

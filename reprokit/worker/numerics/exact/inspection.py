@@ -27,7 +27,7 @@ from reprokit.worker.numerics.exact.frozen import FrozenGraph, Op
 from reprokit.worker.numerics.exact.graphs import GraphComparison
 from reprokit.worker.numerics.exact.interpreter import as_it_is
 from reprokit.worker.numerics.exact.kernels import KernelComparison
-from reprokit.worker.numerics.exact.parts import parts_of, room_for
+from reprokit.worker.numerics.exact.parts import parts_of
 from reprokit.worker.numerics.exact.recording import GraphRun, KernelRun, Recording
 from reprokit.worker.numerics.exact.suspects import Suspect
 from reprokit.worker.program import Program
@@ -91,8 +91,9 @@ def _check_kernels(run: KernelRun, lines_of: LinesOf) -> Inspection:
 
 def _check_graph(recording: Recording, run: GraphRun, lines_of: LinesOf) -> Inspection:
     try:
-        room = room_for(run.graph, recording.free_gpu_bytes)
-        if recording.with_kernels and (cut := parts_of(run, lambda op: next(iter(lines_of([op])), None), room)):
+        if recording.with_kernels and (
+            cut := parts_of(run, lambda op: next(iter(lines_of([op])), None), recording.free_gpu_bytes)
+        ):
             left_out = () if cut[1] else ((NO_MEMORY, 1),)
             return Inspection(graphs_left_out=left_out, parts=tuple((0, lines) for lines in cut[0]))
         suspects = GraphComparison(recording, run).suspects()

@@ -50,9 +50,10 @@ def _sizes(graph: FrozenGraph, op: Op) -> Iterator[int]:
 
 
 def parts_of(
-    run: GraphRun, line_of: Callable[[Op], int | None], room: int
+    run: GraphRun, line_of: Callable[[Op], int | None], of_an_idle_gpu: int
 ) -> tuple[list[tuple[int, ...]], bool] | None:
     """Return the statements of each part, and whether they stand for all. None if the whole graph is to be run."""
+    room = room_for(run.graph, of_an_idle_gpu)
     sizes = [size for op in run.graph.ops for size in _sizes(run.graph, op)]
     is_small = needs(sizes, run.has_backward) <= room
     if is_small and sum(sizes) < _WORTH_CUTTING:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -57,7 +58,7 @@ class Slicing:
         shape[self.dims[op.node]] //= self.count
         return *args[:at], shape, *args[at + 1 :]
 
-    @property
+    @cached_property
     def needs(self) -> int:
         """Return the bytes that a run takes."""
         bodies = (inner for op in self.region.ops if isinstance(op.target, FrozenGraph) for inner in op.target.ops)
