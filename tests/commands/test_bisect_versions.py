@@ -187,3 +187,9 @@ def test_the_action_keeps_the_jobs_torch(user, installer, monkeypatch):
     done = shell("python -m pip install torch==2.9.0 && bash source/action/install.sh")
     assert done.returncode == 0, done.stderr
     assert shell("python -c 'import torch, reprokit; print(torch.__version__)'").stdout == "2.9.0\n"
+
+
+def test_looking_for_pip_leaves_setuptools_to_inductor(user):
+    look = "from reprokit.commands.bisect.environments import Environments; Environments(None, None)._pip"
+    done = user.python("-c", f"{look}; import setuptools")
+    assert done.returncode == 0, done.stderr

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import importlib.util
 import os
 import re
 import shutil
 import sys
 from collections.abc import Sequence
 from functools import cached_property
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from reprokit.commands.bisect.external import run_command
@@ -62,7 +62,8 @@ class Environments:
     @cached_property
     def _pip(self) -> list[str]:
         """Return a command that runs pip, from a new venv if need be: an environment that uv made has no pip."""
-        if importlib.util.find_spec("pip"):
+        # Asked for pip, setuptools' finder turns itself off, and Inductor can then build no C++ in this process.
+        if PathFinder.find_spec("pip"):
             return [sys.executable, "-m", "pip"]
         _run([sys.executable, "-m", "venv", str(self.folder / "pip")], without_installer_settings(os.environ))
         return [str(self.folder / "pip/bin/python"), "-m", "pip"]
