@@ -13,7 +13,7 @@ from reprokit.worker.numerics import reruns
 from reprokit.worker.numerics.compare import Comparison, add_run
 from reprokit.worker.numerics.estimate import NoiseEstimate
 from reprokit.worker.numerics.exact.fingerprints import fingerprint, largest_distance
-from reprokit.worker.numerics.noise import NOISY_RUNS
+from reprokit.worker.numerics.noise import NOISY_RUNS, RoundingNoiseMode
 from reprokit.worker.numerics.rounding import Tolerance, judge
 
 
@@ -62,6 +62,31 @@ def test_noise_as_large_as_the_values_excuses_only_where_it_is(position, is_foun
         run[:10] += 2
     actual[position] += 0.9
     assert bool(judged(expected, actual, runs)) == is_found
+
+
+@pytest.mark.parametrize(("factor", "is_found"), [(1, False), (1.01, True)])
+def test_one_run_explains_the_errors_of_a_half_type_in_a_float32_tensor(factor, is_found):
+    expected = values(100_000)
+    (estimate := NoiseEstimate(expected)).add_run(noisy(expected, 0.02, 1))
+    assert bool(judge(expected, noisy(expected * factor, 0.01, 2), Tolerance(), estimate)) == is_found
+
+
+def test_a_few_small_jumps_excuse_no_other_element():
+    expected = values()
+    run, actual = expected.clone(), expected.clone()
+    run[:10] *= 1.1
+    actual[500] *= 1.05
+    assert judged(expected, actual, [run] * 6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64])
+def test_noise_moves_only_what_was_rounded_and_makes_nothing_infinite(dtype):
+    edges = torch.tensor([torch.finfo(dtype).min, torch.finfo(dtype).max, torch.inf, 0] * 50, dtype=dtype)
+    rounded = values().to(dtype)
+    with RoundingNoiseMode(0):
+        at_the_edges, moved = edges + 0, rounded + 0
+    assert torch.equal(at_the_edges.isinf(), edges.isinf()) and not at_the_edges.isnan().any()
+    assert (moved != rounded).sum() > 300 and torch.allclose(moved, rounded, 10 * torch.finfo(dtype).eps, 0)
 
 
 @pytest.mark.parametrize(("wrong", "is_found"), [(slice(0, 12), False), (slice(12, 13), True)])

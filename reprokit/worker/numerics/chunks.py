@@ -51,11 +51,19 @@ def same(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     return (first == second) | (first.isnan() & second.isnan())
 
 
+def sampled(values: torch.Tensor) -> torch.Tensor:
+    """Return elements from all over a flat tensor, at the same places for tensors of one length."""
+    return values[:: max(len(values) // _SAMPLE, 1) | 1].double()
+
+
+def lower_quartile(sample: torch.Tensor) -> float:
+    return float(sample.cpu().kthvalue((len(sample) - 1) // 4 + 1).values) if sample.numel() else 0.0
+
+
 def typical_magnitude(values: torch.Tensor) -> float:
     """Return the lower quartile, since masks fill up to half a tensor with huge numbers."""
-    sample = magnitude(values[:: max(len(values) // _SAMPLE, 1) | 1].double())
-    sample = sample[sample > 0]
-    return float(sample.cpu().kthvalue((len(sample) - 1) // 4 + 1).values) if sample.numel() else 0.0
+    sample = magnitude(sampled(values))
+    return lower_quartile(sample[sample > 0])
 
 
 def mean_magnitude(values: torch.Tensor) -> tuple[float, float]:

@@ -7,7 +7,17 @@ from dataclasses import dataclass
 
 import torch
 
-from reprokit.worker.numerics.chunks import chunks, flat, magnitude, mean_magnitude, same, typical_magnitude, wide
+from reprokit.worker.numerics.chunks import (
+    chunks,
+    flat,
+    lower_quartile,
+    magnitude,
+    mean_magnitude,
+    same,
+    sampled,
+    typical_magnitude,
+    wide,
+)
 
 # Below these relative errors no element is looked into. Vectorised and Triton math is that far from eager's.
 FLOORS = {torch.float64: 1e-7, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -15,6 +25,7 @@ NOISE_FACTOR = 3  # the largest of a few noisy runs is not the largest possible
 _FLOAT8_FLOOR = 0.13
 _GROSS = 0.25  # of an element's size, and of all elements
 _JUMP = 500  # times the floor: no rounding goes that far, so a tie or a threshold was crossed
+_JUMP_IN_A_RUN = 100  # times what most elements of the run are off by
 
 
 def floor_of(dtype: torch.dtype) -> float:
@@ -72,16 +83,23 @@ class NoiseEstimate:
         if not self.expected.is_floating_point():
             self.jumps += other != self.expected
             return
-        squares = 0.0
+        squares, jump = 0.0, self._least_jump(other)
         for part, want, got in chunks(self.expected, other):
             error, scale = self._errors(part, want, got), magnitude(want) + self.typical
             self.overall.add(error, scale)
-            jumped = error > min(_GROSS, _JUMP * floor_of(self.expected.dtype)) * scale
+            jumped = error > jump * scale
             self.jumps[part] += jumped
             self.between_jumps.add(error.masked_fill_(jumped, 0), scale)
             squares += float(error.dot(error))
         self.rms = max(self.rms, math.sqrt(squares / max(len(other), 1)))
         self.bias = max(self.bias, abs(mean_magnitude(other)[0] - mean_magnitude(self.expected)[0]))
+
+    def _least_jump(self, other: torch.Tensor) -> float:
+        """The dtype does not tell it: under autocast or TF32, float32 results have the errors of a narrower one."""
+        want, got = sampled(self.expected), sampled(other)
+        errors = magnitude(got - want) / (magnitude(want) + self.typical)
+        usual = lower_quartile(errors[want != 0])
+        return min(_GROSS, max(_JUMP * floor_of(self.expected.dtype), _JUMP_IN_A_RUN * usual))
 
     def allowance(self, spread: Spread, size: torch.Tensor) -> torch.Tensor:
         return NOISE_FACTOR * (spread.relative * (size + self.typical)).clamp(max=spread.absolute)

@@ -132,8 +132,8 @@ class RoundingNoiseMode(PlainTensorMode):
     def _round_otherwise(self, result: torch.Tensor, ulps: float = _ULPS) -> torch.Tensor:
         for piece in pieces(result) if _takes_noise(result) else ():
             step = torch.finfo(piece.dtype).eps * (1 if piece.element_size() == 2 else ulps)
-            moved = (piece + piece * (self._for_a_piece(piece) * step)).to(piece.dtype)
-            piece.copy_(torch.where(moved.isfinite() & ~_looks_exact(piece), moved, piece))
+            moved = torch.addcmul(piece, piece, self._for_a_piece(piece), value=step).to(piece.dtype)
+            torch.where(_stays(piece, moved), piece, moved, out=piece)
         return result
 
     def _as_terms(self, operand: torch.Tensor, name: str) -> torch.Tensor:
@@ -180,13 +180,16 @@ def _has_room_for(tensor: torch.Tensor, copies: int) -> bool:
     return tensor.nbytes < _HUGE or copies * tensor.nbytes < free_bytes(tensor.device)
 
 
-def _looks_exact(values: torch.Tensor) -> torch.Tensor:
-    """Return a mask of values that were almost surely not rounded: counts, and short mantissas such as 0.25."""
+def _stays(values: torch.Tensor, moved: torch.Tensor) -> torch.Tensor:
+    """Return a mask of values that would overflow, or were almost surely not rounded: counts, and such as 0.25."""
     if values.is_complex():
-        return torch.zeros_like(values, dtype=torch.bool)
-    if values.element_size() == 2:
-        return values == values.round()
-    return (values == values.to(torch.bfloat16)) | ((values == values.round()) & (values.abs() < _LARGEST_COUNT))
+        return ~moved.isfinite()
+    is_whole = values == values.round()
+    if values.element_size() == 2:  # whose large values are all whole
+        return is_whole
+    size = moved.abs()
+    is_whole &= size < _LARGEST_COUNT
+    return is_whole.logical_or_(values == values.to(torch.bfloat16)).logical_or_(size == math.inf)
 
 
 def _holds_counts(operand: torch.Tensor) -> bool:
