@@ -152,5 +152,5 @@ ONLY_TOOLING = _names(
 
 def is_the_programs(name: str) -> bool:
     """Tell whether a variable is neither torch's, Python's nor reprokit's."""
-    is_ours = name in CHANGES_RESULTS or name in ONLY_TOOLING or name.startswith(("REPROKIT_", "PYTHON"))
+    is_ours = name in CHANGES_RESULTS or name in ONLY_TOOLING or name.startswith(("REPROKIT_", "PYTHON", "_TORCH"))
     return not (is_ours or name == "TMPDIR")

@@ -55,9 +55,9 @@ class Subject:
     def __init__(self, recorder: Recorder, callee: Any, site: Callable[[], Site], variant: Any = None) -> None:
         self.recorder, self.callee, self.site = recorder, callee, site
         name = getattr(callee, "__qualname__", type(callee).__qualname__)
-        key = (getattr(callee, "__code__", type(callee)), name, variant)
-        self.function = recorder.functions.setdefault(
-            key, Function(f"{name} {time.monotonic_ns()}", Sampler(recorder.plan.first_calls_only))
+        variants = recorder.functions.setdefault(getattr(callee, "__code__", type(callee)), {})
+        self.function = variants.setdefault(
+            (name, variant), Function(f"{name} {time.monotonic_ns()}", Sampler(recorder.plan.first_calls_only))
         )
         self.export: Any = None  # goes into each snapshot, for an export
         self._template: Case | str | None = None

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -24,7 +25,7 @@ from reprokit.model.variables import is_the_programs
 from reprokit.protocol import events, redaction
 from reprokit.protocol.inbox import FAULTS, Phase, Plan
 from reprokit.recorder import startup
-from reprokit.recorder.calls import ActiveCall, WatchedFunction
+from reprokit.recorder.calls import ActiveCall, Function, WatchedFunction
 from reprokit.recorder.collectives import CollectiveWatch
 from reprokit.recorder.costs import CostWatch
 from reprokit.recorder.describing import Describer, Site
@@ -63,7 +64,8 @@ class Recorder:
         self.thread, self.exports = _Thread(), Exports(self)
         self.collectives, self.costs = CollectiveWatch(self), CostWatch(self)
         self.late_answers, self.entries, self.code = LateAnswers(), Entries(self), CodeWatch(self)
-        self.functions: dict[Any, Any] = {}  # what is kept for each compiled function or module class
+        # By code or module class. Weakly, since a local class holds all that its methods close over.
+        self.functions = WeakKeyDictionary[Any, dict[Any, Function]]()
         self.compiled_anything = self.has_seen_an_error = self._saw_backward = False
         self.unwatched_graphs = 0  # that torch has captured for its own ends
         self._lock = threading.Lock()
@@ -83,8 +85,9 @@ class Recorder:
         self.finish()
         self.outbox.close()
         self.outbox, self._saw_backward, self.has_seen_an_error = Outbox(inbox), False, False
-        for function in self.functions.values():
-            function.start_over()
+        for variants in list(self.functions.values()):
+            for function in variants.values():
+                function.start_over()
 
     def finish(self) -> None:
         """Take the answers that the GPU still owes, once the program's calls are over."""

@@ -38,6 +38,7 @@ def test_inductor_is_not_blamed(user, function, data):
         ("sum", "lambda x: torch.cat([x.sum()[None], x[1:16:2]])", "lambda y, x: x[::2].sum() + x[1::2].sum()"),
         ("topk", "lambda x: x.topk(4)[1]", "lambda y, x, k: (y[0], len(x) - 1 - x.flip(0).topk(k)[1])"),
         ("empty_like", "lambda x: torch.empty_like(x) * 2", "lambda y, x: y.fill_(7)"),
+        ("resize_", "lambda x: x[:4].clone().resize_(9) * 2", "lambda y, x, size: (y[4:].fill_(7), y)[1]"),
     ],
 )
 def test_another_honest_answer_is_accepted(user, op, function, other_answer):
@@ -53,6 +54,7 @@ def test_another_honest_answer_is_accepted(user, op, function, other_answer):
         ("lambda x: x.erf() * x.exp()", "torch.tensor([80.0, 1.0])", "lambda y, x: y * torch.tensor([1, 1.01])"),
         ("lambda x: x.erf()", "torch.randn(64).bfloat16()", "lambda y, x: y * 1.15"),
         ("lambda x: (x.erf(), torch.empty_like(x))", "torch.randn(8)", "faults.off_by_one"),
+        ("lambda x: x.erf().resize_(16)", "torch.randn(8)", "faults.off_by_one"),
         ("lambda x: nn.functional.dropout(x.erf(), 0.5)", "torch.randn(64)", "lambda y, x: y * 1.01"),
         ("lambda x: (x.erf() * 100).long()", "torch.randn(64)", "lambda y, x: y + 0.01"),
         ("lambda x: x.to(torch.float16).erf().float()", "torch.randn(64)", "lambda y, x: y * 1.05"),
@@ -69,6 +71,7 @@ def test_another_honest_answer_is_accepted(user, op, function, other_answer):
         "beside a huge one",
         "bfloat16",
         "beside empty",
+        "before a resize",
         "under dropout",
         "integers",
         "casts",

@@ -33,7 +33,7 @@ _EXACT = frozenset(
     new_zeros ones ones_like new_ones scalar_tensor eye hardtanh_backward threshold_backward select_backward
     slice_backward select_scatter slice_scatter max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
     histc searchsorted bucketize nextafter _local_scalar_dense equal rand rand_like randn randn_like uniform normal
-    bernoulli set resize wait_tensor wait_tensors all_gather_into_tensor all_to_all_single broadcast""".split()  # noqa: SIM905
+    bernoulli set wait_tensor wait_tensors all_gather_into_tensor all_to_all_single broadcast""".split()  # noqa: SIM905
 )
 UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _BREAKS_TIES = ("argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "nanmedian", "mode")
@@ -64,6 +64,10 @@ class RoundingNoiseMode(PlainTensorMode):
         name = func.overloadpacket.__name__.removesuffix("_")
         if name in UNINITIALISED:
             return self._fill(func(*args, **kwargs))
+        if name in ("resize", "resize_as"):
+            held = len(_storage_of(args[0]))
+            self._fill(_storage_of(result := func(*args, **kwargs))[held:])
+            return result
         if name in _BREAKS_TIES and (result := self._break_ties_otherwise(func, name, args, kwargs)) is not None:
             return result
         if name in _EXACT or func.is_view or torch.Tag.inplace_view in func.tags:
@@ -173,6 +177,10 @@ class RoundingNoiseMode(PlainTensorMode):
         order = positions.flip(0) if self._run % 2 == 0 else self._uniform(positions).argsort()
         result = func(source.index_select(dim, order).reshape(args[0].shape), *args[1:], **kwargs)
         return order.take(result) if name.startswith("arg") else (result[0], order.take(result[1]))
+
+
+def _storage_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty(0).set_(tensor.untyped_storage())
 
 
 def _has_room_for(tensor: torch.Tensor, copies: int) -> bool:
