@@ -7,7 +7,6 @@ import re
 import shutil
 import tempfile
 import textwrap
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -15,6 +14,7 @@ from pathlib import Path
 
 from reprokit.model.errors import CannotTest, Unreadable
 from reprokit.model.outcome import AOTI
+from reprokit.model.quiet import compile_quietly
 from reprokit.protocol.store import key_of
 from reprokit.read import pt2, text
 from reprokit.read.code import read_code
@@ -220,9 +220,7 @@ def _compiles(source: str) -> bool:
     if len(source) > _LARGEST_SCRIPT:
         return False
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            compile(source, "script", "exec", dont_inherit=True)
+        compile_quietly(source, "script")
     except (SyntaxError, ValueError, MemoryError, RecursionError):
         return False
     return True

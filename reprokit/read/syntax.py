@@ -6,11 +6,11 @@ import ast
 import contextlib
 import math
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from reprokit.model.graph import Build, Code, Device
+from reprokit.model.quiet import parse_quietly
 from reprokit.read.limits import MAX_NESTING, MAX_STATEMENT_CHARS
 from reprokit.read.listing import BadLine
 from reprokit.render.text import one_line
@@ -48,11 +48,7 @@ def parse(text: str) -> list[ast.stmt]:
     if len(text) > MAX_STATEMENT_CHARS:
         raise BadLine(f"the statement is longer than the limit of {MAX_STATEMENT_CHARS:,} characters")
     try:
-        if "\\" not in text:
-            return ast.parse(text).body
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about escapes that mean nothing
-            return ast.parse(text).body
+        return (parse_quietly(text) if "\\" in text else ast.parse(text)).body
     except (SyntaxError, ValueError, MemoryError, RecursionError) as error:
         reason = getattr(error, "msg", None) or "it nests too deeply"
         raise BadLine(f"`{one_line(text[:200], 60)}` is not a whole statement ({reason})") from None

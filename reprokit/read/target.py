@@ -7,7 +7,6 @@ import importlib.util
 import os
 import shlex
 import sys
-import warnings
 from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any
 
 from reprokit.model.errors import CannotTest, Unreadable
 from reprokit.model.header import ReproHeader, header_of
+from reprokit.model.quiet import compile_quietly
 from reprokit.protocol import redaction
 from reprokit.read import documents, recordings
 from reprokit.read.documents import Document, Found
@@ -174,9 +174,7 @@ def _check_syntax(name: str, source: bytes) -> None:
     if b"\0" in source:
         raise CannotTest(f"{name} is neither Python nor a printed graph. Name a script, a model file or a graph.")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            compile(source, name, "exec", dont_inherit=True)
+        compile_quietly(source, name)
     except SyntaxError as error:
         raise CannotTest(
             f"{name}, line {error.lineno}: {type(error).__name__}: {error.msg}. It holds no printed graph either. "

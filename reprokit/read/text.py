@@ -6,10 +6,10 @@ import ast
 import codecs
 import html
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from reprokit.model.quiet import parse_quietly
 from reprokit.read.listing import Line
 
 BOUNDARY = "```"  # stands for every line that ends a piece of code
@@ -121,9 +121,7 @@ def streams_of(text: str, is_python: bool) -> list[Stream]:
 def _lines_of_long_strings(source: str) -> set[int]:
     if not _TRIPLE_QUOTE.search(source):
         return set()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        strings = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant | ast.JoinedStr)]
+    strings = [node for node in ast.walk(parse_quietly(source)) if isinstance(node, ast.Constant | ast.JoinedStr)]
     return {n for s in strings if s.end_lineno != s.lineno for n in range(s.lineno, (s.end_lineno or 0) + 1)}
 
 

@@ -69,6 +69,7 @@ PROGRAMS = {
     "locals": "def main(rate=0.1):\n    given = locals()\n    train(Holding())\n    later = compiled(torch.sin)\n    later(torch.ones(2))\n    print(given)\nmain()",
     "a local class": "def main(w):\n    class Local(nn.Module):\n        def forward(self, x):\n            return x * w\n    train(nn.Sequential(Holding(), Local())), compiled(Local())(w), torch.export.export(Local(), (w,)).module()(w)\nmain(torch.ones(1, 2)); torch.compiler.reset()",
     "a local function": "def main(w):\n    compiled(lambda x, f=lambda: w: x * f(), backend='aot_eager')(w).sum().backward()\nmain(torch.ones(7, requires_grad=True))",
+    "a warning about its source": "import warnings; warnings.simplefilter('always'); pattern = '\\d'; train(Holding(), backend=lambda graph, inputs: graph)",
     "frees its input": "free = compiled(lambda w: (w.sum(), w.untyped_storage().resize_(0))[0], fullgraph=True); print(free(torch.ones(10**5)), free(torch.ones(10**6)))",
     "writes from Python": "steps(lambda n: (print(n, file=open('log', 'a')), torch.save(n, 'last.pt'), os.mkdir(f'step-{len(os.listdir())}')))",
     "writes from C": "steps(lambda n: sqlite3.connect('metrics.db').executescript(f'create table if not exists t(n); insert into t values ({n})'))",

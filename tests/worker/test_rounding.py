@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import types
 
 import pytest
@@ -14,6 +15,7 @@ from reprokit.worker.numerics.compare import Comparison, add_run
 from reprokit.worker.numerics.estimate import NoiseEstimate
 from reprokit.worker.numerics.exact.fingerprints import fingerprint, largest_distance
 from reprokit.worker.numerics.noise import NOISY_RUNS, RoundingNoiseMode
+from reprokit.worker.numerics.repeatability import frozen_random_numbers
 from reprokit.worker.numerics.rounding import Tolerance, judge
 
 
@@ -124,6 +126,16 @@ def test_a_gradient_that_is_left_out_is_one_of_zeros():
     zeros, ones = fingerprint(torch.zeros(4)), fingerprint(torch.ones(4))
     assert largest_distance([None, zeros], [zeros, None]) == 0
     assert largest_distance([None], [ones]) == largest_distance([ones], [None]) == 1
+
+
+@pytest.mark.parametrize(("draws", "is_frozen"), [(True, True), (False, False)])
+def test_only_what_follows_the_seed_in_eager_can_be_frozen(draws, is_frozen):
+    junk = itertools.count()
+    program = types.SimpleNamespace(
+        model=lambda: lambda: torch.rand(4) if draws else torch.tensor(next(junk)),
+        observe=lambda function, *_, **__: Observation(outputs={"outputs": function()}),
+    )
+    assert bool(frozen_random_numbers(program, lambda: torch.zeros(4), 0, "dynamo")) == is_frozen
 
 
 def test_uninitialised_memory_has_no_bias():

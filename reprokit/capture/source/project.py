@@ -33,6 +33,7 @@ from reprokit.capture.source.statements import (
 from reprokit.compat.static import closure_of, is_a
 from reprokit.model.errors import Unsupported
 from reprokit.model.origins import is_basic
+from reprokit.model.quiet import parse_quietly
 
 _CODE = (types.FunctionType, types.ModuleType, type, functools.partial)
 _CONSTANTS = (str, int, float, type(None))
@@ -43,7 +44,9 @@ _IS_A_LAUNCHER = re.compile(r"-packages/|/bin/[^/.]+$")  # as `python -m pytest`
 @cache
 def parse(file: str) -> ast.Module:
     try:
-        return ast.parse(Path(file).read_bytes() if os.path.isfile(file) or not is_cell(file) else _cell_source(file))
+        return parse_quietly(
+            Path(file).read_bytes() if os.path.isfile(file) or not is_cell(file) else _cell_source(file)
+        )
     except (OSError, SyntaxError):
         raise Unsupported(f"the source of {file} cannot be read") from None
 

@@ -15,6 +15,7 @@ from reprokit.model.errors import FULL_DISK, CannotTest, OutOfMemory, is_full_di
 from reprokit.model.origins import is_installed
 from reprokit.model.outcome import NO_SITE, Divergence, Kind, gist, marker, telling_digits
 from reprokit.model.paths import belongs_to_a_tool
+from reprokit.model.quiet import parse_quietly
 
 _MAX_DETAIL = 8000
 _NO_FRAME = traceback.FrameSummary("", 0, "", line="")
@@ -118,7 +119,7 @@ def _raising_statement(error: BaseException) -> str:
     ):
         return ""
     try:
-        nodes = ast.walk(ast.parse("".join(linecache.getlines(frame.filename))))
+        nodes = ast.walk(parse_quietly("".join(linecache.getlines(frame.filename))))
     except (SyntaxError, ValueError):
         return ""
     for node in nodes:

@@ -73,7 +73,8 @@ def frozen_random_numbers(program: Program, compiled: Callable[..., Any], call: 
         for path in frozen:
             runs = [outputs(model, seed)[path] for seed in range(FROZEN_SEEDS)]
             distinct = sum(not any(_equal(run, other) for other in runs[:at]) for at, run in enumerate(runs))
-            if distinct >= FROZEN_SEEDS // 2:
+            # Uninitialised memory varies too, but not with the seed.
+            if distinct >= FROZEN_SEEDS // 2 and _equal(runs[0], first[path]) and _equal(runs[1], second[path]):
                 message = f"{path} is random in eager, and the same for every seed when compiled"
                 return [Divergence(stage, Kind.VALUES, message, gist=FROZEN, probe=Probe(path))]
     return []
