@@ -19,7 +19,7 @@ from reprokit.capture.global_state import GlobalState
 from reprokit.capture.patches import Patches
 from reprokit.capture.source.definitions import Definitions
 from reprokit.capture.source.patching import original_of, patch_statements
-from reprokit.capture.source.project import Project, Scope, parse
+from reprokit.capture.source.project import Project, Scope, nodes_in
 from reprokit.capture.source.registrations import carry_registrations, import_packages, import_registering_modules
 from reprokit.model.case import DIRECT_BACKENDS, WHOLE_CALL, Call, Case, Settings, Source
 from reprokit.model.errors import CannotTest, Unsupported
@@ -198,8 +198,8 @@ def _option(definitions: Definitions, value: Any) -> Any:
 
 
 def _backend_argument(scope: Scope) -> ast.expr | None:
-    for node in ast.walk(parse(scope.file)):
-        if isinstance(node, ast.Call) and node.lineno <= scope.line <= (node.end_lineno or 0):
+    for node in nodes_in(scope.file, ast.Call):
+        if node.lineno <= scope.line <= (node.end_lineno or 0):
             given = [keyword.value for keyword in node.keywords if keyword.arg == "backend"]
             if given or (ast.unparse(node.func).endswith("optimize") and node.args):
                 return (given or node.args)[0]

@@ -332,7 +332,9 @@ def warm_up(device: str) -> None:
     compat.config.set_compile_threads(1)
     with_gradient = device != "cpu" or _autograd_survives_forks(2)  # the CPU's warm worker is forked again
     with contextlib.suppress(Exception):
-        torch.compile(lambda x: x.sin().sum())(torch.ones(8, device=device, requires_grad=with_gradient))
+        # Dynamo imports and lists more at its first module, and at its first function of torch's.
+        traced, layer = torch.compile(lambda x, layer: torch.sin(layer(x)).sum()), torch.nn.Identity()
+        traced(torch.ones(8, device=device, requires_grad=with_gradient), layer)
     compat.config.reset_compiler()
     compat.inductor.forget_decompositions()
     gc.freeze()

@@ -52,8 +52,15 @@ def parse(file: str) -> ast.Module:
 
 
 @cache
-def _functions_in(file: str) -> list[Function]:
-    return [node for node in ast.walk(parse(file)) if isinstance(node, Function)]
+def nodes_in(file: str, kinds: Any) -> list[Any]:
+    return [node for node in ast.walk(parse(file)) if isinstance(node, kinds)]
+
+
+@cache
+def _functions_around(file: str, line: int) -> list[Function]:
+    """Innermost first."""
+    around = [node for node in nodes_in(file, Function) if node.lineno < line <= (node.end_lineno or 0)]
+    return sorted(around, key=lambda function: -function.lineno)
 
 
 def is_cell(file: str) -> bool:
@@ -71,7 +78,7 @@ def cells() -> list[str]:
 
 
 def find_function(code: types.CodeType) -> Function | ast.Lambda:
-    nodes = (node for node in ast.walk(parse(code.co_filename)) if isinstance(node, Function | ast.Lambda))
+    nodes = nodes_in(code.co_filename, Function | ast.Lambda)
     found = [
         n for n in nodes if getattr(n, "name", "<lambda>") == code.co_name and first_line(n) == code.co_firstlineno
     ]
@@ -101,8 +108,8 @@ def _compiles_to(node: Function | ast.Lambda, code: types.CodeType) -> bool:
 
 def find_class(cls: type, module: types.ModuleType) -> tuple[ast.ClassDef, Scope]:
     for file in [module.__file__] if getattr(module, "__file__", None) else cells()[::-1]:
-        for node in ast.walk(parse(str(file))):
-            if isinstance(node, ast.ClassDef) and node.name == cls.__name__:
+        for node in nodes_in(str(file), ast.ClassDef):
+            if node.name == cls.__name__:
                 return node, Scope(str(file), first_line(node), vars(module))
     raise Unsupported(f"the source of {cls.__name__} cannot be found")
 
@@ -138,19 +145,14 @@ class Scope:
         code = function.__code__
         return cls(code.co_filename, code.co_firstlineno, ChainMap(closure_of(function), function.__globals__))
 
-    def _functions(self) -> list[Function]:
-        """Those around this place, innermost first."""
-        around = [node for node in _functions_in(self.file) if node.lineno < self.line <= (node.end_lineno or 0)]
-        return sorted(around, key=lambda function: -function.lineno)
-
     def blocks(self) -> list[list[ast.stmt]]:
         """The bodies of the functions around this place, innermost first, and then the module's."""
-        return [function.body for function in self._functions()] + [_top(self.file)]
+        return [function.body for function in _functions_around(self.file, self.line)] + [_top(self.file)]
 
     def branches(self, depth: int = 0) -> Branches:
         """What has run in one of the `blocks`."""
         *own, module_values = _layers(self.values)
-        functions, top = self._functions()[depth:], _top(self.file)
+        functions, top = _functions_around(self.file, self.line)[depth:], _top(self.file)
         # A local that is gone must not be mistaken for a global of its name.
         local_names = {name for function in functions for name in names_assigned_in(function)}
         visible = {name: value for name, value in module_values.copy().items() if name not in local_names}
@@ -234,6 +236,7 @@ class Project:
         loaded = list(sys.modules)
         self._preloaded = {n for n in loaded if not installed_path or is_basic(n, "sitecustomize")} - {"__main__"}
         self._installed: dict[str, bool] = {}
+        self._of_packages: set[str] = set()  # modules that are known to be installed
         self._is_users_file: dict[tuple[str, Any], bool] = {}
 
     def is_local(self, module_name: str | None) -> bool:
@@ -246,7 +249,10 @@ class Project:
         if module_name in ("__main__", "__mp_main__"):
             return _has_source("__main__")
         top = module_name.partition(".")[0]
-        return top not in self._preloaded and top in sys.modules and not self.is_installed(top)
+        if top in self._preloaded or (top in sys.modules and self.is_installed(top)):
+            self._of_packages.add(module_name)
+            return False
+        return top in sys.modules
 
     def is_installed(self, top: str) -> bool:
         """Tell whether a repro can import this loaded package. It cannot one that another has put on the path."""
@@ -266,7 +272,8 @@ class Project:
 
     def modules(self) -> list[types.ModuleType]:
         """The local modules, the script last."""
-        names = [name for name in list(sys.modules) if name != "__main__" and name not in self._preloaded]
+        names = [name for name in list(sys.modules) if name not in self._of_packages and name not in self._preloaded]
+        names = [name for name in names if name != "__main__"]
         found = [sys.modules[name] for name in [*names, "__main__"] if self.is_local(name) and _has_source(name)]
         return list(dict.fromkeys(found))
 

@@ -6,7 +6,9 @@ import ast
 import contextlib
 import re
 import types
+from collections.abc import Set
 from dataclasses import dataclass, replace
+from functools import cache
 
 from reprokit.capture.source.project import Project, Scope, find_function
 from reprokit.capture.source.statements import Function, names_assigned_in, names_bound_by, statements_of
@@ -23,6 +25,7 @@ _ADDS = re.compile(
     r"\b(custom_op|triton_op|impl|impl_abstract|define|load_library|load_inline"
     r"|register_(fake|autograd|autocast|kernel|vmap|backend))\b"
 )
+_text_of = cache(ast.unparse)  # every compilation asks about the same statements
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class SetupFinder:
         return None
 
     def _within(self, whole: ast.For | ast.FunctionDef, scope: Scope) -> list[SetupStatement]:
-        if _RUNS_A_MODEL.search(ast.unparse(whole)):
+        if _RUNS_A_MODEL.search(_text_of(whole)):
             return []
         varying = names_assigned_in(whole)
         line = (whole.end_lineno or 0) if isinstance(whole, ast.FunctionDef) else scope.line
@@ -89,7 +92,9 @@ class SetupFinder:
         if not found:
             return []
         branches = replace(scope.branches(), block=whole.body, values=values, line=0)
-        local_names = varying.union(*(names_bound_by(s) for s in statements_of(whole.body) if not _is_an_import(s)))
+        local_names = set(varying).union(
+            *(names_bound_by(s) for s in statements_of(whole.body) if not _is_an_import(s))
+        )
         return [
             replace(
                 part,
@@ -106,7 +111,7 @@ def _change_by(statement: ast.stmt, scope: Scope) -> Change | None:
     callees = statement.decorator_list if isinstance(statement, Function | ast.ClassDef) else []
     if isinstance(statement, ast.Assign | ast.Expr) and isinstance(statement.value, ast.Call):
         callees = [statement.value.func]
-    if not _REGISTERS.search(called := " ".join(map(ast.unparse, callees))):
+    if not _REGISTERS.search(called := " ".join(map(_text_of, callees))):
         return None
     only_adds = bool(_ADDS.search(called))
     names = (node.id for callee in callees for node in ast.walk(callee) if isinstance(node, ast.Name))
@@ -121,7 +126,7 @@ def _as_one(statement: ast.stmt, scope: Scope, parts: list[SetupStatement], is_d
 
 def _function_named_by(node: ast.expr, scope: Scope) -> types.FunctionType | None:
     """Only through modules, since asking another object for an attribute may run the user's code."""
-    names, held = ast.unparse(node).split("."), scope.values
+    names, held = _text_of(node).split("."), scope.values
     for name in names[:-1]:
         held = vars(module) if isinstance(module := held.get(name), types.ModuleType) else {}
     return function if type(function := held.get(names[-1])) is types.FunctionType else None
@@ -131,7 +136,7 @@ def _is_an_import(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Import | ast.ImportFrom)
 
 
-def _uses(statement: ast.stmt, names: set[str]) -> bool:
+def _uses(statement: ast.stmt, names: Set[str]) -> bool:
     read = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
     return bool((read - names_assigned_in(statement)) & names)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
+from functools import cache
 from typing import Any
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -37,7 +38,8 @@ def statements_of(block: list[ast.stmt]) -> Iterator[ast.stmt]:
             yield statement
 
 
-def names_bound_by(statement: ast.stmt) -> set[str]:
+@cache
+def names_bound_by(statement: ast.stmt) -> Set[str]:
     if isinstance(statement, Function | ast.ClassDef):
         return {statement.name}
     if isinstance(statement, ast.Import | ast.ImportFrom):
@@ -48,7 +50,8 @@ def names_bound_by(statement: ast.stmt) -> set[str]:
     return set()
 
 
-def names_assigned_in(tree: ast.AST) -> set[str]:
+@cache
+def names_assigned_in(tree: ast.AST) -> Set[str]:
     """With the parameters of its functions, and at any depth."""
     nodes = list(ast.walk(tree))
     stored = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
