@@ -13,7 +13,7 @@ import report_schema
 
 from reprokit.commands import check as checking
 from reprokit.commands.minify import minify
-from reprokit.diagnose.program import examination
+from reprokit.diagnose.program import watching
 from reprokit.minify.minification import Request
 from reprokit.model.errors import CannotTest
 from reprokit.model.options import Options
@@ -187,4 +187,4 @@ def statuses(report):
 
 @pytest.fixture(autouse=True)
 def scripts_that_never_end_are_not_waited_for(monkeypatch):
-    monkeypatch.setattr(examination, "SECONDS_TO_FINISH", 3)
+    monkeypatch.setattr(watching, "SECONDS_TO_FINISH", 3)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import tempfile
 from pathlib import Path
 
+from reprokit.diagnose.costs.worst import worst_cost
 from reprokit.diagnose.overrides import check_device
 from reprokit.diagnose.printed import examine_graphs
-from reprokit.diagnose.program.examination import examine_program
+from reprokit.diagnose.program.runs import examine_program
 from reprokit.diagnose.tester import Tester
 from reprokit.model.classification import Diagnosis
 from reprokit.model.errors import CannotTest, Unreadable
-from reprokit.model.outcome import INDUCTOR
+from reprokit.model.outcome import INDUCTOR, Kind
 from reprokit.pool.client import Client
 from reprokit.protocol.environment import case_env
 from reprokit.read.target import Target
@@ -42,4 +43,7 @@ def diagnose(client: Client, target: Target, progress: Progress, *, every_stage:
             f"--graph, --sym, --default-sym and --input are for printed graphs, and {target.name} is run as a script."
         )
     target = target.as_script(Path(tempfile.mkdtemp(dir=client.pool.scratch)))
-    return examine_program(Tester(client, progress, every_stage, patience, examined=target.examined), target)
+    tester = Tester(client, progress, every_stage, patience, examined=target.examined)
+    return (
+        worst_cost(tester, target, Kind(options.reduce_for)) if options.reduce_for else examine_program(tester, target)
+    )

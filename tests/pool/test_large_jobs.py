@@ -7,7 +7,7 @@ import pytest
 import torch
 from conftest import ROOT, ops_of
 
-from reprokit.diagnose.program import examination
+from reprokit.diagnose.program import examination, watching
 from reprokit.pool.process import Worker
 from reprokit.protocol.environment import NONE_LEFT
 from reprokit.protocol.jobs import RunCompiled
@@ -130,7 +130,7 @@ def test_an_unchanged_weight_is_stored_once(request, tmp_path, device):
 
 
 def test_calls_that_must_wait_are_spread_over_the_end_of_the_run(user, monkeypatch):
-    monkeypatch.setattr(examination, "MOST_UNTESTED_BYTES", 0)  # nothing is tested while it runs
+    monkeypatch.setattr(watching, "MOST_UNTESTED_BYTES", 0)  # nothing is tested while it runs
     report = user.check("""
         import reprokit.recorder.outbox
         reprokit.recorder.outbox._MOST_WAITING_BYTES = 2**27
@@ -144,7 +144,7 @@ def test_calls_that_must_wait_are_spread_over_the_end_of_the_run(user, monkeypat
 
 @pytest.mark.parametrize("factor", [1, 2], ids=["healthy", "wrong in a later call"])
 def test_asking_ahead_changes_no_answer_and_repeats_no_question(user, monkeypatch, factor):
-    monkeypatch.setattr(examination._Examination, "_has_room", lambda self: False)  # as for a job on a GPU
+    monkeypatch.setattr(examination.Examination, "_has_room", lambda self: False)  # as for a job on a GPU
     source = f"""
         scaled = faults.on_op("erf", lambda result, x: result * {factor}, lambda x: x[0] > 4)
         step = torch.compile(lambda x: x.erf(), backend=scaled)

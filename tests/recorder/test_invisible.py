@@ -142,7 +142,7 @@ def test_the_memory_limit_is_not_the_programs(user, new_python):
 
 
 def test_trouble_of_reprokits_own_lets_the_program_finish(user, monkeypatch):
-    monkeypatch.setattr("reprokit.diagnose.program.examination._Examination._test", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("reprokit.diagnose.program.examination.Examination._test", lambda *_, **__: 1 / 0)
     source = """
         print(file=open("log", "w"))
         torch.compile(torch.sin, backend="eager")(torch.ones(2))

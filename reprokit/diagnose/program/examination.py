@@ -1,127 +1,41 @@
-"""Watch one run of a program, and test its recordings as they come."""
+"""Test the recordings of one run for divergences, as they come."""
 
 from __future__ import annotations
 
 import contextlib
-import difflib
 import itertools
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from reprokit.diagnose.costs.listing import CostChecks
-from reprokit.diagnose.findings import Findings
 from reprokit.diagnose.program import closing
 from reprokit.diagnose.program.collective_checks import CollectiveChecks
-from reprokit.diagnose.program.endings import Endings
 from reprokit.diagnose.program.functions import Functions
 from reprokit.diagnose.program.graphs import Graph
-from reprokit.diagnose.program.launch import InProcessLaunch, Launch, plan_for
-from reprokit.diagnose.program.recording import RAISES_AS_EXPECTED, RecordedGraph, Recording, WholeCall
-from reprokit.diagnose.program.second_runs import ANOTHER_WAY, REFUSED, run_again, was_refused
-from reprokit.diagnose.program.stored import StoredLaunch
+from reprokit.diagnose.program.recording import RAISES_AS_EXPECTED, RecordedGraph, WholeCall
+from reprokit.diagnose.program.watching import WatchedRun
 from reprokit.diagnose.tester import Tester
-from reprokit.model.blame import CACHE, Blame
 from reprokit.model.case import Case
 from reprokit.model.classification import Diagnosis
-from reprokit.model.errors import FULL_DISK, Cancelled, CannotTest
-from reprokit.model.outcome import EAGER, Kind, is_compiling
-from reprokit.model.reasons import Check, Omission, Reason
+from reprokit.model.errors import CannotTest
+from reprokit.model.outcome import EAGER, is_compiling
+from reprokit.model.reasons import Check, Reason
 from reprokit.pool.client import MAX_JOBS
 from reprokit.protocol import events
 from reprokit.protocol.confinement import Confinement
 from reprokit.protocol.environment import available_cores, available_memory, why_compiler_is_off
-from reprokit.protocol.inbox import MOST_UNTESTED_BYTES, Plan
+from reprokit.protocol.inbox import Plan
 from reprokit.read.target import Target
-from reprokit.report.ledger import WHOLE_RUN, Ledger
+from reprokit.report.ledger import WHOLE_RUN
 from reprokit.report.report import untestable
 
-SECONDS_TO_FINISH = 45  # that a script which has changed no file gets, once its verdict is known
-_POLL_SECONDS = 0.1
 _SECONDS_BETWEEN_ROUNDS = 2
 
 
-def examine_program(tester: Tester, target: Target) -> Diagnosis:
-    plan = replace(plan_for(tester.client, target), first_calls_only=bool(tester.client.options.reduce_for))
-    tester.progress.step(f"running {target.name}")
-    if target.live and not tester.client.options.reduce_for:
-        # A compiler that crashes would take the caller with it, so workers meet it first.
-        run = _Examination(tester, target, replace(plan, runs_backends=False)).watch()
-        if tester.findings.first or not run.wants_real_backends():
-            return run.conclude()
-    run = _Examination(tester, target, plan).watch()
-    if not tester.findings.blames_compiler() and (missed := run.calls_that_were_missed()):
-        run = _with_missed_calls(run, *missed)
-    _blame_a_cache(run)
-    return run.conclude()
-
-
-def _blame_a_cache(run: _Examination) -> None:
-    """Where a worker's cold compilation is right and cached code was wrong, run the program cold up to that call."""
-    tester, first = run.tester, run.tester.findings.first
-    if not (first and first.table.blames_compiler and first.table.case is None) or run.target.live:
-        return
-    call, hits = first.position[0], [e for e in run.recording.others if isinstance(e, events.CacheHit)]
-    compiling = {ref for graph in run.recording.graphs if call.where in graph.sites for ref in graph.compiled_in}
-    hits = [hit for hit in hits if hit.call is None or hit.call in compiling]
-    if not (hit := next(iter(hits), None)):
-        return
-    plan = replace(run.launch.plan, focus=frozenset({call.number}), last_call=call.number, without_graph_caches=True)
-
-    def attempt(confinement: Confinement | None) -> str | None:
-        own = replace(tester, findings=Findings(), _digests=set())
-        cold = _Examination(own, run.target, plan, is_second=True, confinement=confinement).watch()
-        again = [other.call for _, other in cold.recording.graph_calls() if other.call.number == call.number]
-        if own.findings.blames_compiler():
-            return None
-        assert first.table.verdict
-        check = Check.GRADIENTS if first.table.verdict.phase == "backward" else Check.OUTPUTS
-        if not any(ref.where == call.where and cold.ledger.has_passed(ref.where, check, ref.key) for ref in again):
-            return REFUSED if was_refused(run.launch, cold.launch) else ANOTHER_WAY
-        made = (text for graph in cold.recording.graphs if call.where in graph.sites for text in graph.texts)
-        diff = _beside(first.table.verdict.phase, [text for each in hits for text in each.code], list(made))
-        tester.findings.causes[first.position] = Blame(CACHE, f"{hit.cache}, entry {hit.key}", (), diff=diff)
-        return None
-
-    question = f"whether {hit.cache} holds stale code"
-    if problem := run_again(tester, run.launch, question, attempt):
-        tester.findings.note(f"it is not known {question}: {problem}")
-
-
-def _beside(phase: str, cached: list[tuple[str, str]], cold: list[tuple[str, str]]) -> str:
-    """Return how the cached graph and code differ from those of a cold compilation."""
-    sides = ([line for at, text in side if at == phase for line in text.splitlines()] for side in (cached, cold))
-    old, new = sides
-    names = f"{phase} graph, from the cache", f"{phase} graph, compiled cold"
-    return "\n".join(difflib.unified_diff(old, new, *names, lineterm="", n=1)) if old and new else ""
-
-
-def _with_missed_calls(first: _Examination, numbers: frozenset[int], question: str) -> _Examination:
-    """Run the program again up to these calls, and record them. Return the run that has found more."""
-    tester, runs = first.tester, [first]
-    plan = replace(first.launch.plan, focus=numbers, last_call=max(numbers))
-
-    def attempt(confinement: Confinement | None) -> str | None:
-        own = replace(tester, findings=Findings(notes=list(tester.findings.notes)), _digests=set())
-        second = _Examination(own, first.target, plan, is_second=True, confinement=confinement).watch()
-        if own.findings.blames_compiler() or (own.findings.first and not tester.findings.first):
-            runs.append(second)
-        elif all(status.calls <= max(numbers) for status in second.recording.statuses().values()):
-            return REFUSED if was_refused(first.launch, second.launch) else ANOTHER_WAY
-        elif first.unseen_nan and not second.recording.has_turned_non_finite & numbers:
-            return ANOTHER_WAY
-        return None
-
-    if problem := run_again(tester, first.launch, question, attempt):
-        reason = Reason.UNEXPLAINED if first.unseen_nan else Reason.ENDED_EARLY
-        tester.findings.ledger.omit_run(reason, f"it is not known {question}: {problem}")
-    return runs[-1]
-
-
-class _Examination:
+class Examination(WatchedRun):
     def __init__(
         self,
         tester: Tester,
@@ -130,63 +44,21 @@ class _Examination:
         is_second: bool = False,
         confinement: Confinement | None = None,
     ) -> None:
-        self.tester, self.client, self.target = tester, tester.client, target
-        kind = StoredLaunch if target.recording else InProcessLaunch if target.live or target.inbox else Launch
-        self.launch = kind(self.client, target, plan, None if is_second else tester.progress, confinement)
-        self.recording = Recording(self.client, self.launch.inbox, expects_errors=target.has_passed)
-        self.ledger = tester.findings.ledger
-        self.endings = Endings(tester, self.launch, self.recording)
+        super().__init__(tester, target, plan, is_second, confinement)
         self.functions = Functions(tester, self.recording)
         self.collectives = CollectiveChecks(tester, self.recording)
         self.graphs: dict[RecordedGraph, Graph] = {}
-        self._verdict_since: float | None = None
         self._waits_for_the_gpu = False
         self._last_round = 0.0
-        self._trouble: Exception | None = None
 
-    def watch(self) -> _Examination:
-        with self.launch as launch:
-            while not launch.has_ended(_POLL_SECONDS):
-                if self.client.cancelled():
-                    raise Cancelled
-                try:
-                    self._keep_up()
-                except Cancelled:
-                    raise
-                except Exception as error:  # it is reprokit's trouble, and the program goes on
-                    self._give_up(error)
-                self._stop_if_pointless()
-        if self._trouble:
-            if not self.tester.findings.blames_compiler():
-                raise self._trouble
-            self.ledger.omit(WHOLE_RUN, [Check.RUN], Omission.of(self._trouble, Reason.UNSUPPORTED))
-            return self
-        self._take_news()
-        self.endings.account_for_the_end()
-        self._test(final=True)
-        if not self.client.options.reduce_for:
-            self._test_what_graphs_lack()
-        return self
-
-    def _keep_up(self) -> None:
-        if self._trouble or self.recording.untested_bytes < MOST_UNTESTED_BYTES:
-            self._take_news()
+    def _test_meanwhile(self, has_hang: bool) -> None:
         is_due = time.monotonic() - self._last_round > _SECONDS_BETWEEN_ROUNDS
-        has_hang = self.endings.look_for_hangs()
-        if not self._trouble and (has_hang or (is_due and self._has_room())) and self._test(final=False):
+        if (has_hang or (is_due and self._has_room())) and self._test(final=False):
             self._last_round = time.monotonic()
 
-    def _give_up(self, error: Exception) -> None:
-        if self._trouble is None:
-            self._trouble, self._verdict_since = error, time.monotonic()
-            self.launch.stop_recording()
-            self.tester.progress.step(f"nothing more is tested ({error}); {self.target.name} is still running")
-
-    def _take_news(self) -> None:
-        self.recording.take_parcels()
-        if gave_up := self.recording.event(events.GaveUp):
-            raise CannotTest(gave_up.message)
-        self.endings.account_for_backward_failures()
+    def _test_at_the_end(self) -> None:
+        self._test(final=True)
+        self._test_what_graphs_lack()
 
     def _has_room(self) -> bool:
         """Tell whether workers can run beside the program without taking memory that it may need."""
@@ -206,27 +78,8 @@ class _Examination:
             return False
         return 16 * max((case.measure()["input_bytes"] for case in new), default=0) <= available_memory()
 
-    def _stop_if_pointless(self) -> None:
-        launch, findings = self.launch, self.tester.findings
-        if self.recording.event(events.Stopped) or findings.shows(Kind.TIMEOUT):
-            return launch.stop()
-        if findings.blames_compiler() and self._verdict_since is None:
-            self._verdict_since = time.monotonic()
-            assert findings.first
-            self.tester.progress.step(f"found {findings.first.table.verdict}; {self.target.name} is still running")
-        if self._verdict_since and time.monotonic() - self._verdict_since > SECONDS_TO_FINISH:
-            self._verdict_since = float("inf")
-            if launch.is_disposable():
-                findings.note("the script had changed no file, and was stopped once its verdict was known")
-                launch.stop()
-        return None
-
-    # Testing
-
     def _test(self, final: bool) -> bool:
         """Test what is ready, graphs first since they explain whole calls. Tell whether there was anything."""
-        if self.client.options.reduce_for:
-            return False
         for graph in self.recording.graphs:
             if isinstance(graph.template, Case) and graph.calls and graph not in self.graphs:
                 self.graphs[graph] = Graph(self.tester, graph, self.functions, self._is_a_programs(graph))
@@ -352,16 +205,7 @@ class _Examination:
 
     def conclude(self) -> Diagnosis:
         findings, recording, options = self.tester.findings, self.recording, self.client.options
-        statuses = recording.statuses().values()
-        if not (calls := recording.calls):
-            raise CannotTest(self.endings.why_no_call())
-        if any(status.disk_full for status in statuses) and not findings.first:
-            raise CannotTest(FULL_DISK)
-        for problem in self.launch.problems():
-            self.ledger.omit_run(Reason.NOT_OBSERVED, problem)
-        cost_checks = CostChecks(self.tester, recording)
-        if options.reduce_for:
-            return self._worst_cost(cost_checks, calls)
+        calls, cost_checks = self.account_for_the_calls(), CostChecks(self.tester, recording)
         incomplete = self.endings.judge_failure()
         compiles = any(is_compiling(stage) for backend in self._backends() for stage in options.selected(backend))
         if not findings.tested and (obstacle := self.ledger.obstacle):
@@ -383,22 +227,12 @@ class _Examination:
         return replace(
             findings.diagnosis(calls, sum(graph.was_called or bool(graph.calls) for graph in recording.graphs) or 1),
             incomplete=incomplete,
-            opened=self._opened(),
+            opened=self.opened(),
             costs=costs,
             whole_call=self.functions.as_recorded(findings.first.position[0]) if findings.first else None,
             compile_times=cost_checks.compile_times(),
             coverage=replace(self.ledger.coverage(calls), inspection=self.tester.findings.inspection),
         )
-
-    def _worst_cost(self, cost_checks: CostChecks, calls: int) -> Diagnosis:
-        table, where = cost_checks.worst(Kind(self.client.options.reduce_for))
-        ledger = Ledger()  # nothing else was to be tested
-        ledger.passed(WHOLE_RUN, [Check.COSTS], None)
-        if problem := self.ledger.obstacle or self.endings.early_end():
-            ledger.omit_run(Reason.UNEXPLAINED, problem)
-        for found in table.findings:
-            ledger.found(WHOLE_RUN, found)
-        return Diagnosis(table, where, calls, len(self.recording.graphs), opened=self._opened(), ledger=ledger)
 
     def _why_no_graph(self) -> str:
         if self.recording.raised:
@@ -408,9 +242,6 @@ class _Examination:
         if layer and not graph_break:
             advice = f"This torch skips its own {layer} under module.compile(). Use torch.compile(module) instead."
         return f"Dynamo captured no graph{reason}, so nothing was compiled and nothing can be compared. {advice}"
-
-    def _opened(self) -> set[Path]:
-        return {Path(path) for sort in ("opened", "changed") for path in self.launch.noted(sort)}
 
     def _note_limits(self, calls: int, incomplete: str | None) -> None:
         findings, recording = self.tester.findings, self.recording
