@@ -16,36 +16,33 @@ from reprokit.compat.patching import replacement
 BACKEND_CALL = "torch._dynamo.output_graph.OutputGraph.call_user_compiler"
 
 
-def checkpoint_as_eager_does(module: Any) -> None:
-    """Run uncompiled, Dynamo's op for a checkpoint draws new random numbers when it recomputes."""
-    for part in module.modules():
-        nodes = _checkpoints_in(part)
-        for node in nodes:
-            node.target = torch.utils.checkpoint.checkpoint
-            node.kwargs = {**node.kwargs, "use_reentrant": False}
+def as_eager_does(module: Any) -> None:
+    """Replace the ops of Dynamo's whose backward pass only AOTAutograd gets right, at any depth.
+
+    Run uncompiled, a checkpoint draws new random numbers when it recomputes, and a nested compile region raises.
+    """
+    for part in (part for part in module.modules() if isinstance(part, torch.fx.GraphModule)):
+        nodes = {node: node.target.name() for node in part.graph.nodes if is_higher_order(node.target)}
+        for node, name in nodes.items():
+            if name == "tag_activation_checkpoint":
+                node.target, node.kwargs = torch.utils.checkpoint.checkpoint, {**node.kwargs, "use_reentrant": False}
+            elif name == "invoke_subgraph":
+                node.op, node.target, node.args = "call_method", "__call__", (node.args[0], *node.args[2:])
         if nodes:
             part.recompile()
 
 
-def checkpoints_noted(on_checkpoint: Callable[[], None]) -> contextlib.AbstractContextManager[Any]:
-    """Call back when Dynamo hands a backend a graph that holds a checkpoint, at any depth."""
+def graphs_as_eager_does() -> contextlib.AbstractContextManager[Any]:
+    """Apply `as_eager_does` to each graph that Dynamo hands to a backend."""
 
-    def noting(hand_over: Callable[..., Any]) -> Callable[..., Any]:
-        def noted(self: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-            if any(map(_checkpoints_in, module.modules())):
-                on_checkpoint()
+    def rewriting(hand_over: Callable[..., Any]) -> Callable[..., Any]:
+        def rewritten(self: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+            as_eager_does(module)
             return hand_over(self, module, *args, **kwargs)
 
-        return noted
+        return rewritten
 
-    return replacement(BACKEND_CALL, noting, needed_to="see the graphs that Dynamo makes")
-
-
-def _checkpoints_in(module: Any) -> list[Any]:
-    nodes = module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ()
-    return [
-        node for node in nodes if is_higher_order(node.target) and node.target.name() == "tag_activation_checkpoint"
-    ]
+    return replacement(BACKEND_CALL, rewriting, needed_to="see the graphs that Dynamo makes")
 
 
 def numpy_function_in(target: Any) -> str | None:

@@ -39,18 +39,14 @@ Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]  #
 def compiled_functions(watch: Callable[[Any, Any], Around]) -> contextlib.AbstractContextManager[Any]:
     """Put what `watch(context, function)` returns around each function that a Dynamo context makes."""
 
-    def watching(decorate: Callable[..., Any]) -> Callable[..., Any]:
-        def decorate_and_watch(context: Any, function: Any) -> Any:
-            compiled = decorate(context, function)
-            compiles = isinstance(context, torch._dynamo.eval_frame.OptimizeContext) and not context.export
-            if not (compiles and inspect.isfunction(compiled)):  # a module's or a class's method has been here
-                return compiled
-            return _wrapped(compiled, watch(context, function))
+    def decorate_and_watch(decorate: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        compiled, context, function = decorate(*args, **kwargs), args[0], [*args, *kwargs.values()][1]
+        compiles = isinstance(context, torch._dynamo.eval_frame.OptimizeContext) and not context.export
+        if not (compiles and inspect.isfunction(compiled)):  # a module's or a class's method has been here
+            return compiled
+        return _wrapped(compiled, watch(context, function))
 
-        keep_from_dynamo(decorate_and_watch)
-        return decorate_and_watch
-
-    return replacement(f"{_CONTEXT}.__call__", watching, needed_to=_WATCHING)
+    return replacement(f"{_CONTEXT}.__call__", lambda f: with_around(f, decorate_and_watch), needed_to=_WATCHING)
 
 
 def _wrapped(compiled: Any, around: Around) -> Any:
@@ -90,9 +86,23 @@ def backward_passes(around: Around) -> contextlib.AbstractContextManager[Any]:
 
 
 def with_around(function: Callable[..., Any], around: Around) -> Callable[..., Any]:
+    """Compiled code may call it. Dynamo then gets the frames of `function` as it would have, and none of `around`."""
+    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+
+    def under(callback: Any, /, *args: Any, **kwargs: Any) -> Any:
+        set_eval_frame(callback)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_eval_frame(None)
+
     @functools.wraps(function)
     def watched(*args: Any, **kwargs: Any) -> Any:
-        return around(function, args, kwargs)
+        prior = set_eval_frame(None)
+        try:
+            return around(function if prior is None else functools.partial(under, prior), args, kwargs)
+        finally:
+            set_eval_frame(prior)
 
     keep_from_dynamo(watched)
     return watched

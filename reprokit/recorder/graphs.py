@@ -89,7 +89,7 @@ class WatchedGraph:
                 recorder.report_trouble(error, call)
         bucket_bytes = compat.distributed.ddp_bucket_bytes(output_graph) if output_graph else None
         if not self.runs_backend:
-            compat.graphs.checkpoint_as_eager_does(module)
+            compat.graphs.as_eager_does(module)
             compat.watching.use_backend(output_graph, lambda module, inputs: module.forward)
         elif site.overridden and output_graph:
             compat.watching.use_backend(output_graph, site.backend)

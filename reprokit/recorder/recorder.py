@@ -96,9 +96,6 @@ class Recorder:
 
     def install(self) -> contextlib.ExitStack:
         watching = compat.watching
-        # A compiled function may start a backward pass, and Dynamo then meets these frames.
-        compat.dynamo.keep_from_dynamo(Recorder._around_backward)
-        compat.dynamo.never_compile(Recorder._count_backward_pass, Recorder._report_backward_failure)
         self.patches = stack = contextlib.ExitStack()
         stack.enter_context(watching.compiled_functions(self._watch))
         stack.enter_context(watching.traced_frames(self._around_tracing))

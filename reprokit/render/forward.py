@@ -14,6 +14,7 @@ from reprokit.render.expressions import Expressions
 from reprokit.render.text import comment
 
 AUTOGRAD_FUNCTION = "torch.ops.higher_order.autograd_function_apply"
+_NESTED_REGION = "torch.ops.higher_order.invoke_subgraph"
 # Dynamo cannot trace its own operators for loops, so a function of the repro's puts each in its public form.
 LOOPS = {
     f"torch.ops.higher_order.{op}": f"call_{op.removesuffix('_impl')}" for op in ("scan", "while_loop", "map_impl")
@@ -33,6 +34,7 @@ class Function:
     name: str
     parameters: list[str]
     lines: list[str]
+    decorator: str | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ class _Speller:
     def _statement(self, node: Node, spell: Expressions) -> str:
         if node.target in LOOPS:
             return spell.call(LOOPS[node.target], node.args)
+        if node.target == _NESTED_REGION:  # whose operator has no backward pass in eager
+            return spell.call(self._helper(node.args[0], "torch.compiler.nested_compile_region"), node.args[2:])
         if node.target != AUTOGRAD_FUNCTION:
             return spell.node(node)
         # Dynamo cannot trace its own operator for an autograd.Function, so the class is written out again.
@@ -107,13 +111,14 @@ class _Speller:
         self.autograd_functions.append(AutogradFunction(name, forward, backward, *marks))
         return spell.call(f"{name}.apply", node.args[2:])
 
-    def _helper(self, graph: Any) -> str:
-        function, _ = self.function("", graph, {})
+    def _helper(self, graph: Any, decorator: str | None = None) -> str:
+        function = replace(self.function("", graph, {})[0], decorator=decorator)
         for helper in self.helpers:
             if replace(helper, name="") == function:
                 return helper.name
-        name = f"subgraph_{len(self.helpers)}"
-        self.helpers.append(Function(name, function.parameters, function.lines))
+        # Dynamo calls its own regions subgraph_0 and so on, and loses one if a global has that name.
+        name = f"{'subgraph_region' if decorator else 'subgraph'}_{len(self.helpers)}"
+        self.helpers.append(replace(function, name=name))
         return name
 
 

@@ -128,7 +128,7 @@ class _Run:
     def __init__(self, job: StageRun, program: Program, numeric: bool) -> None:
         self.job, self.program, self.numeric = job, program, numeric
         self.builds = 0
-        self.has_checkpoint = self.sensitive = self.has_loaded = False
+        self.sensitive = self.has_loaded = False
         self.note: str | None = None
         self.recording = Recording(not job.without_kernels, job.free_gpu_bytes) if job.exact and numeric else None
         self.inspections: list[Inspection] = []
@@ -139,6 +139,8 @@ class _Run:
                 stack.enter_context(self.recording.watching())
             if self.job.code:
                 stack.enter_context(compat.generated.in_place_of_lowering(dict(self.job.code), self._on_loaded))
+            if self.job.precedes_aot_autograd:
+                stack.enter_context(compat.graphs.graphs_as_eager_does())
             if self.job.without_kernels:
                 stack.enter_context(compat.generated.without_kernels(self._on_code))
             outcome = replace(self._outcome(), ran_programs_code=self.has_loaded)
@@ -157,10 +159,7 @@ class _Run:
         compiled = eval(self.job.compile_call, self.program.namespace)
         warnings: list[Divergence] = []
         try:
-            with (
-                compat.inductor.before_each_kernel_build(self._count_build),
-                compat.graphs.checkpoints_noted(self._note_checkpoint),
-            ):
+            with compat.inductor.before_each_kernel_build(self._count_build):
                 for call in range(self.job.runnable.calls):
                     found = [replace(divergence, call=call) for divergence in self._call(compiled, call)]
                     warnings = warnings or [divergence for divergence in found if divergence.is_about_strides]
@@ -172,9 +171,6 @@ class _Run:
             pass
         outcome = Outcome.diverged(*warnings) if warnings else Outcome(self.job.stage, "ok", message=self.note)
         return replace(outcome, sensitive=self.sensitive)
-
-    def _note_checkpoint(self) -> None:
-        self.has_checkpoint = True
 
     def _count_build(self) -> None:
         if self.builds == self.job.stop_at_build:
@@ -217,10 +213,6 @@ class _Run:
         other_numbers = other_numbers and (actual.uses_rng or takes_seeds or not self._repeats(compiled, call, actual))
         if self.numeric and other_numbers:
             self.note = OTHER_NUMBERS
-        # Only AOTAutograd gives a recomputation the same random numbers, so that is no fault where it will follow.
-        if self.job.precedes_aot_autograd and self.has_checkpoint and expected.uses_rng and expected.gradients:
-            self.note = "Dynamo alone recomputes a checkpoint with other random numbers, so gradients were not compared"
-            expected.gradients = {}
         if self.job.only_kind == Kind.VALUES:  # which has precedence, and a model has as many gradients as weights
             expected.gradients = {}
         tolerance = Tolerance(self.job.rtol, self.job.atol)

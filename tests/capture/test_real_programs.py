@@ -73,6 +73,11 @@ PROGRAMS = {
 
         torch.compile(f, backend=BACKEND)(torch.randn(3, 4, requires_grad=True)).sum().backward()
     """,
+    "nested compile regions": """
+        layer = nn.Linear(4, 4)
+        block = torch.compiler.nested_compile_region(lambda x: x + layer(x).tanh())
+        torch.compile(lambda x: block(block(x)).erf(), backend=BACKEND)(torch.randn(3, 4, requires_grad=True)).sum().backward()
+    """,
     "selective checkpoint": """
         from functools import partial
         from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts

@@ -11,7 +11,7 @@ from reprokit.diagnose.program.recording import RecordedGraph, Recording, WholeC
 from reprokit.diagnose.tester import Tester
 from reprokit.model.case import AOT_COMPILE, Case, Settings
 from reprokit.model.classification import Classification
-from reprokit.model.outcome import EAGER, Outcome
+from reprokit.model.outcome import EAGER, INDUCTOR, Outcome
 from reprokit.model.reasons import EVERY_CHECK, IN_WORKERS, RESULTS, Check, Omission, Reason
 from reprokit.protocol.inbox import FAULTS, read_counts
 from reprokit.report.ledger import WHOLE_RUN, Ledger
@@ -42,14 +42,16 @@ def enter_recording(ledger: Ledger, recording: Recording) -> None:
         )
 
 
-def close_graph(tester: Tester, functions: Functions, graph: RecordedGraph, checks: Graph | None) -> None:
+def close_graph(
+    tester: Tester, functions: Functions, graph: RecordedGraph, checks: Graph | None, backend_first: bool
+) -> None:
     """A graph needs real results that were compared, at every site that runs it. Its whole call may provide them."""
     ledger, options, first = tester.findings.ledger, tester.client.options, graph.found_in
     unsupported = graph.template if isinstance(graph.template, str) else checks.unsupported if checks else None
     tables = checks.tables if checks else []
     if unsupported and first not in functions.recording.refused and not tester.findings.blames_compiler():
         with ledger.attempt(first.where, IN_WORKERS, Reason.NOT_RECOMPILABLE):
-            tables += filter(None, [functions.in_place_of_graph(first)])
+            tables += filter(None, [functions.in_place_of_graph(first, backend_first)])
     is_covered = any(call in functions.covered for call in graph.sites.values())
     has_results = is_covered or bool(
         checks and checks.has_results and (tables or not unsupported or checks.was_compared)
@@ -61,6 +63,9 @@ def close_graph(tester: Tester, functions: Functions, graph: RecordedGraph, chec
                 where, [Check.PYTHON_STATE, *(RESULTS if call in graph.compiled_in else ())], Reason.NOT_APPLICABLE
             )
         for table in tables[:1]:
+            if unsupported and any(outcome.stage == INDUCTOR for outcome in table.outcomes):
+                text = f"Inductor's passes and kernels were not checked for the call at {where}: {unsupported}"
+                ledger.omit(where, [Check.PASSES, Check.KERNELS], Omission(Reason.NOT_RECOMPILABLE, text))
             ledger.enter_stages(where, table, call.key)
         if not (graph.was_called or graph.calls):  # Dynamo started the frame again
             ledger.omit(where, (*RESULTS, *IN_WORKERS), Reason.NOT_APPLICABLE)

@@ -14,7 +14,7 @@ from reprokit.diagnose.costs.listing import CostChecks
 from reprokit.diagnose.program import closing
 from reprokit.diagnose.program.collective_checks import CollectiveChecks
 from reprokit.diagnose.program.functions import Functions
-from reprokit.diagnose.program.graphs import Graph
+from reprokit.diagnose.program.graphs import Graph, backend_comes_first
 from reprokit.diagnose.program.recording import RAISES_AS_EXPECTED, RecordedGraph, WholeCall
 from reprokit.diagnose.program.watching import WatchedRun
 from reprokit.diagnose.tester import Tester
@@ -160,14 +160,16 @@ class Examination(WatchedRun):
             if not findings.blames_compiler():
                 with self.ledger.attempt(graph.found_in.where, [Check.OUTPUTS], Reason.CALL_UNSUPPORTED):
                     checks.check_reuse(self.endings.last_words())
+        # Whoever minifies has seen something fail, unless it is a test that has passed.
+        is_hunting = not (self.tester.every_stage or self.target.has_passed)
         for checks in self.graphs.values():
-            # Whoever minifies has seen something fail, unless it is a test that has passed.
-            if not (self.tester.every_stage or findings.first or self.target.has_passed):
+            if is_hunting and not findings.first:
                 checks.run_the_other_stages()
         self.functions.check_random_calls()
         closing.enter_recording(self.ledger, recording)
         for graph in recording.graphs:
-            closing.close_graph(self.tester, self.functions, graph, self.graphs.get(graph))
+            is_first = not is_hunting and backend_comes_first(self.client.options, graph, self._is_a_programs(graph))
+            closing.close_graph(self.tester, self.functions, graph, self.graphs.get(graph), is_first)
         closing.close_sites_without_graphs(self.ledger, recording)
         for site in recording.sites:  # a snapshot is passed over while the outbox is crowded
             if site.call.where not in recording.first_calls:

@@ -37,6 +37,7 @@ from reprokit.model.outcome import (
     uses_dynamo,
 )
 from reprokit.model.reasons import RESULTS, Check, Omission, Reason
+from reprokit.pool.client import Query
 from reprokit.protocol.events import CallRef
 from reprokit.protocol.jobs import StageRun
 from reprokit.protocol.replay_jobs import Compared
@@ -381,7 +382,7 @@ class Functions(Subject[WholeCall]):
             raise Unsupported("Dynamo fails on it, and its ops cannot be recorded without Dynamo")
         return None
 
-    def in_place_of_graph(self, ref: CallRef) -> Classification | None:
+    def in_place_of_graph(self, ref: CallRef, backend_first: bool) -> Classification | None:
         """Take the call down the ladder in which a graph was found that cannot be written out, if that can be done."""
         call, tester = self.recording.whole_calls.get(ref), self.tester
         if call is None or call.why_not_replayable:
@@ -389,7 +390,8 @@ class Functions(Subject[WholeCall]):
         case, eager = self._replay_in_eager(call)
         if eager.divergence and not call.failure:
             return None
-        table = classify(tester.client, case, every_stage=tester.every_stage, eager=eager)
+        as_it_ran = Query() if backend_first and not call.failure else None
+        table = classify(tester.client, case, every_stage=tester.every_stage, eager=eager, as_it_ran=as_it_ran)
         if self.recording.setting_left_out and not table.verdict:
             return None
         if verdict := table.verdict:

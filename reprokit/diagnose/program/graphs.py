@@ -19,6 +19,7 @@ from reprokit.model.case import Case
 from reprokit.model.classification import Classification
 from reprokit.model.errors import CannotTest, Unsupported
 from reprokit.model.margins import Margin
+from reprokit.model.options import Options
 from reprokit.model.outcome import (
     DYNAMO,
     EAGER,
@@ -57,6 +58,11 @@ _SECONDS_TO_NEXT_CALL = 2
 _LATEST = 8  # of the calls that need a compilation to be compared, where not all are wanted
 
 
+def backend_comes_first(options: Options, graph: RecordedGraph, is_a_program: bool) -> bool:
+    """Tell whether the other stages only run to classify what the program's own backend gets wrong."""
+    return is_a_program and graph.runs_backend and not (options.stages or options.judge)
+
+
 class Graph(Subject[GraphCall]):
     checks, if_unsupported = (Check.OUTPUTS, Check.MUTATION), Reason.CALL_UNSUPPORTED
 
@@ -78,8 +84,7 @@ class Graph(Subject[GraphCall]):
         self._is_mentioned = False
         self._compiled_for: set[str] = set()  # the specializations that workers have compiled
         self._to_compile: list[GraphCall] = []
-        options = self.client.options
-        self._backend_comes_first = is_a_program and graph.runs_backend and not (options.stages or options.judge)
+        self._backend_comes_first = backend_comes_first(self.client.options, graph, is_a_program)
 
     @property
     def is_at_fault(self) -> bool:

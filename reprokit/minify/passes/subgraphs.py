@@ -19,6 +19,8 @@ def _bodies(node: Node) -> list[tuple[Graph, Any, Any]]:
         return [(branch, node.args[3], branch.outputs) for branch in node.subgraphs]
     if node.op == "autograd_function_apply":
         return [(node.args[0], node.args[2:], node.args[0].outputs[0])]
+    if node.op == "invoke_subgraph":
+        return [(node.args[0], node.args[2:], node.args[0].outputs)]
     if node.op in ("checkpoint", "wrap"):
         return [(node.args[0], node.args[1:], node.args[0].outputs)]
     return []
