@@ -6,9 +6,9 @@ import functools
 import linecache
 import re
 import sys
-import time
 import types
 from collections.abc import Iterable
+from time import monotonic
 from typing import Any
 
 from reprokit import compat
@@ -38,7 +38,7 @@ class Patches:
         own = (vars(module) for module in self._project.modules() if not module.__name__.startswith(GENERATED_MODULES))
         files = [*(str(names.get("__file__")) for names in own), *cells()]
         self.in_effect = [each for each in pristine.differences() if _is_a_patch(each, files)]
-        self.looks, self.last_look = self.looks + 1, time.monotonic()
+        self.looks, self.last_look = self.looks + 1, monotonic()
 
     @property
     def state(self) -> object:

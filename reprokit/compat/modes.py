@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,9 +40,27 @@ def mode_state() -> tuple[Any, ...]:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Run reprokit's own tensor code unseen by any mode."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch(), without_dispatch_modes():
-        yield
+    """Run reprokit's own tensor code unseen by any mode, and by the profiler."""
+    if hides := torch.autograd._profiler_enabled() and not _thread.is_hidden:
+        _hide_from_the_profiler(True)
+    try:
+        with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch(), without_dispatch_modes():
+            yield
+    finally:
+        if hides:
+            _hide_from_the_profiler(False)
+
+
+class _Thread(threading.local):
+    is_hidden = False  # torch has no way to ask
+
+
+_thread = _Thread()
+
+
+def _hide_from_the_profiler(is_hidden: bool) -> None:
+    _thread.is_hidden = is_hidden
+    torch.autograd._enable_record_function(not is_hidden)
 
 
 def without_dispatch_modes() -> Any:

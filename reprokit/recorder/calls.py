@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import pickle
-import time
 import types
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from time import monotonic, monotonic_ns
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -57,7 +57,7 @@ class Subject:
         name = getattr(callee, "__qualname__", type(callee).__qualname__)
         variants = recorder.functions.setdefault(getattr(callee, "__code__", type(callee)), {})
         self.function = variants.setdefault(
-            (name, variant), Function(f"{name} {time.monotonic_ns()}", Sampler(recorder.plan.first_calls_only))
+            (name, variant), Function(f"{name} {monotonic_ns()}", Sampler(recorder.plan.first_calls_only))
         )
         self.export: Any = None  # goes into each snapshot, for an export
         self._template: Case | str | None = None
@@ -106,7 +106,7 @@ class ActiveCall:
     """The outermost compiled call of a thread, while it runs."""
 
     def __init__(self, recorder: Recorder, number: int, where: str) -> None:
-        self.recorder, self.number, self._where, self._started = recorder, number, where, time.monotonic()
+        self.recorder, self.number, self._where, self._started = recorder, number, where, monotonic()
         self.wanted = recorder.options.every_call or number in recorder.plan.focus
         self.graphs, self.graph_ids = 0, set[int]()
         self.graph_breaks: list[str] = []

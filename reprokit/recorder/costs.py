@@ -6,9 +6,9 @@ import contextlib
 import inspect
 import linecache
 import reprlib
-import time
 from collections.abc import Iterator
 from dataclasses import replace
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from reprokit import compat
@@ -45,12 +45,12 @@ class CostWatch:
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        start, self._own_seconds, self._last_graph, self._recompiled = time.monotonic(), 0.0, 0, None
+        start, self._own_seconds, self._last_graph, self._recompiled = monotonic(), 0.0, 0, None
         try:
             yield
         finally:
             with self._recorder.guarded():
-                seconds = time.monotonic() - start
+                seconds = monotonic() - start
                 if self._last_graph:
                     self._post(events.PhasesTimed(self._last_graph, {"Dynamo": seconds - self._own_seconds}))
                 if self._recompiled:
@@ -58,19 +58,19 @@ class CostWatch:
 
     @contextlib.contextmanager
     def apart_from_dynamo(self) -> Iterator[None]:
-        start = time.monotonic()
+        start = monotonic()
         try:
             yield
         finally:
-            self._own_seconds += time.monotonic() - start
+            self._own_seconds += monotonic() - start
 
     @contextlib.contextmanager
     def in_backend(self, graph: int) -> Iterator[None]:
-        start, before, self._last_graph = time.monotonic(), compat.costs.seconds_so_far(), graph
+        start, before, self._last_graph = monotonic(), compat.costs.seconds_so_far(), graph
         yield
         with self._recorder.guarded():
             phases = _since(before)
-            rest = time.monotonic() - start - sum(phases.values())
+            rest = monotonic() - start - sum(phases.values())
             self._post(events.PhasesTimed(graph, {"AOTAutograd" if phases else "the backend": max(rest, 0), **phases}))
 
     def in_backward_of(self, graph: int | None) -> None:

@@ -11,11 +11,11 @@ import os
 import pickle
 import shutil
 import sys
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic, monotonic_ns
 
 from reprokit.protocol import events, redaction
 from reprokit.protocol.inbox import (
@@ -61,7 +61,7 @@ class Outbox:
         self.is_open = False
         self._status: mmap.mmap | None = None
         self._surroundings: events.Surroundings | None = None
-        self._serials = itertools.count(time.monotonic_ns())
+        self._serials = itertools.count(monotonic_ns())
         self._waiting: deque[tuple[Path, int, object]] = deque()  # parcels that the supervisor may not have taken yet
 
     def open(self) -> None:
@@ -98,7 +98,7 @@ class Outbox:
     def set_status(self, phase: Phase, graph: int = 0) -> None:
         self.phase, self.graph = phase, graph
         if self._status is not None:
-            STATUS.pack_into(self._status, 0, self.calls, graph, phase, time.monotonic(), self.disk_full)
+            STATUS.pack_into(self._status, 0, self.calls, graph, phase, monotonic(), self.disk_full)
 
     def post(self, event: object, tag: object = None) -> None:
         self.post_with_data(lambda store: event, tag=tag)

@@ -12,9 +12,9 @@ import importlib.util
 import mmap
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from reprokit.model.paths import CHANGING_EVENTS, INBOX, OUTPUT_FILES, WRITABLE, WRITING, belongs_to_a_tool, is_inside
@@ -175,7 +175,7 @@ def _install_recorder(make: Callable[[], Recorder], on_problem: Callable[[str], 
     try:
         from reprokit import compat
 
-        compat.dynamo.never_compile(_audit)
+        compat.dynamo.never_compile(_audit, _AfterImport.find_spec, _AfterImport._execute)
         recorder = make()
         recorder.install().__enter__()
         os.register_at_fork(after_in_child=recorder.start_anew_in_fork)
@@ -227,7 +227,7 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     elif event == "sys.excepthook" and (file := _rank_files.get(os.getpid())):
         with contextlib.suppress(Exception):
             error = f"{args[1].__name__}: {args[2]}".partition("\n")[0][:300]
-            os.write(file, f"{time.monotonic()} {error}".encode(errors="replace"))
+            os.write(file, f"{monotonic()} {error}".encode(errors="replace"))
     elif event in ("os.remove", "os.rmdir") and args[1] != -1:
         pass  # shutil.rmtree names files relative to an open folder, and has an event of its own
     elif event in CHANGING_EVENTS:

@@ -10,6 +10,7 @@ import pytest
 
 from reprokit.commands.check import check
 from reprokit.model.options import Options
+from reprokit.protocol.environment import PACKAGE_FOLDER
 from reprokit.read.target import read_target
 from reprokit.report.progress import Progress
 
@@ -70,6 +71,7 @@ PROGRAMS = {
     "a local class": "def main(w):\n    class Local(nn.Module):\n        def forward(self, x):\n            return x * w\n    train(nn.Sequential(Holding(), Local())), compiled(Local())(w), torch.export.export(Local(), (w,)).module()(w)\nmain(torch.ones(1, 2)); torch.compiler.reset()",
     "a local function": "def main(w):\n    compiled(lambda x, f=lambda: w: x * f(), backend='aot_eager')(w).sum().backward()\nmain(torch.ones(7, requires_grad=True))",
     "a warning about its source": "import warnings; warnings.simplefilter('always'); pattern = '\\d'; train(Holding(), backend=lambda graph, inputs: graph)",
+    "a mocked clock": "import time; from unittest import mock; step = compiled(lambda x: x.sin()); step(torch.ones(2))\nwith mock.patch('time.monotonic', side_effect=[1, 2]): print(time.monotonic(), step(torch.ones(2)), time.monotonic())",
     "frees its input": "free = compiled(lambda w: (w.sum(), w.untyped_storage().resize_(0))[0], fullgraph=True); print(free(torch.ones(10**5)), free(torch.ones(10**6)))",
     "writes from Python": "steps(lambda n: (print(n, file=open('log', 'a')), torch.save(n, 'last.pt'), os.mkdir(f'step-{len(os.listdir())}')))",
     "writes from C": "steps(lambda n: sqlite3.connect('metrics.db').executescript(f'create table if not exists t(n); insert into t values ({n})'))",
@@ -123,6 +125,29 @@ def test_a_program_does_the_same_when_it_is_checked(user, monkeypatch, name):
     assert checked.text == printed
     assert files_in(user.folder / "checked") == files_in(user.folder / "alone")
     assert (report.verdict, report.error) == (None, None)
+
+
+def test_a_profile_holds_only_the_programs_ops(user):
+    user.check("""
+        step, x = torch.compile(lambda x: x.sin(), backend="eager"), torch.ones(3)
+        step(x)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            step(x).cos()
+        open("ops", "w").write(" ".join(event.name for event in profile.events() if "aten" in event.name))
+    """)
+    assert (user.folder / "ops").read_text() == "aten::sin aten::cos"
+
+
+def test_dynamo_is_handed_no_frame_of_the_recorders(user):
+    report = user.check("""
+        converter = torch._dynamo.convert_frame.ConvertFrame
+        convert, files = converter.__call__, open("files", "w", 1)
+        converter.__call__ = lambda self, frame, *a, **k: print(frame.f_code, file=files) or convert(self, frame, *a, **k)
+        torch._dynamo.config.compiled_autograd, model = True, nn.Linear(8, 2)
+        torch.compile(lambda x: model(x).sum().backward(), backend="eager")(torch.ones(8))
+    """)
+    frames = (user.folder / "files").read_text()
+    assert "model.py" in frames and PACKAGE_FOLDER not in frames and report.findings == []
 
 
 def test_a_script_is_seeded(user, new_python):

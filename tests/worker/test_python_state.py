@@ -98,3 +98,18 @@ def test_floats_are_judged_like_tensors(total, is_found):
 def test_an_equal_tensor_and_a_mark_of_torchs_are_no_change():
     assert compare(nothing, lambda state: setattr(state, "last", state.last.clone()))[0] == []
     assert compare(nothing, lambda state: setattr(state.module, "_was_compiled", True))[0] == []
+
+
+def test_a_duration_that_the_call_measures_is_no_divergence(user):
+    report = user.check("""
+        from time import perf_counter
+
+        def timed(x, log):
+            start = perf_counter()
+            y = x.sin()
+            log.append(round(perf_counter() - start, 2))
+            return y
+
+        torch.compile(timed, backend="aot_eager")(torch.ones(3), [])
+    """)
+    assert report.findings == []

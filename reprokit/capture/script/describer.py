@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import pickle
-import time
 import types
 from collections.abc import Callable
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from reprokit import compat
@@ -48,7 +48,7 @@ class ProgramDescriber:
 
     def look_at_patches(self) -> object:
         """A look takes as long as a few small steps, so a long run gets one only now and then."""
-        if self._patches.looks < _FIRST_LOOKS or time.monotonic() - self._patches.last_look > _SECONDS_BETWEEN_LOOKS:
+        if self._patches.looks < _FIRST_LOOKS or monotonic() - self._patches.last_look > _SECONDS_BETWEEN_LOOKS:
             self._patches.look()
         return self._patches.state
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import itertools
+import sys
+import time
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,11 +17,31 @@ from reprokit.model.outcome import FROZEN, FROZEN_SEEDS, Divergence, Kind, Probe
 from reprokit.worker.numerics.rounding import Tolerance, judge
 from reprokit.worker.program import Program, RunFailed
 
+_PAUSE, _MOST_PAUSES = 0.02, 50
+
+
+@contextlib.contextmanager
+def _pausing_at_clocks() -> Iterator[None]:
+    """A short duration may well come out the same twice, and a compiled call's holds the compilation."""
+    pauses = itertools.count()
+
+    def pause(frame: Any, event: str, function: Any) -> None:
+        if event == "c_call" and function.__module__ == "time" and next(pauses) < _MOST_PAUSES:
+            time.sleep(_PAUSE)
+
+    before = sys.getprofile()
+    sys.setprofile(pause)
+    try:
+        yield
+    finally:
+        sys.setprofile(before)
+
 
 def keep_what_repeats(expected: Observation, program: Program, call: int) -> bool:
     """Take out what a second eager run does not repeat, such as a clock's reading. Tell whether there was any."""
     try:
-        again = program.observe(program.model(), call)
+        with _pausing_at_clocks():
+            again = program.observe(program.model(), call)
     except RunFailed:
         return False
     unsteady = [
