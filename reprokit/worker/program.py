@@ -107,9 +107,8 @@ class Program:
         try:
             loaded = self.loaded = load_call(snapshot, self.store, self.nested_compiler)
         except Exception as error:
-            raise Unsupported(
-                f"the objects that it uses cannot be made again ({exceptions.as_reason(error)})"
-            ) from None
+            why = f"the objects that it uses cannot be made again ({exceptions.as_reason(error)})"
+            raise Unsupported(LeftOut.WHY if LeftOut.__name__ in str(error) else why) from None
         if self.uncompiled:
             functions.leave_uncompiled(self.uncompiled)
         restore_rng(snapshot.rng)

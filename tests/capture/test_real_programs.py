@@ -434,3 +434,34 @@ def test_a_script_that_spawns_its_ranks(user, new_python, monkeypatch):
 def test_a_script_for_torchrun_says_so(user):
     with pytest.raises(CannotTest, match="torchrun --nproc-per-node"):
         user.check(DISTRIBUTED)
+
+
+def test_a_name_that_only_type_checkers_import(user):
+    user.write("class Inputs(list): ...", "hints.py")
+    user.write("""
+        from __future__ import annotations
+        from typing import TYPE_CHECKING
+        import torch
+
+        if TYPE_CHECKING:
+            import hints
+            from hints import Inputs
+
+        def dislikes_erf(gm: torch.fx.GraphModule, inputs: Inputs[int]) -> hints.Inputs | None:
+            assert not any(node.target == "erf" for node in gm.graph.nodes), "an erf"
+            return gm.forward
+
+        torch.compile(lambda x: x.sin().erf(), backend=dislikes_erf)(torch.ones(3))
+    """)
+    report = user.minify_file("model.py")
+    assert report.reduction.verified and ops_of(report) == ["erf"]
+
+
+@pytest.mark.parametrize(("backend", "label"), [("'aot_eager'", None), (ONE_PERCENT, "faulty/values")])
+def test_a_patch_that_refers_to_a_whole_library_stays_behind(user, backend, label):
+    methods = "".join(f"    def method{n}(self):\n        return {n}\n" for n in range(2600))
+    patch = "torch.nn.functional.gumbel_softmax = lambda x: Large()"
+    user.write(f"import torch\nclass Large:\n{methods}\n{patch}", "library.py")
+    report = user.check(f"import library\ntorch.compile(lambda x: x.erf(), backend={backend})(torch.ones(3))")
+    assert (report.verdict and report.verdict.label) == label
+    assert "method1" not in str(report.table.case.setup) if label else "cannot be copied" in str(report.notes)

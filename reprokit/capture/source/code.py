@@ -7,7 +7,7 @@ import copy
 import importlib.util
 import symtable
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from reprokit.capture.source.statements import Function
@@ -50,6 +50,16 @@ def out_of_its_module(tree: Any, values: Mapping[str, Any]) -> Any:
         elif isinstance(node, ast.ImportFrom) and (module := module_imported_by(node, values)):
             node.module, node.level = module, 0
     return tree
+
+
+def quote_annotations(tree: ast.AST, is_unbound: Callable[[str], bool]) -> None:
+    """Make strings of those that could not be evaluated, as with a name that only type checkers import."""
+    for node in ast.walk(tree):
+        for field in ("annotation", "returns"):
+            if annotation := getattr(node, field, None):
+                names = (each.id for each in ast.walk(annotation) if isinstance(each, ast.Name))
+                if any(map(is_unbound, names)):
+                    setattr(node, field, ast.Constant(ast.unparse(annotation)))
 
 
 def module_imported_by(statement: ast.ImportFrom, values: Mapping[str, Any]) -> str | None:

@@ -17,7 +17,14 @@ from typing import Any
 import torch
 
 from reprokit import compat
-from reprokit.capture.source.code import factory, free_names, module_imported_by, out_of_its_module, renamed
+from reprokit.capture.source.code import (
+    factory,
+    free_names,
+    module_imported_by,
+    out_of_its_module,
+    quote_annotations,
+    renamed,
+)
 from reprokit.capture.source.imports import import_statement, importable, module_members, needs_import
 from reprokit.capture.source.objects import Objects, inline_tensor
 from reprokit.capture.source.project import Project, Scope, find_class, find_function
@@ -43,6 +50,7 @@ _TAKEN = frozenset(
     | {"checkpointed", "saved_and_loaded"}
     | {"measure", "seconds", "megabytes", "is_a_cost", "text"}
 )
+MOST_LINES = 5000  # one patch by a library that is run from its checkout may refer to all of it
 _COMPILE_DECORATOR = re.compile(r"\b(compile|optimize)\b")
 
 
@@ -67,11 +75,12 @@ class Definitions:
         self._bound: set[str] = {"torch"}
         self._carried: set[ast.stmt] = set()
         self._open_closures: set[int] = set()
+        self.lines_left = MOST_LINES  # what was copied in vain counts too
         self.original_of: Callable[[Any], tuple[str, str] | None] = lambda value: None
 
     def attempt(self, action: Callable[[], Any]) -> Any:
         """Do all of it or, if it is not supported, none."""
-        before = {name: copy.copy(value) for name, value in vars(self).items() if name != "project"}
+        before = {name: copy.copy(value) for name, value in vars(self).items() if name not in ("project", "lines_left")}
         try:
             return action()
         except (Unsupported, SyntaxError):
@@ -114,7 +123,10 @@ class Definitions:
 
     def source(self, node: Any, scope: Scope, own: Mapping[str, str] | None = None) -> str:
         """The code as it stands in a repro. What it refers to is added."""
-        node = _without_decorators(node, scope.values)
+        if (lines := node.end_lineno - node.lineno + 1) > self.lines_left:
+            raise Unsupported(f"it needs over {MOST_LINES:,} lines of code that is not installed")
+        self.lines_left -= lines
+        quote_annotations(node := _without_decorators(node, scope.values), scope.is_unbound_global)
         if isinstance(node, Function):
             node.body = [ast.Global(line.names) if isinstance(line, ast.Nonlocal) else line for line in node.body]
         if self._command_line:

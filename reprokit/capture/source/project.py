@@ -175,6 +175,10 @@ class Scope:
                 return found[0]
         return None
 
+    def is_unbound_global(self, name: str) -> bool:
+        """Tell whether the module has a statement for the name that has not run."""
+        return name not in self.values and self.binding(name) in list(statements_of(_top(self.file)))
+
     def is_from_torch(self, name: str, seen: frozenset[str] = frozenset()) -> bool:
         """Tell whether a name means a part of torch, through imports and aliases."""
         if isinstance(value := self.values.get(name), types.ModuleType):

@@ -11,7 +11,7 @@ from functools import cache, partial
 from typing import Any
 
 from reprokit import compat
-from reprokit.capture.source.definitions import Definitions
+from reprokit.capture.source.definitions import MOST_LINES, Definitions
 from reprokit.capture.source.project import Scope, is_cell
 from reprokit.capture.source.setup_statements import SetupFinder, SetupStatement
 from reprokit.capture.source.statements import statements_of
@@ -26,10 +26,12 @@ def carry_registrations(definitions: Definitions, on_note: Callable[[str], None]
     found = [
         (setup, statement, scope) for statement, scope in passed for setup in finder.statements_for(statement, scope)
     ]
-    for setup in (setup for setup, statement, scope in found if _has_run(setup, statement, scope, on_note)):
+    in_effect = [setup for setup, statement, scope in found if _has_run(setup, statement, scope, on_note)]
+    for setup in sorted(in_effect, key=lambda setup: not setup.is_torchs):  # those must not run out of lines
         is_carried = not setup.needs_locals and definitions.attempt(partial(_carry, definitions, setup))
-        if not is_carried and any(change.is_torchs for change in setup.changes):
+        if not is_carried and setup.is_torchs:
             on_note(f"{_place_of(setup)} changes torch, but cannot be copied. Tests and repros leave it out.")
+    definitions.lines_left = MOST_LINES
 
 
 def _carry(definitions: Definitions, setup: SetupStatement) -> bool:

@@ -43,6 +43,10 @@ class SetupStatement:
     may_be_skipped: bool = False  # by a function that it was taken out of
     needs_locals: bool = False  # of that function
 
+    @property
+    def is_torchs(self) -> bool:
+        return any(change.is_torchs for change in self.changes)
+
 
 class SetupFinder:
     def __init__(self, project: Project) -> None:
@@ -67,7 +71,7 @@ class SetupFinder:
         is_entangled = home.file == scope.file and any(part.may_be_skipped or part.needs_locals for part in direct)
         if direct and (isinstance(statement, ast.Expr) or adds or is_entangled):
             return _as_one(statement, scope, parts, is_direct=False)
-        return [replace(part, is_direct=False) for part in parts if any(change.is_torchs for change in part.changes)]
+        return [replace(part, is_direct=False) for part in parts if part.is_torchs]
 
     def _callee(self, statement: ast.stmt, scope: Scope) -> tuple[ast.FunctionDef, Scope] | None:
         match statement:
