@@ -72,7 +72,8 @@ def close_graph(
         elif not graph.runs_backend:
             _close_uncompiled(tester, where, tables, unsupported)
         elif not (has_results or (checks and checks.is_at_fault)):
-            why = unsupported or (checks.why_no_results if checks else "none of its calls could be recorded")
+            lost = (each.reason for each in functions.recording.not_recorded if each.call and each.call.where == where)
+            why = unsupported or (checks and checks.why_no_results) or next(lost, "none of its calls could be recorded")
             ledger.omit(where, RESULTS, Omission(Reason.UNSUPPORTED, f"the call at {where} cannot be tested: {why}"))
         elif unsupported and not tables:
             text = f"only the real results of the call at {where} were compared: {unsupported}"

@@ -75,7 +75,7 @@ class Graph(Subject[GraphCall]):
         self.was_compared = False
         self.sites_with_backward: set[str] = set()
         self.is_like_another = False  # which went down the ladder in its place
-        self.why_no_results = "none of its calls could be recorded"
+        self.why_no_results = ""
         self.tables: list[Classification] = []  # of its ways down the ladder, without their cases
         self._at_fault: list[tuple[GraphCall, Divergence]] = []
         self._laddered: frozenset[int] | None = None  # the outputs with cotangents, when it last went down the ladder
