@@ -180,6 +180,18 @@ HEALTHY = {
 
         torch.compile(f)(x.requires_grad_()).sum().backward()
     """,
+    "zeros that a custom op adds to": """
+        @torch.library.custom_op("exact::add_to", mutates_args=["total"])
+        def add_to(x: torch.Tensor, total: torch.Tensor) -> None:
+            total.add_(x)
+
+        def f(x):
+            total = torch.zeros_like(x)
+            add_to(x.sin(), total)
+            return total
+
+        torch.compile(f)(x)
+    """,
     "custom op, bits and a cache": """
         @torch.library.custom_op("exact::halve", mutates_args=["x"])
         def halve(x: torch.Tensor) -> None:

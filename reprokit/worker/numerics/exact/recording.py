@@ -339,9 +339,13 @@ def _is_large(value: Any) -> bool:
 
 
 def _results(graph: FrozenGraph) -> dict[int, Node]:
-    """Return the outputs that are tensors which the graph computes, by their position."""
+    """Return the outputs that are tensors which the graph computes and then leaves alone, by their position."""
+
+    def is_final(node: Node) -> bool:
+        return all(graph.position[op] <= graph.position[node] for op in graph.writers.get(graph.owner[node], ()))
+
     nodes = ((at, node) for at, node in enumerate(graph.ops[-1].args[0]) if isinstance(node, torch.fx.Node))
-    computed = ((at, node) for at, node in nodes if graph.owner[node].op != "placeholder")
+    computed = ((at, node) for at, node in nodes if graph.owner[node].op != "placeholder" and is_final(node))
     return {at: node for at, node in computed if isinstance(compat.graphs.example_value(node), torch.Tensor)}
 
 
