@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
 import itertools
 import linecache
@@ -44,25 +45,30 @@ _PATCHES_AN_ATTRIBUTE = re.compile(r"^ *torch\.(?![\w.]*(config|backends)\.)[\w.
 _serials = itertools.count()
 
 
-def _execute(source: str, namespace: dict[str, Any]) -> str:
+def _file_with(source: str) -> str:
+    """Tracebacks, Dynamo and Triton all want to read the source back."""
     filename = f"repro_{next(_serials)}.py"
-    # Tracebacks, Dynamo and Triton all want to read the source back.
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    exec(compile(source, filename, "exec", dont_inherit=True), namespace)
     return filename
 
 
 @cache
-def _module_with(setup: str) -> types.ModuleType:
-    """Set-up code runs once: a worker only ever gets cases with the same set-up."""
-    module = sys.modules["repro"] = types.ModuleType("repro")
+def _module_with(setup: str) -> tuple[types.ModuleType, str | None]:
+    """Also return why a statement was left out. It runs once: a worker only ever gets cases with the same set-up."""
+    module, filename, errors = types.ModuleType("repro"), _file_with(setup), []
+    sys.modules["repro"] = module
     try:
-        _execute(setup, vars(module))
-    except Exception as error:
-        raise Unsupported(f"the code that it needs does not run alone ({type(error).__name__}: {error})") from None
+        statements = ast.parse(setup).body
+    except SyntaxError as error:
+        raise Unsupported(f"the code that it needs cannot be written out ({error})") from None
+    for statement in statements:
+        try:
+            exec(compile(ast.Module([statement], []), filename, "exec", dont_inherit=True), vars(module))
+        except Exception as error:
+            errors.append(f"the code that it needs does not run alone ({type(error).__name__}: {error})")
     if _PATCHES_AN_ATTRIBUTE.search(setup):
         compat.dynamo.forget_trace_rules()
-    return module
+    return module, next(iter(errors), None)
 
 
 @dataclass
@@ -76,6 +82,8 @@ class _Observed(Exception):
 
 
 class Program:
+    needs_all_setup = True
+
     def __init__(self, job: StageRun) -> None:
         runnable, store = job.runnable, job.store
         self.runnable, self.exchanges, self.uncompiled = runnable, job.exchanges, job.uncompiled
@@ -87,10 +95,14 @@ class Program:
             os.chdir(tempfile.mkdtemp(dir=os.environ["TMPDIR"]))
         if runnable.has_subgraphs:  # in eager too, cond and scan go through Dynamo, which remembers earlier cases
             torch.compiler.reset()
-        self.namespace = vars(_module_with(runnable.setup))
+        module, self.setup_problem = _module_with(runnable.setup)
+        if self.setup_problem and self.needs_all_setup:
+            raise Unsupported(self.setup_problem)
+        self.namespace = vars(module)
         self.namespace["DATA"] = StoredData(store, is_resized="resize_" in runnable.body)
         try:
-            self.filename = _execute(runnable.body, self.namespace)
+            self.filename = _file_with(runnable.body)
+            exec(compile(runnable.body, self.filename, "exec", dont_inherit=True), self.namespace)
         except SyntaxError as error:
             raise Unsupported(f"its code cannot be written out ({error})") from None
         self.forward_code = self.namespace["Repro"].forward.__code__

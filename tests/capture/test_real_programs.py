@@ -465,3 +465,40 @@ def test_a_patch_that_refers_to_a_whole_library_stays_behind(user, backend, labe
     report = user.check(f"import library\ntorch.compile(lambda x: x.erf(), backend={backend})(torch.ones(3))")
     assert (report.verdict and report.verdict.label) == label
     assert "method1" not in str(report.table.case.setup) if label else "cannot be copied" in str(report.notes)
+
+
+def test_two_classes_from_one_factory(user):
+    report = user.minify("""
+        def dislikes(op):
+            class Backend:
+                def __call__(self, gm, inputs):
+                    assert not any(node.target == op for node in gm.graph.nodes), "a disliked op"
+                    return gm.forward
+            return Backend
+
+        first, second = dislikes("tan"), dislikes("erf")
+
+        def both(gm, inputs):
+            return first()(gm, inputs) and second()(gm, inputs)
+
+        torch.compile(lambda x: x.sin().erf(), backend=both)(torch.ones(3))
+    """)
+    assert ops_of(report) == ["erf"]
+
+
+def test_real_results_can_pass_though_a_patch_does_not_run_alone(user):
+    source = """
+        import os
+        open("once", "w").close()
+
+        def gumbel_softmax(x, scale=os.stat("once")):
+            return x
+
+        nn.functional.gumbel_softmax = gumbel_softmax
+        os.remove("once")
+        torch.compile(lambda x: x.erf(), backend=BACKEND)(torch.ones(3))
+    """
+    report = user.check(source.replace("BACKEND", "'aot_eager'"))
+    assert report.findings == [] and "does not run alone" in str(report.notes)
+    with pytest.raises(CannotTest, match="does not run alone"):
+        user.check(source.replace("BACKEND", ONE_PERCENT))

@@ -188,7 +188,7 @@ HEALTHY = {
         def f(x):
             total = torch.zeros_like(x)
             add_to(x.sin(), total)
-            return total
+            return total, x.cos()
 
         torch.compile(f)(x)
     """,

@@ -73,7 +73,7 @@ class Definitions:
         # All scopes flow into one module, so a name that means two things gets a second spelling.
         self._aliases: dict[Hashable, str] = {("torch", id(torch)): "torch"}
         self._bound: set[str] = {"torch"}
-        self._carried: set[ast.stmt] = set()
+        self._carried: set[Hashable] = set()
         self._open_closures: set[int] = set()
         self.lines_left = MOST_LINES  # what was copied in vain counts too
         self.original_of: Callable[[Any], tuple[str, str] | None] = lambda value: None
@@ -115,9 +115,9 @@ class Definitions:
 
     def carry(self, statement: ast.stmt, scope: Scope) -> None:
         """Add a statement of the user's, after all that it needs."""
-        if statement not in self._carried:
-            self._carried.add(statement)
-            own = {name: self.alias(name, scope) for name in names_bound_by(statement)}
+        own = {name: self.alias(name, scope) for name in names_bound_by(statement)}
+        if (key := (statement, frozenset(own.values()))) not in self._carried:  # a factory's runs many times
+            self._carried.add(key)
             self._bound.update(own.values())
             self.add(self.source(statement, scope, own))
 

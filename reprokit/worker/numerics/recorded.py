@@ -38,6 +38,7 @@ class _AsItWasCalled(Program):
 
     results: tuple[RealResult, ...]
     explained: Explained
+    needs_all_setup = False  # eager seldom does. Without it, results can agree, but a difference proves nothing.
 
     def make_args(self, make: Callable[..., Any], call: int = 0) -> Any:
         args = make(call) if self.runnable.varies else make()
@@ -75,6 +76,8 @@ def compare_with_eager(request: CompareWithEager) -> bool:
             answer = _unsupported(f"it fails when it is run again in eager ({exceptions.as_reason(failure.error)})")
         except Unsupported as error:
             answer = Compared(omission=Omission.of(error, Reason.CALL_UNSUPPORTED))
+        if program.setup_problem and (answer.divergences or answer.omission):
+            answer = _unsupported(program.setup_problem)
         channel.emit(replace(answer, call=call))
     retire_if_tainted(job, modes)
     return True
