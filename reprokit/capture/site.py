@@ -21,7 +21,7 @@ from reprokit.capture.source.definitions import Definitions
 from reprokit.capture.source.patching import original_of, patch_statements
 from reprokit.capture.source.project import Project, Scope, nodes_in
 from reprokit.capture.source.registrations import carry_registrations, import_packages, import_registering_modules
-from reprokit.model.case import DIRECT_BACKENDS, WHOLE_CALL, Call, Case, Settings, Source
+from reprokit.model.case import DIRECT_BACKENDS, STAND_IN, WHOLE_CALL, Call, Case, Settings, Source
 from reprokit.model.errors import CannotTest, Unsupported
 from reprokit.model.graph import Code, Graph
 from reprokit.model.options import OWN_PREDICATE
@@ -177,7 +177,8 @@ class CompileSite:
 
     def _backend_code(self, definitions: Definitions) -> str:
         try:
-            return definitions.spell(self.backend)
+            with definitions.all_or_none():
+                return definitions.spell(self.backend)
         except Unsupported as error:
             # An object that was made on the spot, as in backend=aot_autograd(fw_compiler=f).
             for scope in self.scopes[:1]:
@@ -185,7 +186,7 @@ class CompileSite:
                 if code := expression and definitions.attempt(partial(definitions.source, expression, scope)):
                     return str(code)
             self.on_left_out(f"the backend cannot be copied ({error})")  # so only the real results can pass
-            return '"eager"'
+            return STAND_IN
 
 
 def _saved_tensor_hooks(definitions: Definitions) -> str | None:

@@ -67,6 +67,7 @@ class Statement:
 
 AOT_COMPILE = "aot_compile"
 OWN_BUFFERS = "own buffers"  # an AOTInductor package, which changes its copy of the model's buffers
+STAND_IN = '"eager"'  # the code for a backend that cannot be copied
 # The functions of torch._inductor that take a graph, each as a backend.
 DIRECT_BACKENDS = {
     "compile": "torch._inductor.compile",

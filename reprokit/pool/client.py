@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from reprokit.model.blame import NO_MEMORY, Inspection
-from reprokit.model.case import Case, Source, Statement, recurrent_nodes
+from reprokit.model.case import STAND_IN, Case, Source, Statement, recurrent_nodes
 from reprokit.model.collectives import Exchange
 from reprokit.model.costs import MEASURED, Measurement
 from reprokit.model.errors import CannotTest, Mishandled, OutOfMemory, Unsupported
@@ -435,6 +435,7 @@ class Client:
         )
         if eager is None:
             return job
+        backend, code = case.settings.backend, case.settings.backend_code
         return replace(
             job,
             stage=stage,
@@ -442,7 +443,7 @@ class Client:
             eager=eager,
             rtol=options.rtol,
             atol=options.atol,
-            precedes_aot_autograd=stage == DYNAMO != case.settings.backend,
+            precedes_aot_autograd=stage == DYNAMO != backend or (stage == backend and code == STAND_IN),
             only_kind=pinned.kind if pinned else None,
             stop_at_build=pinned.builds if pinned else None,
             # Start-up does not count towards the user's timeout.

@@ -73,11 +73,6 @@ PROGRAMS = {
 
         torch.compile(f, backend=BACKEND)(torch.randn(3, 4, requires_grad=True)).sum().backward()
     """,
-    "nested compile regions": """
-        layer = nn.Linear(4, 4)
-        block = torch.compiler.nested_compile_region(lambda x: x + layer(x).tanh())
-        torch.compile(lambda x: block(block(x)).erf(), backend=BACKEND)(torch.randn(3, 4, requires_grad=True)).sum().backward()
-    """,
     "selective checkpoint": """
         from functools import partial
         from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -502,3 +497,24 @@ def test_real_results_can_pass_though_a_patch_does_not_run_alone(user):
     assert report.findings == [] and "does not run alone" in str(report.notes)
     with pytest.raises(CannotTest, match="does not run alone"):
         user.check(source.replace("BACKEND", ONE_PERCENT))
+
+
+REGIONS = """
+layer = nn.Linear(4, 4)
+block = torch.compiler.nested_compile_region(lambda x: x + layer(x).erf())
+torch.compile(lambda x: block(block(x)), backend=BACKEND)(torch.randn(3, 4, requires_grad=True)).sum().backward()
+"""
+
+
+@pytest.mark.parametrize("stages", [(), ("all",)])
+def test_nested_compile_regions_are_healthy(user, stages):
+    report = user.check(REGIONS.replace("BACKEND", "'inductor'"), stages=stages)
+    (checks,) = (site["checks"] for site in report.as_json()["sites"])
+    assert report.findings == []
+    assert {"gradients", "kernels"} <= {each["check"] for each in checks if each["result"] == "passed"}
+
+
+def test_a_backend_that_cannot_be_copied_is_not_blamed_for_its_stand_in(user):
+    backend = "exec('def made(*graph): return torch._dynamo.lookup_backend(\"aot_eager\")(*graph)')"
+    report = user.check(backend + REGIONS.replace("BACKEND", "made"))
+    assert report.findings == [] and "the backend cannot be copied" in str(report.notes)

@@ -167,6 +167,7 @@ def test_mutations_and_mode_switches_are_not_dead_code(user):
 SUBGRAPHS = {
     "cond": "torch.cond(x.sum() > -99, inner, lambda x: x.cos(), (x,))",
     "checkpoint": "torch.utils.checkpoint.checkpoint(inner, x, use_reentrant=False)",
+    "nested compile region": "region(region(x))",
     "autograd.Function": "Inner.apply(x)",
 }
 INSIDE = """
@@ -174,6 +175,8 @@ import torch.utils.checkpoint
 
 def inner(x):
     return x.sin().erf().exp()
+
+region = torch.compiler.nested_compile_region(lambda x: inner(x))
 
 class Inner(torch.autograd.Function):
     @staticmethod

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
 import copy
 import os
 import re
 import sys
 import types
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -78,14 +79,20 @@ class Definitions:
         self.lines_left = MOST_LINES  # what was copied in vain counts too
         self.original_of: Callable[[Any], tuple[str, str] | None] = lambda value: None
 
-    def attempt(self, action: Callable[[], Any]) -> Any:
-        """Do all of it or, if it is not supported, none."""
+    @contextlib.contextmanager
+    def all_or_none(self) -> Iterator[None]:
         before = {name: copy.copy(value) for name, value in vars(self).items() if name not in ("project", "lines_left")}
         try:
-            return action()
+            yield
         except (Unsupported, SyntaxError):
             vars(self).update(before)
-            return None
+            raise
+
+    def attempt(self, action: Callable[[], Any]) -> Any:
+        """Do all of it or, if it is not supported, none."""
+        with contextlib.suppress(Unsupported, SyntaxError), self.all_or_none():
+            return action()
+        return None
 
     def add(self, text: str, role: str = "definition") -> None:
         if Statement(text, role) not in self.statements:
@@ -210,7 +217,7 @@ class Definitions:
             self.add(f"{alias} = {text}")
         elif statement is not None and not is_defined:
             self.carry(statement, scope)
-        elif text is None:
+        elif not is_defined:
             raise Unsupported(f"{alias}, a {type(value).__name__}, cannot be copied into a repro")
 
     def variable_holding(self, value: Any) -> str | None:
