@@ -49,6 +49,8 @@ class Patches:
 def _is_a_patch(difference: Difference, files: list[str]) -> bool:
     """`files` are the program's own."""
     place, key, old, new = difference.place, difference.key, difference.old, difference.new
+    if place.path.startswith("torch.testing._internal."):  # helpers for tests, which neither eager nor a compiler calls
+        return False
     if place.path in OPERATOR_TABLES:  # Inductor adds a fallback for each op that it meets
         return place.path != LOWERINGS or old is not ABSENT or is_outside_torch(new)
     if place.is_table:

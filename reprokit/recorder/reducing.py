@@ -26,7 +26,7 @@ _SCALARS = (str, bytes, int, float, complex)
 
 
 def is_trusted(kind: type) -> bool:
-    return is_basic(str(kind.__module__), "numpy")
+    return is_basic(str(kind.__module__), "numpy", "sympy")  # a Dim holds singletons of SymPy's
 
 
 def has_foreign_hooks(kind: type) -> bool:

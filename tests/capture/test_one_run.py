@@ -370,3 +370,17 @@ def test_a_connection_reset_outside_any_job_is_the_backends_error(user):
         torch.compile(torch.sin, backend=remote)(torch.ones(2))
     """)
     assert (report.verdict.label, report.verdict.exception) == ("remote/error", "ConnectionResetError")
+
+
+@pytest.mark.parametrize("other", ["batch", "2 * batch"])
+def test_an_export_whose_inputs_share_an_unbounded_dim(user, other):
+    report = user.check(f"""
+        class Model(nn.Module):
+            def forward(self, x, y):
+                return torch.cat([x, y])
+
+        batch = torch.export.Dim("batch")
+        inputs = lambda batch: (torch.ones(batch), torch.ones({other}))
+        torch.export.export(Model(), inputs(3), dynamic_shapes=({{0: batch}}, {{0: {other}}})).module()(*inputs(5))
+    """)
+    assert report.findings == [] and statuses(report)["export"] == "ok"
