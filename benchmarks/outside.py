@@ -313,10 +313,14 @@ def measure(checkout, chosen):
     observed = run(OBSERVED).finish(tests)
     planted = run(PLANTED).finish([test for test in tests if alone[test].get("uses_inductor")][: chosen.planted])
 
+    def is_refused(test):
+        """An export has no graph of Dynamo's by which it would be counted."""
+        return any("cannot be tested" in text for _, text in observed[test].get("reprokit", ()))
+
     alarms = [test for test in tests if "diverges" in statuses(observed[test])]
     changed = [test for test in tests if observed[test]["outcome"] != "passed" and test not in alarms]
     checked = [test for test in tests if statuses(observed[test]) - {"not checked"}]
-    with_graph = [test for test in tests if alone[test].get("has_graph") or test in checked]
+    with_graph = [test for test in tests if alone[test].get("has_graph") or test in checked or is_refused(test)]
     not_checked = [test for test in with_graph if test not in checked]
     faulty = [test for test in planted if (alone[test] | planted[test]).get("has_product")]
     missed = [test for test in faulty if "diverges" not in statuses(planted[test])]

@@ -8,7 +8,7 @@ import threading
 from itertools import pairwise
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, statuses
 
 from reprokit.model.errors import CannotTest
 from reprokit.protocol.sampling import Sampler, cost_of_graph
