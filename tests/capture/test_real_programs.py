@@ -518,3 +518,11 @@ def test_a_backend_that_cannot_be_copied_is_not_blamed_for_its_stand_in(user):
     backend = "exec('def made(*graph): return torch._dynamo.lookup_backend(\"aot_eager\")(*graph)')"
     report = user.check(backend + REGIONS.replace("BACKEND", "made"))
     assert report.findings == [] and "the backend cannot be copied" in str(report.notes)
+
+
+def test_the_last_of_many_long_custom_ops_is_carried(user):
+    op = "@torch.library.custom_op('many::op{0}', mutates_args=())\ndef op{0}(x: torch.Tensor) -> torch.Tensor:"
+    ops = (op.format(n) + "\n" * 2000 + f"    return x + 1\nop{n}.register_fake(torch.empty_like)" for n in range(4))
+    user.write("\n".join(["import torch", *ops]), "library.py")
+    report = user.check("import library\ntorch.compile(lambda x: library.op3(x), backend='aot_eager')(torch.ones(3))")
+    assert report.findings == [] and statuses(report)["fake"] == "ok"

@@ -28,6 +28,8 @@ def carry_registrations(definitions: Definitions, on_note: Callable[[str], None]
     ]
     in_effect = [setup for setup, statement, scope in found if _has_run(setup, statement, scope, on_note)]
     for setup in sorted(in_effect, key=lambda setup: not setup.is_torchs):  # those must not run out of lines
+        if any(change.only_adds for change in setup.changes):  # a graph may need any one of a library's many ops
+            definitions.lines_left = MOST_LINES
         is_carried = not setup.needs_locals and definitions.attempt(partial(_carry, definitions, setup))
         if not is_carried and setup.is_torchs:
             on_note(f"{_place_of(setup)} changes torch, but cannot be copied. Tests and repros leave it out.")
