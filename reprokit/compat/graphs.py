@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from reprokit.compat.operators import is_higher_order
-from reprokit.compat.patching import replacement
 
 BACKEND_CALL = "torch._dynamo.output_graph.OutputGraph.call_user_compiler"
 
@@ -22,27 +19,17 @@ def as_eager_does(module: Any) -> None:
     Run uncompiled, a checkpoint draws new random numbers when it recomputes, and a nested compile region raises.
     """
     for part in (part for part in module.modules() if isinstance(part, torch.fx.GraphModule)):
-        nodes = {node: node.target.name() for node in part.graph.nodes if is_higher_order(node.target)}
-        for node, name in nodes.items():
-            if name == "tag_activation_checkpoint":
-                node.target, node.kwargs = torch.utils.checkpoint.checkpoint, {**node.kwargs, "use_reentrant": False}
-            elif name == "invoke_subgraph":
-                node.op, node.target, node.args = "call_method", "__call__", (node.args[0], *node.args[2:])
-        if nodes:
+        checkpoints, regions = _calls_of("tag_activation_checkpoint", part), _calls_of("invoke_subgraph", part)
+        for node in checkpoints:
+            node.target, node.kwargs = torch.utils.checkpoint.checkpoint, {**node.kwargs, "use_reentrant": False}
+        for node in regions:
+            node.op, node.target, node.args = "call_method", "__call__", (node.args[0], *node.args[2:])
+        if checkpoints or regions:
             part.recompile()
 
 
-def graphs_as_eager_does() -> contextlib.AbstractContextManager[Any]:
-    """Apply `as_eager_does` to each graph that Dynamo hands to a backend."""
-
-    def rewriting(hand_over: Callable[..., Any]) -> Callable[..., Any]:
-        def rewritten(self: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-            as_eager_does(module)
-            return hand_over(self, module, *args, **kwargs)
-
-        return rewritten
-
-    return replacement(BACKEND_CALL, rewriting, needed_to="see the graphs that Dynamo makes")
+def _calls_of(name: str, module: Any) -> list[Any]:
+    return [node for node in module.graph.nodes if is_higher_order(node.target) and node.target.name() == name]
 
 
 def numpy_function_in(target: Any) -> str | None:

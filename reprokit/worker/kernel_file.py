@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 from reprokit import compat
 from reprokit.model.blame import Blame
 from reprokit.protocol.jobs import ExtractKernel, Running
+from reprokit.recorder.values.snapshot import storage_of
 from reprokit.render.repro import fill
 from reprokit.worker import channel
 from reprokit.worker.numerics.exact.frozen import FrozenGraph
@@ -109,7 +110,7 @@ def _spelled(value: Any) -> str:
     if not isinstance(value, torch.Tensor):
         return repr(value)
     layout, kind = f"{tuple(value.shape)}, {value.stride()}", f"dtype={value.dtype}, device={str(value.device)!r}"
-    stored = value.detach().new_empty(0).set_(value.untyped_storage())
+    stored = storage_of(value.detach())
     if len(stored) > _LONGEST_LITERAL:
         return f"rand_strided({layout}, {kind})"
     return f"torch.tensor({stored.tolist()}, {kind}).as_strided({layout}, {value.storage_offset()})"

@@ -10,7 +10,7 @@ import tempfile
 import torch
 
 from reprokit.protocol.environment import available_memory
-from reprokit.recorder.values.snapshot import LARGE_TENSOR, bytes_of, span_of
+from reprokit.recorder.values.snapshot import LARGE_TENSOR, bytes_of, span_of, storage_of
 
 _HOST = torch.device("cpu")
 _SPARED_DISK = 2**31  # for the program's own files
@@ -70,5 +70,4 @@ def _in_a_file(flat: torch.Tensor) -> torch.Tensor:
 
 def taken_down(shelved: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Return what `Shelf.put` made, on this device and with its strides."""
-    flat = shelved.new_empty(0).set_(shelved.untyped_storage())
-    return flat.to(device).as_strided(shelved.shape, shelved.stride())
+    return storage_of(shelved).to(device).as_strided(shelved.shape, shelved.stride())

@@ -140,7 +140,7 @@ class _Run:
             if self.job.code:
                 stack.enter_context(compat.generated.in_place_of_lowering(dict(self.job.code), self._on_loaded))
             if self.job.precedes_aot_autograd:
-                stack.enter_context(compat.graphs.graphs_as_eager_does())
+                stack.enter_context(compat.watching.backend_calls(_as_eager_does))
             if self.job.without_kernels:
                 stack.enter_context(compat.generated.without_kernels(self._on_code))
             outcome = replace(self._outcome(), ran_programs_code=self.has_loaded)
@@ -251,6 +251,11 @@ class _Run:
             again = self.program.observe(compiled, call).outputs
             return all(torch.equal(tensor, again[path]) for path, tensor in first.outputs.items())
         return False
+
+
+def _as_eager_does(call_backend: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    compat.graphs.as_eager_does(args[1])
+    return call_backend(*args, **kwargs)
 
 
 def differs_on_purpose(job: StageRun, program: Program, call: int) -> bool:

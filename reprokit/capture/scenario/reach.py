@@ -14,6 +14,7 @@ from typing import Any
 from reprokit.capture.source.project import is_readable
 from reprokit.compat.origins import is_torchs_or_ours
 from reprokit.model.origins import is_installed
+from reprokit.worker.profiling import profiled_by
 from reprokit.worker.saved_calls import LoadedCall
 
 _ALWAYS_IMPORTED = frozenset({*sys.stdlib_module_names, "torch", "numpy", "triton", "typing_extensions"})
@@ -32,11 +33,10 @@ class Reach:
             if type(value) is types.FunctionType and value.__closure__:
                 self._closures[value.__code__].add(call.addresses.get(id(value), 0))
         entered: set[types.CodeType] = set()
-        sys.setprofile(lambda frame, event, _: entered.add(frame.f_code) if event == "call" else None)
         try:
-            yield
+            with profiled_by(lambda frame, event, _: entered.add(frame.f_code) if event == "call" else None):
+                yield
         finally:
-            sys.setprofile(None)
             self.entered |= entered
             for code in entered:
                 self.names.update(code.co_names, (value for value in code.co_consts if type(value) is str))

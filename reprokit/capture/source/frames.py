@@ -6,7 +6,6 @@ import ast
 import contextlib
 import functools
 import inspect
-import sys
 import traceback
 import types
 from collections import Counter
@@ -30,6 +29,7 @@ from reprokit.protocol.store import Store
 from reprokit.recorder.values.observe import tensors_in
 from reprokit.recorder.values.rebuild import AfterEarlierCalls
 from reprokit.recorder.values.snapshot import Snapshots
+from reprokit.worker.profiling import profiled_by
 
 _TOOLS = ("<frozen importlib", *(compat.TORCH_FOLDER + part for part in ("_dynamo/convert", "_higher_order_ops/")))
 _NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -54,11 +54,8 @@ def each_frame(visit: Callable[[types.FrameType], None]) -> Iterator[None]:
             with contextlib.suppress(Unsupported, SyntaxError, RecursionError):
                 visit(frame)
 
-    sys.setprofile(profile)
-    try:
+    with profiled_by(profile):
         yield
-    finally:
-        sys.setprofile(None)
 
 
 def _is_called_by_a_tool(frame: types.FrameType) -> bool:

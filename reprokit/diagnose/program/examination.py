@@ -168,8 +168,10 @@ class Examination(WatchedRun):
         self.functions.check_random_calls()
         closing.enter_recording(self.ledger, recording)
         for graph in recording.graphs:
-            is_first = not is_hunting and backend_comes_first(self.client.options, graph, self._is_a_programs(graph))
-            closing.close_graph(self.tester, self.functions, graph, self.graphs.get(graph), is_first)
+            backend_first = not is_hunting and backend_comes_first(
+                self.client.options, graph, self._is_a_programs(graph)
+            )
+            closing.close_graph(self.tester, self.functions, graph, self.graphs.get(graph), backend_first)
         closing.close_sites_without_graphs(self.ledger, recording)
         for site in recording.sites:  # a snapshot is passed over while the outbox is crowded
             if site.call.where not in recording.first_calls:

@@ -118,6 +118,11 @@ def load(store: Store, key: str, dtype: str) -> torch.Tensor:
     return torch.from_file(str(path), shared=False, size=numel, dtype=kind) if numel else torch.empty(0, dtype=kind)
 
 
+def storage_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a flat view of all its storage."""
+    return tensor.new_empty(0).set_(tensor.untyped_storage())
+
+
 def span_of(tensor: torch.Tensor) -> int:
     """Return the number of elements from its first in memory to its last."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
@@ -151,7 +156,7 @@ def thaw(frozen: Tensor, store: Store) -> torch.Tensor:
 
 def copy_with_layout(tensor: torch.Tensor) -> torch.Tensor:
     """With the same strides, gaps and overlaps."""
-    stored = tensor.new_empty(0).set_(tensor.untyped_storage()).clone()
+    stored = storage_of(tensor).clone()
     copy = tensor.new_empty(0).set_(stored.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
     return copy.conj() if tensor.is_conj() else copy
 

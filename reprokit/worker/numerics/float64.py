@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from reprokit import compat
 from reprokit.recorder.values.observe import tensors_in
+from reprokit.recorder.values.snapshot import storage_of
 
 WIDER = {
     torch.float16: torch.float64,
@@ -63,7 +64,7 @@ def widen_in_place(args: Any) -> Any:
         if tensor.dtype in WIDER:
             sharing.setdefault(compat.tensors.storage_id(tensor), []).append(tensor)
     for first, *others in sharing.values():  # a storage at a time, so that the old one is freed
-        buffer = first.new_empty(0).set_(first.untyped_storage()).to(WIDER[first.dtype])
+        buffer = storage_of(first).to(WIDER[first.dtype])
         for tensor in (first, *others):
             wide = buffer.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
             tensor.data = wide.conj() if tensor.is_conj() else wide

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from reprokit import compat
+from reprokit.recorder.values.snapshot import storage_of
 from reprokit.recorder.values.subclasses import PlainTensorMode
 from reprokit.worker.memory import free_bytes
 from reprokit.worker.numerics.chunks import CHUNK_SIZE, pieces
@@ -65,8 +66,8 @@ class RoundingNoiseMode(PlainTensorMode):
         if name in UNINITIALISED:
             return self._fill(func(*args, **kwargs))
         if name in ("resize", "resize_as"):
-            held = len(_storage_of(args[0]))
-            self._fill(_storage_of(result := func(*args, **kwargs))[held:])
+            held = len(storage_of(args[0]))
+            self._fill(storage_of(result := func(*args, **kwargs))[held:])
             return result
         if name in _BREAKS_TIES and (result := self._break_ties_otherwise(func, name, args, kwargs)) is not None:
             return result
@@ -177,10 +178,6 @@ class RoundingNoiseMode(PlainTensorMode):
         order = positions.flip(0) if self._run % 2 == 0 else self._uniform(positions).argsort()
         result = func(source.index_select(dim, order).reshape(args[0].shape), *args[1:], **kwargs)
         return order.take(result) if name.startswith("arg") else (result[0], order.take(result[1]))
-
-
-def _storage_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.new_empty(0).set_(tensor.untyped_storage())
 
 
 def _has_room_for(tensor: torch.Tensor, copies: int) -> bool:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,13 +14,13 @@ import torch
 from reprokit.model.observation import ABSENT, Change, Observation
 from reprokit.model.outcome import FROZEN, FROZEN_SEEDS, Divergence, Kind, Probe
 from reprokit.worker.numerics.rounding import Tolerance, judge
+from reprokit.worker.profiling import profiled_by
 from reprokit.worker.program import Program, RunFailed
 
 _PAUSE, _MOST_PAUSES = 0.02, 50
 
 
-@contextlib.contextmanager
-def _pausing_at_clocks() -> Iterator[None]:
+def _pausing_at_clocks() -> contextlib.AbstractContextManager[None]:
     """A short duration may well come out the same twice, and a compiled call's holds the compilation."""
     pauses = itertools.count()
 
@@ -29,12 +28,7 @@ def _pausing_at_clocks() -> Iterator[None]:
         if event == "c_call" and function.__module__ == "time" and next(pauses) < _MOST_PAUSES:
             time.sleep(_PAUSE)
 
-    before = sys.getprofile()
-    sys.setprofile(pause)
-    try:
-        yield
-    finally:
-        sys.setprofile(before)
+    return profiled_by(pause)
 
 
 def keep_what_repeats(expected: Observation, program: Program, call: int) -> bool:

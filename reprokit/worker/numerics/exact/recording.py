@@ -16,7 +16,7 @@ from reprokit.compat.compilation import POST_GRAD, Run
 from reprokit.compat.generated import Buffers
 from reprokit.model.observation import RngState
 from reprokit.recorder.values.observe import rng_state
-from reprokit.recorder.values.snapshot import LARGE_TENSOR, unsupported_kind
+from reprokit.recorder.values.snapshot import LARGE_TENSOR, storage_of, unsupported_kind
 from reprokit.recorder.values.subclasses import is_traceable
 from reprokit.worker.memory import Shelf, taken_down
 from reprokit.worker.numerics.exact import taps
@@ -129,7 +129,7 @@ def copies(values: Sequence[Any], mutated: Callable[[int], bool], widen: bool = 
         key = compat.tensors.storage_id(tensor), tensor.dtype
         if key not in storages:
             dtype = WIDER.get(tensor.dtype, tensor.dtype) if widen else tensor.dtype
-            storages[key] = tensor.new_empty(0).set_(tensor.untyped_storage()).to(dtype, copy=True)
+            storages[key] = storage_of(tensor).to(dtype, copy=True)
         flat = storages[key]
         view = flat.new_empty(0).set_(flat.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
         return (view.conj() if tensor.is_conj() else view).requires_grad_(tensor.requires_grad)
