@@ -303,11 +303,11 @@ class Client:
                     self.pool.dismiss_idle()
                 try:
                     return query(room)
-                except OutOfMemory:
+                except OutOfMemory as error:
                     if room is _Room.RECOMPUTING:
                         raise
                     self._rooms[size] = max(_Room(room + 1), self._rooms.get(size, room))
-                    _log.info("memory has run out, so the job is run again: %s", self._rooms[size].name.lower())
+                    _log.info("the job is run again, %s, after: %s", self._rooms[size].name.lower(), error)
 
     def _run(self, case: Case, stage: str, eager: Outcome | None, query: Query, room: _Room) -> Outcome:
         """Run the stage. If an exact comparison ends the worker, run it again without them."""

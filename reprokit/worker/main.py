@@ -42,18 +42,26 @@ def _serve(jobs: int) -> NoReturn:
 
 def _run(job: Job[Any]) -> None:
     try:
-        answer = job.perform()
-        if isinstance(job, CaseJob) and job.run.runnable.cuda:
-            from reprokit.worker.memory import give_back_the_gpu  # this module starts without torch
-
-            if not give_back_the_gpu():
-                channel.retire()
-        channel.answer(answer)
+        channel.answer(_perform_on_a_case(job) if isinstance(job, CaseJob) else job.perform())
     except CannotTest as error:
         channel.fail(error)
     except Exception:
         text = traceback.format_exc()
         channel.fail(CannotTest(FULL_DISK) if is_full_disk(text) else RuntimeError(f"in a worker:\n{text}"))
+
+
+def _perform_on_a_case(job: CaseJob[Any]) -> Any:
+    from reprokit.recorder.values.exceptions import refuse_setup_problem  # this module starts without torch
+    from reprokit.worker.memory import give_back_the_gpu
+
+    try:
+        answer = job.perform()
+    except (MemoryError, RuntimeError) as error:  # memory may also run out while results are compared
+        refuse_setup_problem(error)
+        raise
+    if job.run.runnable.cuda and not give_back_the_gpu():
+        channel.retire()
+    return answer
 
 
 def _fork(connection: Connection, environment: dict[str, str]) -> None:

@@ -15,6 +15,7 @@ from reprokit.worker.numerics.chunks import (
     mean_magnitude,
     same,
     sampled,
+    slices,
     typical_magnitude,
     wide,
 )
@@ -111,8 +112,8 @@ class NoiseEstimate:
         An element that jumps in few runs lies near a threshold, and so may others. One that jumps in most is a tie,
         which says nothing of the rest. Only all runs together tell them apart.
         """
-        rare = (self.jumps > 0) & (self.jumps <= max(self.runs // 3, 1))
-        return NOISE_FACTOR * int(rare.sum()) if self.is_complete else 0
+        counts = (self.jumps[part] for part in slices(self.jumps) if self.is_complete)
+        return NOISE_FACTOR * sum(int(((count > 0) & (count <= max(self.runs // 3, 1))).sum()) for count in counts)
 
     def is_gross(self, tensor: torch.Tensor) -> bool:
         """Tell whether many floating-point elements that eager does define are about as far off as they are large."""
