@@ -30,6 +30,10 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def use_expandable_segments() -> None:
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+
+
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether this is a wrapper that only means something inside vmap, grad or jvp."""
     return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))

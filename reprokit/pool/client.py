@@ -296,8 +296,12 @@ class Client:
         """Beside other queries; alone if memory then runs out; and then recomputing activations."""
         size = _size_of(case)
         is_large = not case.uses_cuda and case.measure()["input_bytes"] > LARGE_MODEL
+        # A whole call needs the room that its graphs did.
+        least = max(
+            [_Room.ALONE if is_large else _Room.SHARED, *(self._rooms.copy().values() if case.is_snapshot else ())]
+        )
         while True:
-            room = self._rooms.get(size, _Room.ALONE if is_large else _Room.SHARED)
+            room = self._rooms.get(size, least)
             with self._turns.shared() if room is _Room.SHARED else self._turns.alone():
                 if room is not _Room.SHARED:
                     self.pool.dismiss_idle()

@@ -22,6 +22,8 @@ def with_parts_compared(
             found.append(_inspect_part(replace(case, calls=case.calls[: call + 1]), lines, recorder, run))
         except (Unsupported, OutOfMemory) as error:
             found.append(Inspection(graphs_left_out=((f"a part of it cannot be run alone: {error}", 1),)))
+        if any(suspect.is_clear and not suspect.precedes_inductor for suspect in found[-1].suspects):
+            break  # whatever the other parts show, the graph is not healthy
     parts = Inspection.total(found)
     return Inspection.total([replace(whole, parts=()), replace(parts, graphs=min(parts.graphs, 1), parts=())])
 

@@ -43,7 +43,7 @@ class _Activations:
         self._saved = weakref.WeakValueDictionary[int, _Saved]()
 
     def saving(self, wanted: int | None = None) -> torch.autograd.graph.saved_tensors_hooks:
-        """Return the hooks for one forward pass. With `wanted`, that ends soon after this activation."""
+        """Return the hooks for one forward pass. With `wanted`, that ends after the activation of this number."""
         kept: deque[tuple[int, int, int]] = deque()  # each with its number, and its storage's address and bytes
         count = room = 0
 
@@ -63,7 +63,7 @@ class _Activations:
             while len(kept) > _OF_ONE_OP and sum({address: size for _, address, size in kept}.values()) > room:
                 if oldest := self._saved.get(kept.popleft()[0]):
                     oldest.tensor = None
-            if wanted is not None and count == wanted + _OF_ONE_OP:
+            if saved.number == wanted:
                 raise _FarEnough
             return saved
 
@@ -73,11 +73,13 @@ class _Activations:
         if isinstance(saved, torch.Tensor):
             return saved
         if saved.tensor is None:
+            # The same op may read the next ones. Those of later ops, such as logits, are not made again.
+            last = max(number for number in range(saved.number, saved.number + _OF_ONE_OP) if number in self._saved)
             with (
                 contextlib.suppress(_FarEnough),
                 compat.modes.without_dispatch_modes(),
                 torch.enable_grad(),
-                self.saving(saved.number),
+                self.saving(last),
             ):
                 self._forward()
         if saved.tensor is None:

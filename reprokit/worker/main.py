@@ -52,8 +52,10 @@ def _run(job: Job[Any]) -> None:
 
 def _perform_on_a_case(job: CaseJob[Any]) -> Any:
     from reprokit.recorder.values.exceptions import refuse_setup_problem  # this module starts without torch
-    from reprokit.worker.memory import give_back_the_gpu
+    from reprokit.worker.memory import give_back_the_gpu, leave_no_gaps
 
+    if job.run.runnable.cuda and job.run.alone:
+        leave_no_gaps()
     try:
         answer = job.perform()
     except (MemoryError, RuntimeError) as error:  # memory may also run out while results are compared

@@ -9,8 +9,10 @@ import tempfile
 
 import torch
 
+from reprokit import compat
 from reprokit.protocol.environment import available_memory
 from reprokit.recorder.values.snapshot import LARGE_TENSOR, bytes_of, span_of, storage_of
+from reprokit.recorder.values.transfers import moved, staged
 
 _HOST = torch.device("cpu")
 _SPARED_DISK = 2**31  # for the program's own files
@@ -22,6 +24,12 @@ def free_bytes(device: torch.device) -> int:
         return available_memory()
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return int(torch.cuda.mem_get_info(device)[0] + cached)
+
+
+def leave_no_gaps() -> None:
+    """Between tensors of many sizes, a quarter of a GPU can be reserved and of no use."""
+    if torch.cuda.is_available() and torch.cuda.get_allocator_backend() == "native":
+        compat.tensors.use_expandable_segments()
 
 
 def give_back_the_gpu() -> bool:
@@ -55,19 +63,19 @@ class Shelf:
                 self._room[device] = free_bytes(device) // share
             if flat.nbytes < max(self._room[device], LARGE_TENSOR):
                 self._room[device] -= flat.nbytes
-                return flat.to(device, copy=True).as_strided(tensor.shape, tensor.stride())
-        return _in_a_file(flat.cpu()).as_strided(tensor.shape, tensor.stride())
+                return moved(flat, device, copy=True).as_strided(tensor.shape, tensor.stride())
+        return _in_a_file(flat).as_strided(tensor.shape, tensor.stride())
 
 
 def _in_a_file(flat: torch.Tensor) -> torch.Tensor:
     if shutil.disk_usage(tempfile.gettempdir()).free < flat.nbytes + _SPARED_DISK:
         raise MemoryError("neither memory nor the disk has room for a copy")
     with tempfile.NamedTemporaryFile() as file:
-        file.write(bytes_of(flat))
+        file.writelines(map(bytes_of, staged(flat, flat.is_cuda)))
         file.flush()
         return torch.from_file(file.name, shared=False, size=len(flat), dtype=flat.dtype)
 
 
 def taken_down(shelved: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Return what `Shelf.put` made, on this device and with its strides."""
-    return storage_of(shelved).to(device).as_strided(shelved.shape, shelved.stride())
+    return moved(storage_of(shelved), device).as_strided(shelved.shape, shelved.stride())

@@ -26,6 +26,7 @@ from reprokit.protocol.store import Store
 from reprokit.recorder.values import rebuild, transforms
 from reprokit.recorder.values.rebuild import AfterEarlierCalls, Export, LeftOut, Withheld, local_module
 from reprokit.recorder.values.snapshot import LARGE_TENSOR, load
+from reprokit.recorder.values.transfers import moved
 
 # Where the modules that a snapshot of recording format 1 names are now.
 _MOVED = {
@@ -126,7 +127,7 @@ def _restored(spec: Tensor, storages: dict[str | None, torch.Tensor], store: Sto
     assert isinstance(spec.data, Recorded)
     if spec.storage not in storages:
         stored = load(store, spec.data.key, spec.dtype)
-        storages[spec.storage] = stored.to(spec.device, copy=stored.nbytes < LARGE_TENSOR)
+        storages[spec.storage] = moved(stored, spec.device, copy=stored.nbytes < LARGE_TENSOR)
     storage = storages[spec.storage].untyped_storage()
     tensor = storages[spec.storage].new_empty(0).set_(storage, spec.offset, spec.shape, spec.stride)
     tensor = tensor.conj() if spec.conjugate else tensor

@@ -41,7 +41,7 @@ from reprokit.model.outcome import (
 from reprokit.protocol.environment import available_cores
 from reprokit.protocol.jobs import RunCompiled, RunEager, Running, StageRun, WarmUp
 from reprokit.worker import channel
-from reprokit.worker.numerics.compare import Comparison, agree_plainly
+from reprokit.worker.numerics.compare import Comparison
 from reprokit.worker.numerics.exact.inspection import inspect
 from reprokit.worker.numerics.exact.recording import Recording
 from reprokit.worker.numerics.repeatability import follows_the_seed, frozen_random_numbers, keep_what_repeats
@@ -218,9 +218,9 @@ class _Run:
         tolerance = Tolerance(self.job.rtol, self.job.atol)
         measure = partial(measure_noise, self.program, call, reseed=other_numbers, alone=self.job.alone)
         on_excused = partial(self._note_excused, other_numbers)
-        if self.job.runnable.is_source and not agree_plainly(expected, actual):
-            keep_what_repeats(expected, self.program, call)
         comparison = Comparison(stage, tolerance, measure, on_excused, Margin.OF_A_LARGE_GRAPH if is_large else 0)
+        if self.job.runnable.is_source and not comparison.agree_plainly(expected, actual):
+            keep_what_repeats(expected, self.program, call)
         found = comparison.divergences(expected, actual, self.numeric)
         found = [each for each in found if not (other_numbers and each.gist == "shape")]  # which they may decide
         if found and self.job.runnable.is_source and differs_on_purpose(self.job, self.program, call):

@@ -14,6 +14,7 @@ from reprokit.protocol.jobs import RunCompiled
 from reprokit.protocol.replay_jobs import CompareWithEager
 from reprokit.recorder.outbox import Outbox
 from reprokit.recorder.values.snapshot import Snapshots, key_on_the_device
+from reprokit.recorder.values.transfers import moved
 from reprokit.worker import memory, monitor
 from reprokit.worker.numerics.exact.parts import first_and_last
 
@@ -93,6 +94,13 @@ def test_a_shelved_tensor_keeps_its_values_and_strides(monkeypatch, free):
     tensor.zero_()
     back = memory.taken_down(shelved, tensor.device)
     assert torch.equal(back, expected) and back.stride() == tensor.stride()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64, torch.bool])
+def test_a_large_tensor_goes_to_the_gpu_and_back(needs_cuda, dtype):
+    tensor = torch.randint(-1, 2, (2**13 + 1, 2**12 + 1)).to(dtype)
+    there = moved(tensor, "cuda")
+    assert torch.equal(there, tensor.cuda()) and torch.equal(moved(there, "cpu"), tensor)
 
 
 def test_a_worker_is_stopped_before_the_host_is_full(monkeypatch):

@@ -40,6 +40,23 @@ def test_running_out_while_measuring_rounding_is_no_alarm(user, error):
     assert user.shared("ran out").exists()
 
 
+def test_running_out_while_comparing_is_tried_again(user):
+    mark = str(user.shared("ran out"))
+    report = user.check(f"""
+        import os, sys
+
+        def equal(first, second):
+            if sys._getframe(1).f_code.co_name == "judge" and not os.path.exists({mark!r}):
+                open({mark!r}, "w").close()
+                raise {ERRORS[0]}
+            return first.equal(second)
+
+        torch.equal = equal
+        torch.compile(lambda x: x.sin(), backend="aot_eager")(torch.ones(3))
+    """)
+    assert report.status == "healthy" and user.shared("ran out").exists()
+
+
 @pytest.mark.parametrize(("place", "stage"), [("reruns.py", "faulty"), ("fake_check.py", "fake")])
 def test_what_never_fits_is_neither_healthy_nor_a_bug(user, place, stage):
     source = CROWDED.format(place=place, full="True", mark=str(user.shared("ran out")), error=ERRORS[0])

@@ -51,3 +51,18 @@ def test_a_forward_pass_that_changes_is_refused():
 
     with activations.recomputing(forward), pytest.raises(Unsupported, match="another way"):
         forward().backward()
+
+
+def test_what_is_no_longer_needed_is_not_computed_again():
+    heads = []
+
+    def forward():
+        x = torch.ones(2**18, requires_grad=True)
+        for _ in range(12):
+            x = x.sin()
+        heads.append(wide := x.repeat(16))
+        return wide.sin().sin().sum()
+
+    with activations.recomputing(forward):
+        forward().backward()
+    assert len(heads) == 1

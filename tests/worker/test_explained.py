@@ -1,9 +1,10 @@
-"""A later call is spared the runs with noise only if it differs from eager as an earlier one did."""
+"""A costly call is spared runs with noise only if it differs from eager as an earlier call or run did."""
 
 import pytest
 import torch
 
 from reprokit.model.outcome import Kind
+from reprokit.worker.numerics.estimate import NoiseEstimate
 from reprokit.worker.numerics.explained import Difference, Explained
 
 COSTLY, CHEAP = 2**30, 2**10
@@ -51,3 +52,26 @@ def test_only_a_gradient_with_a_small_error_counts_for_the_others():
     explained.add(Kind.GRADIENTS, "weight.grad", Difference.between(*rounded(0)), COSTLY)
     assert explained.covers(Kind.GRADIENTS, "other", *rounded(1))
     assert not explained.covers(Kind.GRADIENTS, "other", *rounded(1, lambda x: x * 1.01))
+
+
+@pytest.mark.parametrize(
+    ("change", "is_within"),
+    [
+        (lambda x: x, True),
+        (lambda x: x * 1.004, False),
+        (one_element, False),
+        (lambda x: x + 0.01 * torch.randn_like(x), False),
+        (lambda x: x.index_fill(0, torch.tensor(3), torch.nan), False),
+    ],
+    ids=["rounding", "a bias", "one element", "more noise", "a NaN"],
+)
+def test_a_difference_must_be_smaller_than_the_noise_in_every_measure(change, is_within):
+    expected, actual = rounded(0, change)
+    (noise := NoiseEstimate(expected)).add_run(expected + 0.008 * torch.randn_like(expected))
+    assert Difference.between(expected, actual).is_within(noise) == is_within
+
+
+def test_a_jump_in_the_noise_excuses_no_error_elsewhere():
+    expected, actual = rounded(0)
+    (noise := NoiseEstimate(expected)).add_run(expected.index_fill(0, torch.arange(1000), 100))
+    assert not Difference.between(expected, actual).is_within(noise)

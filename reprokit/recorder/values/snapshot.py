@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from reprokit.model.errors import Unsupported
 from reprokit.model.tensors import Recorded, Tensor, contiguous_strides
 from reprokit.protocol.store import Store, key_of
 from reprokit.recorder.values.subclasses import inner_tensors
+from reprokit.recorder.values.transfers import moved, staged
 
 # A small view of a large storage, such as a batch of a data set, keeps this many elements around it at most.
 _SLACK = 4096
@@ -23,7 +24,7 @@ LARGE_TENSOR = 2**20  # bytes
 _MEMORY = ctypes.c_char * 2**48  # one type for all sizes, since only the collector frees a type
 _ROW = 1021  # odd, so that a bit which flips in every element still shows
 FREED = "a tensor whose storage was freed"
-_PIECE = 2**23  # bytes. The device needs room for a few of these, and the host for one.
+_PIECE = 2**23  # bytes. The device needs room for a few of these.
 _FACTORS = hashlib.shake_128().digest(8 * 1024)
 
 
@@ -65,18 +66,12 @@ def record(tensor: torch.Tensor, store: Store) -> Recorded:
         flat = flat.cpu()
         key = store.put(bytes_of(flat))
     else:  # what the store has already, such as an unchanged weight, need not leave the device
-        key = store.put_as(key_on_the_device(flat), _on_the_host(flat))
+        key = store.put_as(key_on_the_device(flat), map(bytes_of, staged(flat, flat.is_cuda)))
     return Recorded(key, flat.numel(), *_finite_range(flat))
 
 
 def _pieces(flat: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return flat.split(_PIECE // flat.element_size())
-
-
-def _on_the_host(flat: torch.Tensor) -> Iterator[bytes | memoryview]:
-    for piece in _pieces(flat):
-        piece = piece.cpu()
-        yield bytes_of(piece)
 
 
 def key_on_the_device(flat: torch.Tensor) -> str:
@@ -187,7 +182,7 @@ class _Mapped:
         return _Mapped(self.tensor.new_empty(0).set_(self.tensor.untyped_storage(), 0, shape))
 
     def to(self, device: str, copy: bool) -> torch.Tensor:
-        return self.tensor.to(device)
+        return moved(self.tensor, device)
 
 
 @dataclass

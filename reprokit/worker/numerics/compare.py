@@ -13,7 +13,7 @@ from reprokit.model.margins import Margin
 from reprokit.model.observation import ABSENT, Change, Observation, SameAs, is_of_outputs
 from reprokit.model.outcome import NUMERIC_KINDS, PYTHON_STATE, Divergence, Kind, Probe
 from reprokit.worker.numerics.estimate import NoiseEstimate
-from reprokit.worker.numerics.explained import Difference, Explained
+from reprokit.worker.numerics.explained import COSTLY, Difference, Explained
 from reprokit.worker.numerics.rounding import UNBOUNDED, Mismatch, Tolerance, judge
 
 NoiseEstimates = dict[tuple[Kind, str], NoiseEstimate]  # by kind and path
@@ -29,7 +29,7 @@ class Comparison:
     measure_noise: Callable[..., Generator[None]]  # costly, so it yields after each run that it adds
     # Gets the words for a large difference that is rounding, and whether it is gross.
     on_excused: Callable[[str, bool], None] = lambda text, is_gross: None
-    slack: float = 0  # up to so many times the floor, a difference is left to the exact comparisons
+    slack: float = 0  # up to so many times the floor, a difference is left to other comparisons
     explained: Explained | None = None  # in the earlier calls of the graph
     has_real_cotangents: bool = False  # which may cancel every gradient, as those of a sum do after a norm
 
@@ -55,6 +55,15 @@ class Comparison:
         )
         return [divergence for divergence in ordered if divergence]
 
+    def agree_plainly(self, expected: Observation, actual: Observation) -> bool:
+        """Tell whether nothing differs that another eager run would have to explain. Both stay as they are."""
+
+        def spare(seen: Observation) -> Observation:
+            return replace(seen, outputs=dict(seen.outputs), inputs=dict(seen.inputs), gradients=dict(seen.gradients))
+
+        without_reruns = replace(self, measure_noise=lambda estimates, **_: (_ for _ in ()))
+        return not without_reruns.divergences(spare(expected), spare(actual))
+
     def _numeric(self, expected: Observation, actual: Observation) -> dict[Kind, Divergence]:
         suspects: NoiseEstimates = {}
         differences: dict[tuple[Kind, str], Difference] = {}
@@ -68,12 +77,17 @@ class Comparison:
             differences[key] = Difference.between(*pair)
             return mismatch
 
+        def second_look(key: tuple[Kind, str], *pair: Any) -> Mismatch | None:
+            if size > COSTLY and not self.tolerance.given and differences[key].is_within(suspects[key]):
+                return None
+            return judge(pair[0], pair[1], self.tolerance, suspects[key])
+
         def unexplained(keys: Iterable[tuple[Kind, str]]) -> dict[tuple[Kind, str], Mismatch]:
             """The reruns need the memory, so what is settled goes. Most tensors, such as weights, are at once."""
             left = {}
             for kind, path in list(keys):
                 key, pair = (kind, path), (expected.tensor(kind, path), actual.tensor(kind, path))
-                if mismatch := judge(*pair, self.tolerance, suspects[key]) if suspects else first_look(key, *pair):
+                if mismatch := (second_look if suspects else first_look)(key, *pair):
                     left[key] = mismatch
                     continue
                 if suspects.pop(key, None) and self.explained:
@@ -210,17 +224,6 @@ def _comparable(expected: Observation, actual: Observation) -> Iterator[tuple[Ki
             want, got = expected.tensor(kind, path), actual.tensor(kind, path)
             if want is not None and got is not None and (want.shape, want.dtype) == (got.shape, got.dtype):
                 yield kind, path
-
-
-def agree_plainly(expected: Observation, actual: Observation) -> bool:
-    """Tell whether nothing differs that another eager run would have to explain. Both stay as they are."""
-
-    def spare(seen: Observation) -> Observation:
-        return replace(seen, outputs=dict(seen.outputs), inputs=dict(seen.inputs), gradients=dict(seen.gradients))
-
-    return not Comparison("", Tolerance(), lambda estimates, **_: (_ for _ in ())).divergences(
-        spare(expected), spare(actual)
-    )
 
 
 def add_run(estimates: NoiseEstimates, run: Observation, *, float64: bool = False) -> None:

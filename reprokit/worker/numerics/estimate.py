@@ -102,6 +102,18 @@ class NoiseEstimate:
         usual = lower_quartile(errors[want != 0])
         return min(_GROSS, max(_JUMP * floor_of(self.expected.dtype), _JUMP_IN_A_RUN * usual))
 
+    def as_shares(self) -> tuple[float, float, float]:
+        """Return the largest error, the norm of those between jumps and the bias, each over the tensor's own."""
+        largest = squares = total = 0.0
+        for part in slices(self.expected):
+            size = magnitude(self.expected[part].double())
+            most, square, part_total = torch.stack([size.max(), size.dot(size), size.sum()]).tolist()
+            largest, squares, total = max(largest, most), squares + square, total + part_total
+        if not squares:
+            return 0, 0, 0
+        count = len(self.expected)
+        return self.overall.absolute / largest, self.rms * math.sqrt(count / squares), self.bias * count / total
+
     def allowance(self, spread: Spread, size: torch.Tensor) -> torch.Tensor:
         return NOISE_FACTOR * (spread.relative * (size + self.typical)).clamp(max=spread.absolute)
 

@@ -1,4 +1,4 @@
-"""Spare the calls of one graph the runs with noise, where those have explained as large a difference before."""
+"""Spare a costly graph further runs with noise, where those have explained as large a difference already."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ import torch
 
 from reprokit.model.outcome import Kind
 from reprokit.worker.numerics.chunks import flat, slices
+from reprokit.worker.numerics.estimate import NoiseEstimate
 
-_COSTLY = 2**26  # bytes of a call's tensors, from which its noise takes far longer to measure than all else
+COSTLY = 2**26  # bytes of a call's tensors, from which its noise takes far longer to measure than all else
 _SLIGHT = 5e-6  # of the largest element: what may be taken over in any graph
 _OF_HALF_TYPES = 0.06  # in norm: what one gradient of a costly graph may show for all
 
@@ -37,13 +38,18 @@ class Difference(NamedTuple):
         totals = columns[0].amax(0), norm(columns[1], dim=0), columns[2].sum(0).abs()
         return Difference(*(float(error / size) for error, size in totals))
 
+    def is_within(self, noise: NoiseEstimate) -> bool:
+        """Tell whether it is smaller than the noise in every measure. Single elements would take many more runs."""
+        largest, norm, bias = noise.as_shares()
+        return self.largest <= largest and self.norm <= norm and self.bias < max(2 * bias, self.norm / 4)
+
 
 class Explained:
     def __init__(self) -> None:
         self._largest: dict[tuple[Kind, str], Difference] = {}  # by kind and path, and without one for all gradients
 
     def add(self, kind: Kind, path: str, difference: Difference, tensor_bytes: int) -> None:
-        is_costly = tensor_bytes > _COSTLY and all(map(math.isfinite, difference))
+        is_costly = tensor_bytes > COSTLY and all(map(math.isfinite, difference))
         paths = [path] if is_costly or difference.largest < _SLIGHT else []
         paths += [""] if is_costly and kind == Kind.GRADIENTS and difference.norm < _OF_HALF_TYPES else []
         for key in ((kind, each) for each in paths):

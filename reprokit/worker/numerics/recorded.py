@@ -12,6 +12,7 @@ import torch
 
 from reprokit import compat
 from reprokit.model.errors import Unsupported
+from reprokit.model.margins import Margin
 from reprokit.model.observation import Observation, same_state
 from reprokit.model.outcome import Divergence, Kind
 from reprokit.model.reasons import Omission, Reason
@@ -23,8 +24,9 @@ from reprokit.recorder.values import exceptions
 from reprokit.recorder.values.observe import restore_rng, tensors_in
 from reprokit.recorder.values.snapshot import thaw
 from reprokit.recorder.values.subclasses import with_values
+from reprokit.recorder.values.transfers import moved
 from reprokit.worker import channel, peers
-from reprokit.worker.numerics.compare import Comparison, agree_plainly
+from reprokit.worker.numerics.compare import Comparison
 from reprokit.worker.numerics.explained import Explained
 from reprokit.worker.numerics.repeatability import keep_what_repeats
 from reprokit.worker.numerics.reruns import measure_noise
@@ -117,18 +119,20 @@ def _compare(request: CompareWithEager, program: _AsItWasCalled, call: int) -> C
         job.stage, Tolerance(job.rtol, job.atol), measure, lambda text, gross: excused.extend([text] if gross else [])
     )
     explained = None if comparison.tolerance.given else program.explained
-    comparison = replace(comparison, explained=explained, has_real_cotangents=True)
+    slack = Margin.OF_A_WHOLE_CALL if job.runnable.is_source and not expected.uses_rng else 0
+    comparison = replace(comparison, slack=slack, explained=explained, has_real_cotangents=True)
     actual = thawed(real, expected, job.store)
     has_gradients = bool(actual.gradients)
     # A large input that the real call left as it was is not recorded again.
     if real.written is not None and (unwritten := written - real.written - real.inputs.keys()):
         before = tensors_in("args", list(program.namespace["make_args"](call)))
         actual.inputs.update({path: before[path].detach() for path in unwritten if f"{path}.shape" in real.input_form})
-    if job.runnable.is_source and not agree_plainly(expected, actual) and keep_what_repeats(expected, program, call):
+    is_plain = job.runnable.is_source and comparison.agree_plainly(expected, actual)
+    if job.runnable.is_source and not is_plain and keep_what_repeats(expected, program, call):
         expected.aliases = {}
     random = expected.uses_rng
     same_draws = not random or (bool(actual.rng_before) and same_state(expected.rng_after, actual.rng_after))
-    found = comparison.divergences(expected, actual, numeric=same_draws)
+    found = [] if is_plain else comparison.divergences(expected, actual, numeric=same_draws)
     if any(map(is_bookkeeping, found)) and differs_on_purpose(job, program, call):
         found = [divergence for divergence in found if not is_bookkeeping(divergence)]
     hooks = tuple(fact for fact in expected.facts.items() if re.fullmatch(r"len\(.*\._backward_\w*hooks\)", fact[0]))
@@ -171,7 +175,7 @@ def thawed(seen: Observation, expected: Observation, store: Store) -> Observatio
     def loaded(tensors: dict[str, Any], counterparts: dict[str, Any]) -> dict[str, Any]:
         wanted = {path: other for path, other in counterparts.items() if path in tensors and other is not None}
         wanted = {path: other for path, other in wanted.items() if not path.endswith(".tangent")}  # of other tangents
-        return {path: thaw(tensors[path], store).to(other.device) for path, other in wanted.items()}
+        return {path: moved(thaw(tensors[path], store), other.device) for path, other in wanted.items()}
 
     return replace(
         seen,
