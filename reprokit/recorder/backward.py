@@ -157,9 +157,9 @@ class BackwardWatch:
 
 
 def _unless_traced(hook: Any, *args: Any) -> None:
-    """Compiled autograd traces hooks into its graph, where this one must be nothing."""
+    """Compiled autograd traces hooks into its graph, where this one must be nothing. Elsewhere it is never compiled."""
     if not torch.compiler.is_compiling():
         hook(*args)
 
 
-compat.dynamo.never_compile(BackwardWatch._entered, BackwardWatch._passed_on, BackwardWatch._end)
+compat.dynamo.never_compile(_unless_traced, BackwardWatch._end)

@@ -126,6 +126,22 @@ def test_every_way_into_the_compiler(user, way):
     assert report.verdict.label == "wrong/values"
 
 
+@pytest.mark.parametrize("backward", ["loss.backward()", "x.grad = torch.autograd.grad(loss, x)[0]"])
+@pytest.mark.parametrize(("factor", "result"), [(1, "passed"), (2, "failed")])
+def test_gradients_are_compared_where_the_compiled_step_asks_for_them(user, backward, factor, result):
+    report = user.check(f"""
+        steeper = faults.on_op("erf", lambda y, x: y.detach() + {factor} * (y - y.detach()))
+
+        @torch.compile(backend=steeper)
+        def step(x):
+            loss = x.erf().sum()
+            {backward}
+
+        step(torch.ones(3, requires_grad=True))
+    """)
+    assert {entry.check: entry.result for entry in report.sites[0].checks}["gradients"] == result
+
+
 def test_a_function_that_is_disabled_again_is_not_compiled(user):
     report = user.check(
         WRONG + "f = torch.compiler.disable(torch.compile(lambda x: x.sin(), backend=wrong))\n"

@@ -22,7 +22,7 @@ NOISY_RUNS = 6
 _ULPS = 8
 _MOST_ULPS_OF_A_SUM = 64  # beyond 4096 terms, kernels add in blocks
 _TF32_EPS = 2.0**-11
-_HUGE = 2**28  # bytes
+_SURELY_FREE = 2**27  # bytes
 _LARGEST_COUNT = 2**16  # above it, too many rounded values are whole by chance
 
 # These move or choose values and round nothing, so a tie in them is the same tie everywhere.
@@ -182,7 +182,7 @@ class RoundingNoiseMode(PlainTensorMode):
 
 def _has_room_for(tensor: torch.Tensor, copies: int) -> bool:
     """Less noise can only excuse less, and the float64 run is still to come."""
-    return tensor.nbytes < _HUGE or copies * tensor.nbytes < free_bytes(tensor.device)
+    return (needed := copies * tensor.nbytes) < _SURELY_FREE or needed < free_bytes(tensor.device)
 
 
 def _stays(values: torch.Tensor, moved: torch.Tensor) -> torch.Tensor:
