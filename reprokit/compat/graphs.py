@@ -82,6 +82,10 @@ def _as_attributes(source: str) -> str:
     return re.sub(r"^[LG]\.(self|fn|args\.0|__import_\w+)\b\.?|^[LG]\.", "", dotted)
 
 
+def compiles_autograd() -> bool:
+    return bool(torch._dynamo.compiled_autograd.compiled_autograd_enabled)
+
+
 def is_of_compiled_autograd() -> bool:
     """Tell whether the graph that Dynamo is handing over is part of a backward pass."""
     return bool(torch._dynamo.compiled_autograd.in_compiled_autograd_region)

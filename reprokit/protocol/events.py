@@ -175,7 +175,9 @@ class BackwardEnded:
 
 @dataclass(frozen=True)
 class BackwardSeen:
-    """The program makes its first backward pass after a compiled call."""
+    """The program makes its first backward pass of this sort after a compiled call."""
+
+    is_compiled: bool = False  # by compiled autograd, which runs no hook that could tell the outputs it reaches
 
 
 @dataclass(frozen=True)

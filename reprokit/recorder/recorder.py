@@ -66,7 +66,8 @@ class Recorder:
         self.late_answers, self.entries, self.code = LateAnswers(), Entries(self), CodeWatch(self)
         # By code or module class. Weakly, since a local class holds all that its methods close over.
         self.functions = WeakKeyDictionary[Any, dict[Any, Function]]()
-        self.compiled_anything = self.has_seen_an_error = self._saw_backward = False
+        self.compiled_anything = self.has_seen_an_error = False
+        self._backward_seen: set[events.BackwardSeen] = set()
         self.unwatched_graphs = 0  # that torch has captured for its own ends
         self._lock = threading.Lock()
         self._active_calls = self._backward_passes = 0
@@ -84,7 +85,7 @@ class Recorder:
         """
         self.finish()
         self.outbox.close()
-        self.outbox, self._saw_backward, self.has_seen_an_error = Outbox(inbox), False, False
+        self.outbox, self._backward_seen, self.has_seen_an_error = Outbox(inbox), set(), False
         for variants in list(self.functions.values()):
             for function in variants.values():
                 function.start_over()
@@ -318,10 +319,10 @@ class Recorder:
 
     def _count_backward_pass(self, change: int) -> None:
         self._backward_passes += change
-        if not self._saw_backward:
-            self._saw_backward = True
+        if (seen := events.BackwardSeen(compat.graphs.compiles_autograd())) not in self._backward_seen:
+            self._backward_seen.add(seen)
             with self.guarded():
-                self.outbox.post(events.BackwardSeen())
+                self.outbox.post(seen)
         self._set_idle_status()
 
     def _report_backward_failure(self, error: Exception) -> None:

@@ -142,6 +142,17 @@ def test_gradients_are_compared_where_the_compiled_step_asks_for_them(user, back
     assert {entry.check: entry.result for entry in report.sites[0].checks}["gradients"] == result
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, None), (2, "faulty/gradients")])
+def test_the_gradients_of_a_forward_graph_under_compiled_autograd(user, factor, verdict):
+    report = user.check(f"""
+        steeper = faults.on_op("erf", lambda y, x: y.detach() + {factor} * (y - y.detach()))
+        loss = torch.compile(lambda x: x.erf().sum(), backend=steeper)(torch.ones(3, requires_grad=True))
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+    """)
+    assert (report.verdict and report.verdict.label) == verdict
+
+
 def test_a_function_that_is_disabled_again_is_not_compiled(user):
     report = user.check(
         WRONG + "f = torch.compiler.disable(torch.compile(lambda x: x.sin(), backend=wrong))\n"

@@ -57,6 +57,8 @@ class Examination(WatchedRun):
             self._last_round = time.monotonic()
 
     def _test_at_the_end(self) -> None:
+        for graph in self.recording.graphs if events.BackwardSeen(is_compiled=True) in self.recording.others else ():
+            graph.reached |= graph.reached or graph.differentiable
         self._test(final=True)
         self._test_what_graphs_lack()
 
