@@ -71,7 +71,7 @@ def skipped_cuda_graphs(on_skip: Callable[[str], None]) -> Iterator[None]:
 
     with contextlib.ExitStack() as patches:
         for name, module in list(sys.modules.items()) if original else ():  # several import it by name
-            if name.startswith("torch._") and vars(module).get(_SKIPPING) is original:
+            if name.startswith("torch._") and getattr(module, "__dict__", {}).get(_SKIPPING) is original:
                 patches.enter_context(replacement(f"{name}.{_SKIPPING}", lambda _: watched))
         yield
 

@@ -301,6 +301,18 @@ def test_a_script_that_saves_its_compiled_model(user):
     assert (report.findings, report.calls) == ([], 2) and b"reprokit" not in (user.folder / "model.pt").read_bytes()
 
 
+@pytest.mark.parametrize("stub", ["None", "mock.MagicMock()"])
+def test_a_script_that_blocks_or_stubs_an_import(user, stub):
+    report = user.check(f"""
+        import sys
+        from unittest import mock
+
+        sys.modules["yaml"] = sys.modules["torch._not_built"] = {stub}
+        torch.compile(lambda x: x.erf(), backend=faults.on_op("erf", faults.off_by_one))(torch.ones(2))
+    """)
+    assert report.verdict.label == "faulty/values"
+
+
 def test_a_graph_break_is_mentioned(user):
     report = user.check("torch.compile(lambda x: (x.sin(), print(), x.cos()), backend='eager')(torch.ones(3))")
     assert report.verdict is None and any("runs uncompiled" in note for note in report.notes)

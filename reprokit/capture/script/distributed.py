@@ -28,7 +28,7 @@ def _replace(function: Callable[..., Any], change: Callable[[dict[str, Any]], di
         return function(**change(inspect.signature(function).bind(*args, **kwargs).arguments))
 
     for name, module in list(sys.modules.items()):  # device_mesh has imported it by name
-        if name.startswith("torch.distributed") and vars(module).get(function.__name__) is function:
+        if name.startswith("torch.distributed") and getattr(module, "__dict__", {}).get(function.__name__) is function:
             setattr(module, function.__name__, changed)
 
 

@@ -272,7 +272,8 @@ class Project:
             spec = PathFinder.find_spec(top, self._installed_path) or next(filter(None, specs), None)
         except ImportError:
             spec = None
-        return spec is not None and spec.origin == getattr(sys.modules[top].__spec__, "origin", None)
+        loaded = getattr(sys.modules[top], "__spec__", None)  # a program may put None or a stub there
+        return spec is not None and spec.origin == getattr(loaded, "origin", None)
 
     def modules(self) -> list[types.ModuleType]:
         """The local modules, the script last."""
