@@ -4,7 +4,8 @@ import pytest
 import torch
 from conftest import statuses
 
-from reprokit.model.errors import CannotTest
+from reprokit.model.errors import CannotTest, OutOfMemory
+from reprokit.pool.client import Client
 from reprokit.recorder.values.snapshot import LARGE_TENSOR
 from reprokit.worker.numerics.rounding import Tolerance, judge
 
@@ -69,6 +70,19 @@ def test_a_finding_stands_although_a_closer_look_does_not_fit(user, place, said)
     source = CROWDED.format(place=place, full="True", mark=str(user.shared("ran out")), error=ERRORS[0])
     report = user.check(source.replace("x[::2].sum() + x[1::2].sum()", "y + 1e9"), explain=True)
     assert report.verdict.label == "faulty/values" and said in repr(report)
+
+
+def test_a_call_whose_real_results_agree_need_not_fit_when_it_is_traced_again(user, monkeypatch):
+    run = Client.run
+
+    def crowded(client, case, stage, *rest):
+        if case.is_snapshot and stage == "dynamo":
+            raise OutOfMemory("out of memory")
+        return run(client, case, stage, *rest)
+
+    monkeypatch.setattr(Client, "run", crowded)
+    report = user.check("torch.compile(lambda x: x.sin(), backend='aot_eager')(torch.ones(3))")
+    assert report.status == "healthy" and any("only its real results" in note for note in report.notes)
 
 
 def test_a_script_never_runs_beside_itself(user):

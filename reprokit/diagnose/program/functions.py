@@ -19,7 +19,7 @@ from reprokit.diagnose.tester import Tester
 from reprokit.model.case import Case
 from reprokit.model.classification import Classification
 from reprokit.model.collectives import World
-from reprokit.model.errors import Unsupported
+from reprokit.model.errors import OutOfMemory, Unsupported
 from reprokit.model.margins import Margin
 from reprokit.model.outcome import (
     DYNAMO,
@@ -93,6 +93,11 @@ class Functions(Subject[WholeCall]):
             super()._check_one(call, answer)
         except Unsupported as error:
             self._not_replayed(call, Omission.of(error, Reason.NO_SNAPSHOT))
+        except OutOfMemory:  # with gradients for all its outputs, it may well take more than the job did
+            if call.call not in self.covered or self._hides_its_graphs(call):
+                raise
+            text = f"{call.call} does not fit in memory when it is traced again, so only its real results were compared"
+            self.omit(call, Omission(Reason.NOT_RECOMPILABLE, text))
 
     def _case(self, call: WholeCall, with_history: bool = False) -> Case:
         case = call.case(self._history(call)[:-1] if with_history else None)
