@@ -25,7 +25,9 @@ def with_parts_compared(
         if any(suspect.is_clear and not suspect.precedes_inductor for suspect in found[-1].suspects):
             break  # whatever the other parts show, the graph is not healthy
     parts = Inspection.total(found)
-    return Inspection.total([replace(whole, parts=()), replace(parts, graphs=min(parts.graphs, 1), parts=())])
+    left_out = tuple((why, 1) for why, _ in parts.graphs_left_out if why not in dict(whole.graphs_left_out))
+    parts = replace(parts, graphs=min(parts.graphs, 1), graphs_left_out=left_out, parts=())
+    return Inspection.total([replace(whole, parts=()), parts])
 
 
 def _inspect_part(case: Case, lines: tuple[int, ...], recorder: Recorder, run: Callable[[Case], Outcome]) -> Inspection:
