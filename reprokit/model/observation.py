@@ -96,3 +96,4 @@ class ValueInfo:
     is_view: bool = False  # of one of its operands
     device: str = "cpu"
     requires_grad: bool = False
+    is_random: bool = False

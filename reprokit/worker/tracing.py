@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,8 +13,9 @@ import torch
 from reprokit import compat
 from reprokit.model.errors import Unsupported
 from reprokit.model.graph import Code
-from reprokit.model.observation import ValueInfo
+from reprokit.model.observation import RngState, ValueInfo, same_state
 from reprokit.protocol.jobs import DescribeValues, RecordValues, Running, StageRun, ValueDescribed
+from reprokit.recorder.values.observe import rng_state
 from reprokit.recorder.values.snapshot import Snapshots, device_name, dtype_name, unsupported_kind
 from reprokit.recorder.values.subclasses import is_traceable
 from reprokit.render.forward import END_OF_BLOCK
@@ -62,10 +64,13 @@ def _watch(job: StageRun, call: int, before_line: BeforeLine) -> None:
 @DescribeValues.handler
 def describe_values(job: DescribeValues) -> None:
     operands: list[tuple[torch.Tensor, int]] = []  # of the line that ran last, with their versions before it
+    generators: list[RngState] = []  # before that line
 
     def before_line(line: int, variables: dict[str, Any], program: Program) -> None:
+        generators[:] = [*generators[-1:], rng_state()]
         for name in [job.nodes[line - 1][0]] if line else job.inputs:
-            channel.emit(ValueDescribed(name, _info(variables.get(job.variables.get(name, "")), operands, program)))
+            info = _info(variables.get(job.variables.get(name, "")), operands, program)
+            channel.emit(ValueDescribed(name, replace(info, is_random=not same_state(generators[0], generators[-1]))))
         values = [variables.get(job.variables[name]) for name in job.nodes[line][1]] if line < len(job.nodes) else []
         operands[:] = [(value, compat.tensors.version_of(value)) for value in values if isinstance(value, torch.Tensor)]
 

@@ -2,14 +2,17 @@
 
 import sys
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from reprokit.commands.bisect.versions import VersionsRequest, bisect_versions
+from reprokit.model.case import Case
 from reprokit.model.errors import CannotTest
 from reprokit.model.options import Options
+from reprokit.pool.other_side import OtherSide
 from reprokit.read.target import read_target
 from reprokit.report.progress import Progress
 
@@ -93,3 +96,30 @@ def test_the_other_side_may_be_a_device(user, needs_cuda):
     assert user.check(MODEL, against="cuda", backend="eager").findings == []
     source = "model, inputs = lambda x: x.to(torch.int32), [torch.full((2,), 1e10)]"  # only CUDA saturates
     assert user.minify(source, against="cuda", backend="eager").verdict.label == "eager/values"
+
+
+RANDOM = """
+    def f(x):
+        attended = nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+        return torch.erf(nn.functional.dropout(attended, 0.1) + torch.randn_like(x))
+
+    torch.compile(f, backend="aot_eager")(torch.randn(1, 2, 4, 8, requires_grad=True)).sum().backward()
+"""
+
+
+def test_random_ops_are_left_out_between_devices(user, needs_cuda):
+    report = user.check(RANDOM, against="cuda")
+    assert report.status == "healthy" and any("without dropout" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("op", ["nn.functional.scaled_dot_product_attention", "erf"])
+def test_a_fault_beside_random_ops_is_found_on_a_side_that_draws_otherwise(user, other, monkeypatch, op):
+    python = other(f"""
+        seed, right = torch.manual_seed, torch.{op}
+        torch.manual_seed = lambda number: seed(number + 1)
+        torch.{op} = torch._C._nn.{op.rpartition(".")[2]} = lambda *args, **kwargs: right(*args, **kwargs) * 1.01
+    """)
+    named = OtherSide.named
+    monkeypatch.setattr(OtherSide, "named", lambda client, spec: replace(named(client, spec), device="cpu:0"))
+    monkeypatch.setattr(Case, "on_device", lambda case, device: case)
+    assert user.check(RANDOM, against=python).verdict.label == "eager/values"

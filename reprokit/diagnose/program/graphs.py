@@ -32,9 +32,11 @@ from reprokit.model.outcome import (
     ladder,
     uses_dynamo,
 )
+from reprokit.model.random_ops import without_random_ops
 from reprokit.model.reasons import IN_WORKERS, RESULTS, Check, Omission, Reason
 from reprokit.model.tensors import Filled
 from reprokit.pool.client import Query
+from reprokit.pool.recorder import ValueRecorder
 from reprokit.protocol.events import CallRef
 from reprokit.protocol.jobs import StageRun
 from reprokit.protocol.replay_jobs import Compared
@@ -105,7 +107,7 @@ class Graph(Subject[GraphCall]):
 
     def jobs(self) -> int:
         """Return how many queries about it can run side by side. On a GPU, an eager run tells what one takes."""
-        case = apply_overrides(self.graph.case(self.graph.calls[:1]), self.client.options, self.graph.mutated)
+        case = self._as_asked(self.graph.case(self.graph.calls[:1]))
         is_measured = case.uses_cuda and self.client.has_gpu and not self.unsupported
         return self.client.jobs_for(case, self.ahead.run(case, EAGER) if is_measured else None)
 
@@ -229,9 +231,20 @@ class Graph(Subject[GraphCall]):
                 ):
                     self.ledger.passed(call.call.where, [Check.GRADIENTS], call.call.key)  # the program may have none
 
+    def _as_asked(self, recorded: Case) -> Case:
+        case, other_side = apply_overrides(recorded, self.client.options, self.graph.mutated), self.client.other_side
+        if not (other_side and other_side.device):
+            return case
+        if (steady := without_random_ops(case, ValueRecorder(self.client))) is not case:
+            self.findings.note(
+                f"another device draws other random numbers, so the stages of the call at {self.graph.found_in.where} "
+                "ran without dropout and other random ops; a run without --against tests those"
+            )
+        return steady
+
     def _classify(self, recorded: Case, calls: list[GraphCall], is_first: bool) -> Classification:
         client, failed = self.tester.client, any(call.failure for call in calls)
-        case = apply_overrides(recorded, client.options, self.graph.mutated)
+        case = self._as_asked(recorded)
         if case.uses_cuda and not client.has_gpu:
             return propagated(client, case)
         eager = self.ahead.run(case, EAGER)
