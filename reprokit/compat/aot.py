@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
-from reprokit.compat.patching import replacement
+from reprokit.compat.patching import find, replacement
+
+_INDUCTOR = "torch._inductor.compile_fx"
 
 
 def aot_backend(compiler: Callable[..., Any], backward_compiler: Callable[..., Any], decompose: bool) -> Any:
@@ -37,10 +39,19 @@ def changed_aot_autograd(
     from torch._dynamo.backends import debugging
     from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 
+    def by_default(*args: Any, compiler: str, **kwargs: Any) -> Any:
+        return default_partition(*args, **kwargs)
+
     def changed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         on_use()
         if uncompiled_backward:
             kwargs["bw_compiler"] = debugging.boxed_nop
+        elif kwargs.get("partition_fn") is find(f"{_INDUCTOR}.partition_fn"):  # which runs the joint graph's passes too
+            with (
+                torch._inductor.config.patch(custom_partitioner_fn=None),
+                replacement(f"{_INDUCTOR}.min_cut_rematerialization_partition", lambda _: by_default),
+            ):
+                return original(*args, **kwargs)
         elif kwargs.get("partition_fn", default_partition) is default_partition:
             kwargs["partition_fn"] = min_cut_rematerialization_partition
         else:

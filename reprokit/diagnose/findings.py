@@ -96,6 +96,11 @@ class Findings:
         return min((entry for entry in list(self.tested) if entry.table.verdict), key=rank, default=None)
 
     @property
+    def has_errors(self) -> bool:
+        """Tell whether anything was found besides warnings, with which a target is still healthy."""
+        return any(not found.is_warning for entry in list(self.tested) for found in entry.table.findings)
+
+    @property
     def inspection(self) -> Inspection:
         return Inspection.total(entry.table.inspection for entry in list(self.tested))
 

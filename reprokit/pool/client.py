@@ -314,10 +314,11 @@ class Client:
                     _log.info("the job is run again, %s, after: %s", self._rooms[size].name.lower(), error)
 
     def _run(self, case: Case, stage: str, eager: Outcome | None, query: Query, room: _Room) -> Outcome:
-        """Run the stage. If an exact comparison ends the worker, run it again without them."""
+        """Run the stage. If the exact comparisons may be why it fails, run it again without them."""
+        without_them = partial(self._run_once, case, stage, eager, replace(query, exact=False), room)
         wanted = query.exact and not self.options.has_tolerance  # tolerances decide alone
         if not (wanted and isinstance(case.program, Graph) and (query.code or render.uses_inductor(case, stage))):
-            return self._run_once(case, stage, eager, replace(query, exact=False), room)
+            return without_them()
         events: list[Any] = []
 
         def has_ended_inside() -> bool:
@@ -327,15 +328,21 @@ class Client:
             outcome = self._run_once(case, stage, eager, replace(query, on_event=events.append), room)
             if room is _Room.SHARED and outcome.inspection and outcome.inspection.lacked_memory:
                 raise OutOfMemory(NO_MEMORY)  # which other queries may have held
-            if not has_ended_inside():
+            if has_ended_inside():
+                why = Omission(Reason.REPLAY_CRASHED, f"a run in float64 ended badly: {outcome.message}")
+            elif Inspecting.TAPS in events and outcome.divergence and outcome.divergence.kind is Kind.ERROR:
+                if (again := without_them()).divergence and again.divergence.kind is Kind.ERROR:
+                    return outcome
+                why = Omission(Reason.UNEXPLAINED, f"it fails only while its kernels are checked: {outcome.message}")
+                return replace(again, inspection=Inspection(faults=(why,)))
+            else:
                 return outcome
-            why = Omission(Reason.REPLAY_CRASHED, f"a run in float64 ended badly: {outcome.message}")
             gap = Inspection(faults=(why,))
         except OutOfMemory:
             if room is _Room.SHARED or not has_ended_inside():
                 raise
             gap = Inspection(graphs_left_out=((NO_MEMORY, 1),))
-        return replace(self._run_once(case, stage, eager, replace(query, exact=False), room), inspection=gap)
+        return replace(without_them(), inspection=gap)
 
     def _run_once(self, case: Case, stage: str, eager: Outcome | None, query: Query, room: _Room) -> Outcome:
         job = replace(

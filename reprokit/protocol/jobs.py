@@ -56,8 +56,9 @@ class Running:
 
 
 class Inspecting(Enum):
-    """Events around the exact comparisons. A crash between the two is not the compiler's."""
+    """Events around the exact comparisons. A crash between the last two is not the compiler's."""
 
+    TAPS = "taps"  # kernels run, and their buffers are copied
     BEGINS = "begins"
     ENDS = "ends"
 

@@ -57,14 +57,22 @@ class Shelf:
         """Return a copy with the same strides. Raises MemoryError if the disk has no room either."""
         tensor = tensor.detach().resolve_conj().resolve_neg()
         flat = tensor.as_strided((span_of(tensor),), (1,))
-        # A run on the CPU needs most of the host's memory itself.
-        for device, share in [(_HOST, 8)] if tensor.is_cpu else [(tensor.device, 16), (_HOST, 3)]:
+        for device, share in _places_for(tensor):
             if device not in self._room:
                 self._room[device] = free_bytes(device) // share
             if flat.nbytes < max(self._room[device], LARGE_TENSOR):
                 self._room[device] -= flat.nbytes
                 return moved(flat, device, copy=True).as_strided(tensor.shape, tensor.stride())
         return _in_a_file(flat).as_strided(tensor.shape, tensor.stride())
+
+
+def _places_for(tensor: torch.Tensor) -> list[tuple[torch.device, int]]:
+    """Return the devices that may keep a copy, each with the number by which its free memory is divided."""
+    if not tensor.is_cuda:
+        return [(_HOST, 8)]  # a run on the CPU needs most of the host's memory itself
+    # A CUDA graph warms up on a stream of its own, and all that is allocated there must be one of its outputs.
+    is_usual = torch.cuda.current_stream(tensor.device) == torch.cuda.default_stream(tensor.device)
+    return [(tensor.device, 16), (_HOST, 3)] if is_usual else [(_HOST, 3)]
 
 
 def _in_a_file(flat: torch.Tensor) -> torch.Tensor:

@@ -39,7 +39,7 @@ from reprokit.model.outcome import (
     uses_dynamo,
 )
 from reprokit.protocol.environment import available_cores
-from reprokit.protocol.jobs import RunCompiled, RunEager, Running, StageRun, WarmUp
+from reprokit.protocol.jobs import Inspecting, RunCompiled, RunEager, Running, StageRun, WarmUp
 from reprokit.worker import channel
 from reprokit.worker.numerics.compare import Comparison
 from reprokit.worker.numerics.exact.inspection import inspect
@@ -130,7 +130,8 @@ class _Run:
         self.builds = 0
         self.sensitive = self.has_loaded = False
         self.note: str | None = None
-        self.recording = Recording(not job.without_kernels, job.free_gpu_bytes) if job.exact and numeric else None
+        recording = Recording(not job.without_kernels, job.free_gpu_bytes, partial(channel.emit, Inspecting.TAPS))
+        self.recording = recording if job.exact and numeric else None
         self.inspections: list[Inspection] = []
 
     def outcome(self) -> Outcome:

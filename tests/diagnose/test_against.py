@@ -87,6 +87,16 @@ def test_a_side_that_cannot_run_the_case_is_named(user, other, tmp_path):
         user.check(MODEL, against="cpu", backend="eager")
 
 
+def test_a_warning_does_not_hide_that_a_graph_was_not_compared(user, other):
+    source = """
+        transposed = faults.on_op("sin", lambda y, x: y.t().contiguous().t())
+        torch.compile(lambda x: torch.sin(x), backend=transposed)(torch.ones(2, 3))
+        torch.compile(lambda x: torch.erf(x), backend="eager")(torch.ones(2))
+    """
+    with pytest.raises(CannotTest, match="not compared with"):
+        user.check(source, against=other("del torch.erf"))
+
+
 def test_a_python_without_torch_is_named(user, other):
     with pytest.raises(CannotTest, match="torch cannot be imported"):
         user.check(MODEL, against=other("import sys\nsys.modules['torch'] = None"))

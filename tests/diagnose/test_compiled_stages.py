@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from conftest import ops_of, statuses
+from conftest import ROOT, ops_of, statuses
 
 from reprokit.model.errors import CannotTest
 
@@ -64,6 +64,16 @@ def test_explain_finds_an_error_that_needs_fusion(user):
         stages=("fusing",),
     )
     assert report.errors.first.op == "erf"
+
+
+def test_a_fault_of_a_joint_graph_pass_is_not_the_partitioners(user):
+    user.write((ROOT / "tests/planted.py").read_text(), "planted.py")
+    report = user.check("""
+        import planted
+        torch._inductor.config.joint_custom_post_pass = planted.scaling(planted.aten.relu.default, 2)
+        torch.compile(lambda x: x.relu().sin())(torch.rand(4, requires_grad=True)).sum().backward()
+    """)
+    assert report.graph_at_fault.partitioners_differ is False
 
 
 def test_a_fault_that_needs_one_partitioner(user):

@@ -265,3 +265,23 @@ def test_a_crash_in_float64_is_not_the_compilers(user):
         untestable=True,
     )
     assert report.findings == [] and "in float64" in report.error and "SIGSEGV" in report.error
+
+
+@pytest.mark.parametrize("is_always", [False, True])
+def test_an_error_that_copying_the_buffers_causes_is_not_the_compilers(user, is_always):
+    report = user.check(
+        f"""
+        @torch.library.custom_op("exact::wary", mutates_args=())
+        def wary(x: torch.Tensor) -> torch.Tensor:
+            import traceback
+            names = {{frame.name for frame in traceback.extract_stack()}}
+            if "_around_kernels" in names or ({is_always} and "runtime_wrapper" in names):
+                raise RuntimeError("a tensor is not tracked")
+            return x + 1
+
+        wary.register_fake(torch.empty_like)
+        torch.compile(lambda x: wary(x).sin())(torch.randn(4))
+    """,
+        untestable=not is_always,
+    )
+    assert bool(report.findings) == is_always and "not tracked" in (report.error or report.verdict.message)

@@ -86,7 +86,7 @@ def close_graph(
         if options.against and (graph.was_called or graph.calls):
             if checks and not unsupported and (checks.tables or checks.is_like_another):
                 ledger.passed(where, [Check.AGAINST], call.key)
-            elif not tester.findings.first:
+            elif not tester.findings.has_errors:
                 why = unsupported or "it was not recorded"
                 text = f"the call at {where} was not compared with {options.against}: {why}"
                 ledger.omit(where, [Check.AGAINST], Omission(Reason.UNSUPPORTED, text))

@@ -110,7 +110,10 @@ class WatchedRun:
         """Return how many were seen, and enter what may have hidden others."""
         if not (calls := self.recording.calls):
             raise CannotTest(self.endings.why_no_call())
-        if any(status.disk_full for status in self.recording.statuses().values()) and not self.tester.findings.first:
+        if (
+            any(status.disk_full for status in self.recording.statuses().values())
+            and not self.tester.findings.has_errors
+        ):
             raise CannotTest(FULL_DISK)
         for problem in self.launch.problems():
             self.ledger.omit_run(Reason.NOT_OBSERVED, problem)

@@ -147,7 +147,10 @@ def copies(values: Sequence[Any], mutated: Callable[[int], bool], widen: bool = 
 
 
 class Recording:
-    def __init__(self, with_kernels: bool = True, free_gpu_bytes: int = 0) -> None:
+    def __init__(
+        self, with_kernels: bool = True, free_gpu_bytes: int = 0, on_tapping: Callable[[], None] = lambda: None
+    ) -> None:
+        self._on_tapping = on_tapping
         self.with_kernels, self.free_gpu_bytes = with_kernels, free_gpu_bytes
         self.graph_runs: list[GraphRun] = []
         self.kernel_runs: list[KernelRun] = []
@@ -277,6 +280,7 @@ class Recording:
         if started is None:
             return run()
         kernel_run, mutated = started
+        self._on_tapping()
         with taps.received(functools.partial(self._receive, kernel_run)):
             outputs = run()
         with self._own_work():
