@@ -36,7 +36,8 @@ def use_expandable_segments() -> None:
 
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether this is a wrapper that only means something inside vmap, grad or jvp."""
-    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+    functorch = torch._C._functorch
+    return bool(functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor))
 
 
 def without_level(tensor: torch.Tensor, level: int) -> tuple[torch.Tensor, int | None]:

@@ -187,6 +187,14 @@ class BackwardFailed:
 
 
 @dataclass(frozen=True)
+class OutputReached:
+    """A backward pass has come through this output, in a call that was not recorded."""
+
+    graph: int
+    position: int
+
+
+@dataclass(frozen=True)
 class OutputReused:
     """A call has returned memory that the program still holds as the result of an earlier one."""
 

@@ -156,6 +156,24 @@ class BackwardWatch:
             self._recorder.outbox.post_with_data(event, size, (self._graph, self._index), self._parcel)
 
 
+class ReachWatch:
+    """Tells which outputs the first backward pass outside the sample comes through. The sample may have had none."""
+
+    def __init__(self, recorder: Recorder, graph: int) -> None:
+        self._recorder, self._graph, self._reached = recorder, graph, set[int]()
+
+    def attach(self, outputs: Any) -> None:
+        for position, out in enumerate(() if self._reached else outputs):
+            if isinstance(out, torch.Tensor) and out.grad_fn:
+                out.grad_fn.register_prehook(partial(_unless_traced, partial(self._entered, position, out.output_nr)))
+
+    def _entered(self, position: int, slot: int, cotangents: Any) -> None:
+        if cotangents[slot] is not None and position not in self._reached:
+            self._reached.add(position)
+            with self._recorder.guarded():
+                self._recorder.outbox.post(events.OutputReached(self._graph, position))
+
+
 def _unless_traced(hook: Any, *args: Any) -> None:
     """Compiled autograd traces hooks into its graph, where this one must be nothing. Elsewhere it is never compiled."""
     if not torch.compiler.is_compiling():

@@ -19,7 +19,7 @@ from reprokit.protocol import events
 from reprokit.protocol.inbox import Phase
 from reprokit.protocol.sampling import FIRST_CALLS, Backoff, Sampler, cost_of_graph, cost_of_snapshot
 from reprokit.protocol.store import Store
-from reprokit.recorder.backward import BackwardWatch
+from reprokit.recorder.backward import BackwardWatch, ReachWatch
 from reprokit.recorder.calls import ActiveCall
 from reprokit.recorder.collectives import CollectiveLog
 from reprokit.recorder.describing import DescribedGraph, Site
@@ -66,6 +66,7 @@ class WatchedGraph:
         self.converted: DescribedGraph | None = None
         self._sampler, self._rare_events = Sampler(recorder.plan.first_calls_only), Backoff()
         self._reuse: ReuseWatch | None = None
+        self._reach = ReachWatch(recorder, self.id)
         self._was_finite, self._has_turned, self._mutates = True, False, False
         self._first_inputs: list[Any] | None = None
         self._withdrawable: deque[int] = deque(maxlen=_MOST_WITHDRAWABLE)  # the sampled calls after the first ones
@@ -159,6 +160,7 @@ class WatchedGraph:
         self._outbox, self._first_inputs, self._was_finite = self.recorder.outbox, None, True
         self._sampler, self._rare_events = Sampler(self.recorder.plan.first_calls_only), Backoff()
         self.id = _new_id(self._outbox)
+        self._reach = ReachWatch(self.recorder, self.id)
         self._withdrawable.clear()
         self._outbox.post(replace(self._found, graph=self.id, call=call.ref))
 
@@ -230,6 +232,8 @@ class WatchedGraph:
     ) -> None:
         assert self.converted
         late = self.recorder.late_answers
+        if watch is None:
+            self._reach.attach(outputs)
         try:
             sums = sums_of(outputs)
             if any(total.is_cuda for total in sums):

@@ -153,6 +153,26 @@ def test_the_gradients_of_a_forward_graph_under_compiled_autograd(user, factor, 
     assert (report.verdict and report.verdict.label) == verdict
 
 
+@pytest.mark.parametrize(("factor", "result"), [(1, "passed"), (2, "failed")])
+def test_gradients_are_compared_if_only_a_call_outside_the_sample_has_any(user, factor, result):
+    report = user.check(f"""
+        steeper = faults.on_op("erf", lambda y, x: y.detach() + {factor} * (y - y.detach()))
+        step, x = torch.compile(lambda x: x.erf().sum(), backend=steeper), torch.ones(3, requires_grad=True)
+        losses = [step(x) for _ in range(700)]
+        losses[657].backward()
+    """)
+    assert {entry.check: entry.result for entry in report.sites[0].checks}["gradients"] == result
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, None), (2, "faulty/gradients")])
+def test_batched_gradients(user, factor, verdict):
+    report = user.check(f"""
+        steeper = faults.on_op("erf", lambda y, x: y.detach() + {factor} * (y - y.detach()))
+        torch.autograd.functional.jacobian(torch.compile(torch.erf, backend=steeper), torch.ones(3), vectorize=True)
+    """)
+    assert (report.verdict and report.verdict.label) == verdict
+
+
 def test_a_function_that_is_disabled_again_is_not_compiled(user):
     report = user.check(
         WRONG + "f = torch.compiler.disable(torch.compile(lambda x: x.sin(), backend=wrong))\n"

@@ -224,12 +224,12 @@ class Graph(Subject[GraphCall]):
                 table = self.functions.in_public_terms(calls[0].call, table)
             self.add(calls[min(table.verdict.call, len(calls) - 1) if table.verdict else 0], table)
             self.tables.append(replace(table, case=None))
+            asked = self.client.options.backward
+            invents_gradients = asked or (asked is None and self.graph.reached and not self.sites_with_backward)
             for call in calls:
                 self.ledger.enter_stages(call.call.where, table, call.call.key)
-                if self.client.options.backward and any(
-                    is_compiling(o.stage) and o.status == "ok" for o in table.outcomes
-                ):
-                    self.ledger.passed(call.call.where, [Check.GRADIENTS], call.call.key)  # the program may have none
+                if invents_gradients and any(is_compiling(o.stage) and o.status == "ok" for o in table.outcomes):
+                    self.ledger.passed(call.call.where, [Check.GRADIENTS], call.call.key)
 
     def _as_asked(self, recorded: Case) -> Case:
         case, other_side = apply_overrides(recorded, self.client.options, self.graph.mutated), self.client.other_side

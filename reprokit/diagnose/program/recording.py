@@ -295,6 +295,10 @@ class Recording:
             case events.Issued(number, index):
                 if issuer := self._graph_calls.get((number, index)):
                     issuer.issued.append(event)
+            case events.OutputReached(number, position):
+                if number in self._graphs:
+                    self._graphs[number].reached.add(position)
+                    self._graphs[number].differentiable.add(position)
             case events.OutputReused(number):
                 self._graphs[number].reuses_outputs = True
             case events.GraphBroke() | events.Recompiled() | events.PhasesTimed() | events.CudaGraphsSkipped():
