@@ -122,7 +122,7 @@ class Divergence:
     raising_line: str = ""  # by which a repro knows an exception that has no message
     where: str | None = field(default=None, compare=False)  # the call or the printed graph
     rank: int | None = field(default=None, compare=False)
-    is_latent: bool = field(default=False, compare=False)  # only a worker meets it, and the program's run does not
+    is_latent: bool = field(default=False, compare=False)  # the program's run does not meet it, or catches it
     expects_non_finite: bool = field(default=False, compare=False)  # eager has NaN or inf where it differs most
 
     def __post_init__(self) -> None:

@@ -198,3 +198,25 @@ def test_expect_and_match_tell_failures_apart(user):
     assert "another way" in user.check(source.format("lambda y, x: [][0]"), expect=expect, untestable=True).error
     healthy = user.check(source.format("lambda y, x: y"), expect=expect)
     assert (healthy.verdict, healthy.error) == (None, None)
+
+
+@pytest.mark.parametrize(
+    "check", ["if x.sum() > 0: raise IndexError", "x = x[x.long()]"], ids=["in Python", "in a graph"]
+)
+def test_an_error_of_eagers_that_the_program_catches_is_a_warning(user, check):
+    source = f"""
+        @torch.compile(backend="aot_eager")
+        def step(x):
+            {check}
+            return x.erf()
+
+        for value in (-1, 5, -1):
+            try:
+                step(torch.ones(2) * value)
+            except {{}}:
+                pass
+    """
+    caught = user.check(source.format("IndexError"))
+    assert (caught.status, caught.verdict.label, caught.verdict.is_warning) == ("healthy", "eager/error", True)
+    assert user.check(source.format("KeyError")).status == "diverges"
+    assert user.check(source.format("IndexError").replace("-1", "5")).status == "diverges"

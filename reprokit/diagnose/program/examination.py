@@ -21,7 +21,7 @@ from reprokit.diagnose.tester import Tester
 from reprokit.model.case import Case
 from reprokit.model.classification import Diagnosis
 from reprokit.model.errors import CannotTest
-from reprokit.model.outcome import EAGER, is_compiling
+from reprokit.model.outcome import EAGER, Kind, is_compiling
 from reprokit.model.reasons import Check, Reason
 from reprokit.pool.client import MAX_JOBS
 from reprokit.protocol import events
@@ -60,7 +60,16 @@ class Examination(WatchedRun):
         for graph in self.recording.graphs if events.BackwardSeen(is_compiled=True) in self.recording.others else ():
             graph.reached |= graph.reached or graph.differentiable
         self._test(final=True)
+        if self.endings.last_words() is None and not (self.target.live or self.target.repro):
+            self._excuse_what_was_caught()
         self._test_what_graphs_lack()
+
+    def _excuse_what_was_caught(self) -> None:
+        """An error that eager raises too is the program's own affair, at a site whose other calls return."""
+        findings = self.tester.findings
+        working = {call.call.where for call in self.recording.whole_calls.values() if call.ended and not call.failure}
+        for position in [entry.position for entry in findings.tested if entry.position[0].where in working]:
+            findings.demote(position, lambda found: (found.stage, found.kind) == (EAGER, Kind.ERROR))
 
     def _has_room(self) -> bool:
         """Tell whether workers can run beside the program without taking memory that it may need."""
