@@ -23,6 +23,11 @@ def on_op(op, fault, when=lambda *args: True):
     return faulty
 
 
+def steeper_erf(factor):
+    """A backend whose `erf` has the right values, and gradients that are `factor` times too large."""
+    return on_op("erf", lambda y, x: y.detach() + factor * (y - y.detach()))
+
+
 def off_by_one(result, *args):
     return result + 1
 

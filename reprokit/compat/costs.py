@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from reprokit.compat.patching import find, replacement
+from reprokit.compat.static import namespace
 
 _BUILDS = ("PyCodeCache.load_by_key_path", "CachingAutotuner.benchmark_all_configs")
 _PASSES = ("_recursive_pre_grad_passes", "_recursive_joint_graph_passes", "_recursive_post_grad_passes")
@@ -71,7 +72,7 @@ def skipped_cuda_graphs(on_skip: Callable[[str], None]) -> Iterator[None]:
 
     with contextlib.ExitStack() as patches:
         for name, module in list(sys.modules.items()) if original else ():  # several import it by name
-            if name.startswith("torch._") and getattr(module, "__dict__", {}).get(_SKIPPING) is original:
+            if name.startswith("torch._") and namespace(module).get(_SKIPPING) is original:
                 patches.enter_context(replacement(f"{name}.{_SKIPPING}", lambda _: watched))
         yield
 

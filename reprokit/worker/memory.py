@@ -79,7 +79,7 @@ def _in_a_file(flat: torch.Tensor) -> torch.Tensor:
     if shutil.disk_usage(tempfile.gettempdir()).free < flat.nbytes + _SPARED_DISK:
         raise MemoryError("neither memory nor the disk has room for a copy")
     with tempfile.NamedTemporaryFile() as file:
-        file.writelines(map(bytes_of, staged(flat, flat.is_cuda)))
+        file.writelines(map(bytes_of, [flat] if flat.is_cpu else staged(flat, flat.is_cuda)))
         file.flush()
         return torch.from_file(file.name, shared=False, size=len(flat), dtype=flat.dtype)
 

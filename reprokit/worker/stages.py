@@ -130,8 +130,10 @@ class _Run:
         self.builds = 0
         self.sensitive = self.has_loaded = False
         self.note: str | None = None
-        recording = Recording(not job.without_kernels, job.free_gpu_bytes, partial(channel.emit, Inspecting.TAPS))
-        self.recording = recording if job.exact and numeric else None
+        self.recording: Recording | None = None
+        if job.exact and numeric:
+            on_tapping = partial(channel.emit, Inspecting.TAPS)
+            self.recording = Recording(not job.without_kernels, job.free_gpu_bytes, on_tapping)
         self.inspections: list[Inspection] = []
 
     def outcome(self) -> Outcome:
@@ -220,9 +222,10 @@ class _Run:
         measure = partial(measure_noise, self.program, call, reseed=other_numbers, alone=self.job.alone)
         on_excused = partial(self._note_excused, other_numbers)
         comparison = Comparison(stage, tolerance, measure, on_excused, Margin.OF_A_LARGE_GRAPH if is_large else 0)
-        if self.job.runnable.is_source and not comparison.agree_plainly(expected, actual):
+        is_plain = self.job.runnable.is_source and comparison.agree_plainly(expected, actual)
+        if self.job.runnable.is_source and not is_plain:
             keep_what_repeats(expected, self.program, call)
-        found = comparison.divergences(expected, actual, self.numeric)
+        found = [] if is_plain else comparison.divergences(expected, actual, self.numeric)
         found = [each for each in found if not (other_numbers and each.gist == "shape")]  # which they may decide
         if found and self.job.runnable.is_source and differs_on_purpose(self.job, self.program, call):
             # Libraries often keep other books while they are compiled.

@@ -130,7 +130,7 @@ def test_every_way_into_the_compiler(user, way):
 @pytest.mark.parametrize(("factor", "result"), [(1, "passed"), (2, "failed")])
 def test_gradients_are_compared_where_the_compiled_step_asks_for_them(user, backward, factor, result):
     report = user.check(f"""
-        steeper = faults.on_op("erf", lambda y, x: y.detach() + {factor} * (y - y.detach()))
+        steeper = faults.steeper_erf({factor})
 
         @torch.compile(backend=steeper)
         def step(x):
@@ -145,7 +145,7 @@ def test_gradients_are_compared_where_the_compiled_step_asks_for_them(user, back
 @pytest.mark.parametrize(("factor", "verdict"), [(1, None), (2, "faulty/gradients")])
 def test_the_gradients_of_a_forward_graph_under_compiled_autograd(user, factor, verdict):
     report = user.check(f"""
-        steeper = faults.on_op("erf", lambda y, x: y.detach() + {factor} * (y - y.detach()))
+        steeper = faults.steeper_erf({factor})
         loss = torch.compile(lambda x: x.erf().sum(), backend=steeper)(torch.ones(3, requires_grad=True))
         with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
             loss.backward()
@@ -156,7 +156,7 @@ def test_the_gradients_of_a_forward_graph_under_compiled_autograd(user, factor, 
 @pytest.mark.parametrize(("factor", "result"), [(1, "passed"), (2, "failed")])
 def test_gradients_are_compared_if_only_a_call_outside_the_sample_has_any(user, factor, result):
     report = user.check(f"""
-        steeper = faults.on_op("erf", lambda y, x: y.detach() + {factor} * (y - y.detach()))
+        steeper = faults.steeper_erf({factor})
         step, x = torch.compile(lambda x: x.erf().sum(), backend=steeper), torch.ones(3, requires_grad=True)
         losses = [step(x) for _ in range(700)]
         losses[657].backward()
@@ -167,7 +167,7 @@ def test_gradients_are_compared_if_only_a_call_outside_the_sample_has_any(user, 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, None), (2, "faulty/gradients")])
 def test_batched_gradients(user, factor, verdict):
     report = user.check(f"""
-        steeper = faults.on_op("erf", lambda y, x: y.detach() + {factor} * (y - y.detach()))
+        steeper = faults.steeper_erf({factor})
         torch.autograd.functional.jacobian(torch.compile(torch.erf, backend=steeper), torch.ones(3), vectorize=True)
     """)
     assert (report.verdict and report.verdict.label) == verdict

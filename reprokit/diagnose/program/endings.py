@@ -107,7 +107,7 @@ class Endings:
         calls = [call for _, call in pairs if call.in_backward] or list(latest.values())[-4:]
         for graph, call in pairs:
             if call in calls:
-                graph.reached |= graph.reached or graph.differentiable
+                graph.presume_a_backward_pass()
                 call.fail(failure, is_presumed=True)
                 self._backward_failures.append((call, failure))
         return bool(calls)

@@ -57,8 +57,9 @@ class Examination(WatchedRun):
             self._last_round = time.monotonic()
 
     def _test_at_the_end(self) -> None:
-        for graph in self.recording.graphs if events.BackwardSeen(is_compiled=True) in self.recording.others else ():
-            graph.reached |= graph.reached or graph.differentiable
+        if events.BackwardSeen(is_compiled=True) in self.recording.others:
+            for graph in self.recording.graphs:
+                graph.presume_a_backward_pass()
         self._test(final=True)
         if self.endings.last_words() is None and not (self.target.live or self.target.repro):
             self._excuse_what_was_caught()

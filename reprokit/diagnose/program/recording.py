@@ -136,6 +136,10 @@ class RecordedGraph:
     sites: dict[str, CallRef] = field(default_factory=dict)  # that have run it, each with a call
     compiled_in: set[CallRef] = field(default_factory=set)
 
+    def presume_a_backward_pass(self) -> None:
+        """For one whose way was not seen: unless another has shown it, it comes through every output that it can."""
+        self.reached |= self.reached or self.differentiable
+
     def case(self, calls: list[GraphCall]) -> Case:
         template = self.compilations[calls[0].graph] if calls else self.template
         assert isinstance(template, Case)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -102,13 +103,19 @@ class NoiseEstimate:
         usual = lower_quartile(errors[want != 0])
         return min(_GROSS, max(_JUMP * floor_of(self.expected.dtype), _JUMP_IN_A_RUN * usual))
 
-    def as_shares(self) -> tuple[float, float, float]:
-        """Return the largest error, the norm of those between jumps and the bias, each over the tensor's own."""
+    @cached_property
+    def _sizes(self) -> tuple[float, float, float]:
+        """The largest of the expected magnitudes, the sum of their squares, and their sum."""
         largest = squares = total = 0.0
         for part in slices(self.expected):
             size = magnitude(self.expected[part].double())
             most, square, part_total = torch.stack([size.max(), size.dot(size), size.sum()]).tolist()
             largest, squares, total = max(largest, most), squares + square, total + part_total
+        return largest, squares, total
+
+    def as_shares(self) -> tuple[float, float, float]:
+        """Return the largest error, the norm of those between jumps and the bias, each over the tensor's own."""
+        largest, squares, total = self._sizes
         if not squares:
             return 0, 0, 0
         count = len(self.expected)
