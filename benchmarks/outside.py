@@ -2,7 +2,8 @@
 
 CHECKOUTS has a folder for each project of SUITES, at the commit that is listed there, with what its tests import
 installed or on PYTHONPATH. Results are added to a folder as they come, and a second run goes on where the first has
-stopped. Each of the three ways has its own compile caches there, so that none is spared work by another.
+stopped. Each of the three ways has its own compile caches there, so that none is spared work by another. Shards that
+run side by side each keep to their share of the cores.
 """
 
 import argparse
@@ -30,25 +31,27 @@ class Suite:
     commit: str
     selection: tuple[str, ...]  # arguments of pytest, or patterns of model files
     devices: tuple[str, ...]
+    shard: int  # so many tests are worth a process of their own
     source: str = "."
     is_pytest: bool = True
 
 
 SUITES = {
     "torch-xpu-ops": Suite(
-        "ab84f925a234f33ee70a29af59c03aefdeff68c3", ("test/xpu/dynamo/test_misc_xpu.py", "-k", "not cuda"), ("cpu",)
+        "ab84f925a234f33ee70a29af59c03aefdeff68c3", ("test/xpu/dynamo/test_misc_xpu.py", "-k", "not cuda"), ("cpu",), 80
     ),
-    "tensordict": Suite("a1a061e3dd4b4c892925525a726a72c9eef9a0cc", ("test/compile/test_compile.py",), ("cpu",)),
-    "kornia": Suite("b4f5a78a13891c7ac4c1cd9695941380273e981d", ("tests", "-k", "dynamo"), ("cpu", "cuda")),
-    "Liger-Kernel": Suite("ead96b618e5c67bddc6a6e9bcb99bfe6b5ab661c", ("test/chunked_loss",), ("cuda",), "src"),
+    "tensordict": Suite("a1a061e3dd4b4c892925525a726a72c9eef9a0cc", ("test/compile/test_compile.py",), ("cpu",), 40),
     "diffusers": Suite(
         "58eb52c0803ea9af3abec60841c2a093bdf1f951",
         ("tests/models", "-m", "compile and not quantization"),
         ("cuda",),
+        3,
         "src",
     ),
+    "kornia": Suite("b4f5a78a13891c7ac4c1cd9695941380273e981d", ("tests", "-k", "dynamo"), ("cpu", "cuda"), 18),
+    "Liger-Kernel": Suite("ead96b618e5c67bddc6a6e9bcb99bfe6b5ab661c", ("test/chunked_loss",), ("cuda",), 12, "src"),
     "KernelBench": Suite(
-        "21fbe5a642898cd60b8f60c7aefb43d475e11f33", ("KernelBench/level[23]/*.py",), ("cuda",), is_pytest=False
+        "21fbe5a642898cd60b8f60c7aefb43d475e11f33", ("KernelBench/level[23]/*.py",), ("cuda",), 1, is_pytest=False
     ),
 }
 WAYS = ALONE, OBSERVED, PLANTED = "alone", "observed", "planted"
@@ -254,26 +257,32 @@ class Run:
         with tempfile.TemporaryDirectory() as folder:
             if self.way != ALONE:
                 options += ("--reprokit", f"--reprokit-output={folder}", "--reprokit-time-limit=0")
-            return self.python("-m", "pytest", *options, *self.suite.selection, tests=tests)
+            selection = sorted({test.partition("::")[0] for test in tests}) or self.suite.selection
+            return self.python("-m", "pytest", *options, *selection, tests=tests)
 
     def listed(self):
         if self.suite.is_pytest:
             output = self.pytest("--collect-only", "-q")
-            return sorted(re.findall(r"(?m)^\S+\.py::.+", output)) or sys.exit(output)
+            if not (tests := re.findall(r"(?m)^\S+\.py::.+", output)):
+                raise RuntimeError(f"{self.checkout.name} lists no test:\n{output}")
+            return sorted(tests)
         files = (file for pattern in self.suite.selection for file in self.checkout.glob(pattern))
         return sorted(str(file.relative_to(self.checkout)) for file in files)
 
-    def finish(self, tests):
-        """Run those that have no result yet, in shards side by side, and return the results of all."""
-        jobs = self.chosen.jobs
-        shards = [tests[at::jobs] for at in range(jobs)] if self.suite.is_pytest else [[test] for test in tests]
-        with ThreadPool(jobs) as threads:  # whose threads end with the script
-            threads.map(self._finish_shard, shards, chunksize=1)
+    def shards(self, tests):
+        count = -(-len(tests) // self.suite.shard)
+        count = min(count, self.chosen.jobs) if self.suite.is_pytest else count
+        return [tests[at::count] for at in range(count)]
+
+    def results_of(self, tests):
         results = self.results()
         return {test: results[test] for test in tests}
 
-    def _finish_shard(self, tests):
-        """A crash costs the test that was running. One that was running when the script was stopped runs again."""
+    def passing(self, tests):
+        return [test for test, result in self.results_of(tests).items() if result["outcome"] == "passed"]
+
+    def finish(self, tests):
+        """Run those without a result. A crash costs the test that was running; if the script is stopped, none."""
         while left := self._without_outcome(tests):
             before = self.results()
             if self.suite.is_pytest:
@@ -302,16 +311,28 @@ def ratio(alone, observed, clock):
     return f"{total / own:.1f}" if own else "-"
 
 
-def measure(checkout, chosen):
-    """Return the suite's row of the table, and a line for each test that counts against reprokit."""
-    run = partial(Run, checkout, chosen=chosen)
-    listed = run(ALONE).listed()
+def run_sample(checkout, count, chosen, threads):
+    """Return the results of the three ways. A shard runs alone and observed on the same cores, one after the other."""
+    alone, observed, planted = (Run(checkout, way, chosen) for way in WAYS)
+
+    def run_twice(shard):
+        alone.finish(shard)
+        observed.finish(alone.passing(shard))
+
+    listed = alone.listed()
     random.Random(chosen.seed).shuffle(listed)  # so that a larger sample begins with the smaller one
-    alone = run(ALONE).finish(listed[: chosen.count])
-    if not (tests := [test for test in alone if alone[test]["outcome"] == "passed"]):
-        sys.exit(f"no test of {checkout.name} passes alone; see {run(ALONE).file}")
-    observed = run(OBSERVED).finish(tests)
-    planted = run(PLANTED).finish([test for test in tests if alone[test].get("uses_inductor")][: chosen.planted])
+    threads.map(run_twice, alone.shards(sample := listed[:count]), chunksize=1)
+    if not (tests := alone.passing(sample)):
+        raise RuntimeError(f"no test of {checkout.name} passes alone; see {alone.file}")
+    sign = "uses_inductor" if alone.suite.is_pytest else "has_product"
+    to_plant = [test for test, result in alone.results_of(tests).items() if result.get(sign)][: chosen.planted]
+    threads.map(planted.finish, planted.shards(to_plant), chunksize=1)
+    return alone.results_of(sample), observed.results_of(tests), planted.results_of(to_plant)
+
+
+def summary(name, alone, observed, planted):
+    """Return the suite's row of the table, and a line for each test that counts against reprokit."""
+    tests = list(observed)
 
     def is_refused(test):
         """An export has no graph of Dynamo's by which it would be counted."""
@@ -324,7 +345,7 @@ def measure(checkout, chosen):
     not_checked = [test for test in with_graph if test not in checked]
     faulty = [test for test in planted if (alone[test] | planted[test]).get("has_product")]
     missed = [test for test in faulty if "diverges" not in statuses(planted[test])]
-    row = [checkout.name, len(alone), len(tests), len(changed), len(alarms), f"{len(not_checked)} of {len(with_graph)}"]
+    row = [name, len(alone), len(tests), len(changed), len(alarms), f"{len(not_checked)} of {len(with_graph)}"]
     row += [f"{len(faulty) - len(missed)} of {len(faulty)}", ratio(alone, observed, 0), ratio(alone, observed, 1)]
     lists = {"changed": changed, "alarm": alarms, "not checked": not_checked, "missed": missed}
     return row, [
@@ -334,10 +355,18 @@ def measure(checkout, chosen):
     ]
 
 
+def keep_to_a_share(shares):
+    """Pin this thread, and so the processes that it starts."""
+    if share := shares.pop():
+        os.sched_setaffinity(0, share)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkouts", type=Path)
-    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}. Default: those that are for the device.")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE[:COUNT]", help=f"of {', '.join(SUITES)}. Default: those for the device."
+    )
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=200, help="tests of each suite")
@@ -346,18 +375,25 @@ def main():
     parser.add_argument("--timeout", type=int, default=300, help="seconds that a process gets for each of its tests")
     parser.add_argument("--results", type=Path, default=Path("outside_results"))
     chosen = parser.parse_args()
-    chosen.results.mkdir(parents=True, exist_ok=True)
-    print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
-    details = []
-    for name in chosen.suites or [name for name in SUITES if chosen.device in SUITES[name].devices]:
+    named = chosen.suites or [name for name in SUITES if chosen.device in SUITES[name].devices]
+    samples = []
+    for name, _, count in (each.partition(":") for each in named):
         checkout = (chosen.checkouts / name).absolute()
         head = subprocess.run(["git", "-C", checkout, "rev-parse", "HEAD"], capture_output=True, text=True).stdout
         if head.strip() != SUITES[name].commit:
             sys.exit(f"{checkout} is not a checkout of {SUITES[name].commit}")
-        row, lines = measure(checkout, chosen)
-        print("|", " | ".join(map(str, row)), "|", flush=True)
-        details += lines
-    print("", *details, sep="\n")
+        samples.append((checkout, int(count or chosen.count)))
+    chosen.results.mkdir(parents=True, exist_ok=True)
+    cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
+    shares = [cores[at :: chosen.jobs] for at in range(chosen.jobs)]
+    # The threads of these pools end with the script.
+    with ThreadPool(chosen.jobs, keep_to_a_share, (shares,)) as threads, ThreadPool(len(samples)) as suites:
+        results = suites.starmap(partial(run_sample, chosen=chosen, threads=threads), samples, chunksize=1)
+    summaries = [summary(checkout.name, *ways) for (checkout, _), ways in zip(samples, results, strict=True)]
+    print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
+    for row, _ in summaries:
+        print("|", " | ".join(map(str, row)), "|")
+    print("", *(line for _, lines in summaries for line in lines), sep="\n")
 
 
 if __name__ == "__main__":

@@ -25,15 +25,19 @@ CHECKING_PATIENCE, HUNTING_PATIENCE = 2, 8
 def diagnose(client: Client, target: Target, progress: Progress, *, every_stage: bool, patience: float) -> Diagnosis:
     """Test a target. `patience` is the seconds to spend on a failure that may show only sometimes."""
     options, fork_server = client.options, client.pool.fork_server(case_env())
+    is_hunting = not (every_stage or target.has_passed)
     if INDUCTOR in options.selected(options.backend or INDUCTOR):
-        fork_server.start_warming()
+        if is_hunting:  # a reduction ends by trying the CPU
+            fork_server.start_warming()
+        else:
+            fork_server.start_warming_without_a_gpu()
     if options.device and (client.has_gpu or not (every_stage and options.only_fake)):
         check_device(client, options.device)
     if target.graphs and (options.costs or options.fail_on or options.reduce_for):
         raise CannotTest(f"costs are those of a running program, and {target.name} holds printed graphs.")
     if target.graphs:
         try:
-            return examine_graphs(Tester(client, progress, every_stage, patience), target)
+            return examine_graphs(Tester(client, progress, every_stage, patience, is_hunting), target)
         except Unreadable as error:
             if target.script is None:
                 raise
@@ -43,7 +47,7 @@ def diagnose(client: Client, target: Target, progress: Progress, *, every_stage:
             f"--graph, --sym, --default-sym and --input are for printed graphs, and {target.name} is run as a script."
         )
     target = target.as_script(Path(tempfile.mkdtemp(dir=client.pool.scratch)))
-    tester = Tester(client, progress, every_stage, patience, examined=target.examined)
+    tester = Tester(client, progress, every_stage, patience, is_hunting, examined=target.examined)
     return (
         worst_cost(tester, target, Kind(options.reduce_for)) if options.reduce_for else examine_program(tester, target)
     )

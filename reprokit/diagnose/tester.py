@@ -24,6 +24,7 @@ class Tester:
     progress: Progress
     every_stage: bool  # else a reduction may follow, and only the first error is wanted
     patience: float
+    is_hunting: bool  # whoever minifies has seen something fail, unless it is a test that has passed
     findings: Findings = field(default_factory=Findings)
     examined: set[str] | None = None  # as in Target
     _digests: set[str] = field(default_factory=set)
@@ -36,7 +37,7 @@ class Tester:
 
     def warm_up_workers(self, case: Case) -> None:
         """Start the workers that a reduction would need, once."""
-        if not (self.every_stage or self.client.uses_all_gpus):
+        if self.is_hunting and not self.client.uses_all_gpus:
             self.client.uses_all_gpus = True
             self.client.warm_up_workers(case)
 

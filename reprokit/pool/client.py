@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import os
 import re
@@ -9,8 +10,8 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property, partial
@@ -21,7 +22,7 @@ from reprokit.model.blame import NO_MEMORY, Inspection
 from reprokit.model.case import STAND_IN, Case, Source, Statement, recurrent_nodes
 from reprokit.model.collectives import Exchange
 from reprokit.model.costs import MEASURED, Measurement
-from reprokit.model.errors import CannotTest, Mishandled, OutOfMemory, Unsupported
+from reprokit.model.errors import Cancelled, CannotTest, Mishandled, OutOfMemory, Unsupported
 from reprokit.model.graph import Graph, Location
 from reprokit.model.machine import Machine
 from reprokit.model.observation import ValueInfo
@@ -151,6 +152,7 @@ class Client:
     other_side: OtherSide | None = None
     _turns: Turns = field(default_factory=Turns)
     _rooms: dict[tuple[int, ...], _Room] = field(default_factory=dict)  # that cases of each size have needed
+    _replaying: list[Lease] | None = None  # the workers that a routine question has had
 
     @staticmethod
     def set_up(pool: Pool, folder: Path, options: Options) -> Client:
@@ -227,11 +229,34 @@ class Client:
             for _ in range(self.jobs_for(case) - 1):
                 in_background(warm_up)
 
-    def _lease(self, case: Case, runnable: render.Runnable, **how: Any) -> AbstractContextManager[Lease]:
+    def routinely(self, question: Callable[[Client], T], is_plain: Callable[[T], bool]) -> T:
+        """Let workers that have replayed other whole calls answer, since they have made their imports and started CUDA.
+
+        What those calls left behind could be why an answer is not plain, so that one comes from a new worker.
+        """
+        thrifty, leases = copy.copy(self), list[Lease]()
+        thrifty._replaying = leases
+        try:
+            if is_plain(answer := question(thrifty)):
+                return answer
+            self.pool.dismiss_idle(leases)
+            if all(lease.jobs == 1 for lease in leases):
+                return answer
+        except Exception as error:
+            if isinstance(error, Cancelled) or all(lease.jobs == 1 for lease in leases):
+                raise
+        return question(self)
+
+    @contextmanager
+    def _lease(self, case: Case, runnable: render.Runnable, **how: Any) -> Iterator[Lease]:
         may_use_gpu = runnable.cuda or "cuda" in runnable.setup + runnable.body
-        return self.pool.lease(
-            case.settings.env, runnable.setup, gpus=self.gpus_for(case) if may_use_gpu else None, **how
-        )
+        if not may_use_gpu and INDUCTOR in self.options.selected(case.settings.backend):
+            self.pool.fork_server(case.settings.env).start_warming()
+        gpus, replays = self.gpus_for(case) if may_use_gpu else None, case.is_snapshot and self._replaying is not None
+        with self.pool.lease(case.settings.env, runnable.setup, gpus=gpus, replays=replays, **how) as lease:
+            if replays and self._replaying is not None:
+                self._replaying.append(lease)
+            yield lease
 
     def run(self, case: Case, stage: str, eager: Outcome | None = None, query: Query = Query()) -> Outcome:
         """Run one stage. All but eager need eager's outcome."""
@@ -362,7 +387,7 @@ class Client:
         fresh = query.fresh or (query.pinned is not None and query.pinned.kind == Kind.CRASH)
         for last_try in (False, True):
             with self._lease(case, job.runnable, inductor=inductor, fresh=fresh) as lease:
-                lease.reusable = not (stateful or fresh or _needs_own_worker(case))
+                lease.reusable = not (fresh or _needs_own_worker(case, lease, stateful))
                 try:
                     return lease.worker.call(
                         _STAGE_JOBS.get(stage, RunCompiled)(job),
@@ -469,7 +494,7 @@ class Client:
 
         def attempt(room: _Room) -> T | None:
             with self._lease(case, job.run.runnable, inductor=inductor) as lease, suppress(Died, TimedOut):
-                lease.reusable = not _needs_own_worker(case)
+                lease.reusable = not _needs_own_worker(case, lease)
                 return lease.worker.call(replace(job, run=room.given_to(job.run)), **waiting)
             return None
 
@@ -485,10 +510,11 @@ def _size_of(case: Case) -> tuple[int, ...]:
     return tuple(case.measure().values())
 
 
-def _needs_own_worker(case: Case) -> bool:
+def _needs_own_worker(case: Case, lease: Lease, stateful: bool = False) -> bool:
     """Arbitrary source or a mode left on would change later answers, and large inputs would linger on the host."""
     large = not case.uses_cuda and case.measure()["input_bytes"] > _LARGE_INPUTS
-    return isinstance(case.program, Source) or case.uses_private_calls or large
+    leaves_state = stateful or isinstance(case.program, Source)
+    return (leaves_state and not lease.key.replays) or case.uses_private_calls or large
 
 
 def _in_users_terms(outcome: Outcome, case: Case) -> Outcome:

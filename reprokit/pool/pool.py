@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +34,7 @@ class Fit(NamedTuple):
     env: Env
     setup: str  # the code that it has run before its cases
     gpus: tuple[str, ...] | None  # None for a worker that sees no GPU; else it sees one of these, or all
+    replays: bool = False  # whole calls, whose code may leave anything behind
 
 
 @dataclass
@@ -63,6 +64,7 @@ class _ForkServer:
             self._cold = pool.adopt(Worker.spawn(self._environment, log.fileno(), pool.python))
         self._has_gpu = in_background(lambda: self._cold.call(Preload()))
         self._warm: Future[Worker] | None = None
+        self._starting = threading.Lock()
 
     @property
     def has_gpu(self) -> bool:
@@ -73,8 +75,13 @@ class _ForkServer:
             raise CannotTest(f"Python died of {death.cause} while importing torch. {tail}".strip()) from None
 
     def start_warming(self) -> Future[Worker]:
-        self._warm = self._warm or in_background(self._make_warm)
+        with self._starting:
+            self._warm = self._warm or in_background(self._make_warm)
         return self._warm
+
+    def start_warming_without_a_gpu(self) -> None:
+        """With one, no case may ever need the CPU's compiler."""
+        self._has_gpu.add_done_callback(lambda has_gpu: has_gpu.exception() or has_gpu.result() or self.start_warming())
 
     def _make_warm(self) -> Worker:
         _ = self.has_gpu
@@ -186,9 +193,10 @@ class Pool:
             self._memory_limit = limit
             self.dismiss_idle()
 
-    def dismiss_idle(self) -> None:
+    def dismiss_idle(self, among: Container[Lease] | None = None) -> None:
         with self._lock:
-            idle, self._idle = self._idle, []
+            idle = [lease for lease in self._idle if among is None or lease in among]
+            self._idle = [lease for lease in self._idle if lease not in idle]
         for lease in idle:
             lease.worker.stop()
 
@@ -201,13 +209,14 @@ class Pool:
         gpus: tuple[str, ...] | None = None,
         inductor: bool = False,
         fresh: bool = False,
+        replays: bool = False,
         confinement: Confinement | None = None,
     ) -> Iterator[Lease]:
         """Lend a worker that has run this set-up code or none at all. New ones take the `gpus` in turn.
 
         One with a `confinement` of its own is new, and is not lent again.
         """
-        key = Fit(env, setup, gpus if gpus is not None and self.fork_server(env).has_gpu else None)
+        key = Fit(env, setup, gpus if gpus is not None and self.fork_server(env).has_gpu else None, replays)
         lease = None if fresh or confinement else self._take_idle(key, inductor)
         lease = lease or self._new(key, inductor, confinement)
         os.truncate(lease.log, 0)

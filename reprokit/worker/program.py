@@ -35,7 +35,7 @@ from reprokit.recorder.values.observe import (
     tensors_in,
 )
 from reprokit.recorder.values.python_state import Facts, StateWatch, facts_of, has_changed, in_brief
-from reprokit.recorder.values.rebuild import LeftOut
+from reprokit.recorder.values.rebuild import LeftOut, forget_local_modules
 from reprokit.recorder.values.snapshot import StoredData
 from reprokit.worker import functions, peers
 from reprokit.worker.activations import recomputing
@@ -110,6 +110,7 @@ class Program:
         self.nested_compiler: Callable[[Any], Any] = lambda inner: inner  # for what a snapshot holds compiled
         self.loaded: LoadedCall | None = None  # the last snapshot that was opened
         if runnable.snapshots:
+            forget_local_modules()  # of an earlier job
             self.namespace.update(make_args=self._load_snapshot, exported_again=self._exported_again)
         if runnable.cuda and torch.cuda.is_available():
             torch.cuda.init()  # so that its generators have a state before the first call

@@ -166,6 +166,49 @@ def test_what_other_projects_suites_do(user):
     assert len(list(Path().glob("reprokit_out/*/repro.py"))) == 2
 
 
+STATEFUL_LIBRARY = """
+import os
+
+with open(os.environ["IMPORTS"], "a") as file:
+    file.write("imported\\n")
+scale = 1
+
+def scaled(x):
+    return x * scale
+
+def set_scale(x):
+    global scale
+    scale = 2
+    return x + 1
+"""
+STATEFUL_SUITE = """
+import os, pathlib
+import faults, library, pytest, torch
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_scaled(size):
+    torch.compile(library.scaled, backend="eager", dynamic=False)(torch.ones(size))
+
+def test_sets_the_scale(monkeypatch):
+    assert pathlib.Path(os.environ["IMPORTS"]).read_text().count("imported") == 2  # here, and in one worker
+    monkeypatch.setattr(library, "scale", 1)
+    torch.compile(library.set_scale, backend="eager")(torch.ones(2))
+
+def test_after_it():
+    torch.compile(library.scaled, backend="eager", dynamic=False)(torch.ones(5))
+"""
+
+
+def test_one_worker_replays_all_tests_and_what_they_leave_in_it_is_no_finding(user):
+    user.write(STATEFUL_LIBRARY, "src/library.py")
+    user.write(STATEFUL_SUITE, "test_model.py")
+    done = run_pytest(user, "--reprokit", PYTHONPATH=f"{ROOT}{os.pathsep}src", IMPORTS=str(user.shared("imports")))
+    assert "5 passed" in done.stdout and "healthy: 5, diverges: 0, warning: 0, not checked: 0" in done.stdout, (
+        done.stdout
+    )
+    assert user.shared("imports").read_text().count("imported") > 2
+
+
 @pytest.mark.parametrize(
     "nodeid, name",
     [

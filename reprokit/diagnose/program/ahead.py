@@ -41,15 +41,18 @@ class Ahead:
             self._client, self._answers = usual, None
 
     def run(self, case: Case, stage: str, eager: Outcome | None = None) -> Outcome:
-        return self.answer((case.digest, stage), lambda client: client.run(case, stage, eager))
+        def is_plain(outcome: Outcome) -> bool:
+            return all(divergence.is_about_strides for divergence in outcome.divergences)
 
-    def answer(self, key: Hashable, question: Callable[[Client], T]) -> T:
+        return self.answer((case.digest, stage), lambda client: client.run(case, stage, eager), is_plain)
+
+    def answer(self, key: Hashable, question: Callable[[Client], T], is_plain: Callable[[T], bool]) -> T:
         """While asking ahead, each question is put once, by whoever comes first."""
         own: Future[T] = Future()
         answer = own if self._answers is None else self._answers.setdefault(key, own)
         if answer is own:
             try:
-                own.set_result(question(self._client))
+                own.set_result(self._client.routinely(question, is_plain))
             except BaseException as error:
                 own.set_exception(error)
         return answer.result()

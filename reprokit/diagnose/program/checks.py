@@ -118,7 +118,16 @@ class Subject(ABC, Generic[Recorded]):
         return {call: answer for replay in replays for call, answer in self._replayed(*replay).items()}
 
     def _replayed(self, group: list[Recorded], case: Case, run: StageRun) -> dict[Recorded, Compared]:
-        return self.ahead.answer(tuple(group), partial(_compare, group, case, run))
+        return self.ahead.answer(tuple(group), partial(_compare, group, case, run), _are_plain)
+
+
+def _are_plain(answers: dict[Recorded, Compared]) -> bool:
+    return all(
+        all(divergence.is_about_strides for divergence in answer.divergences)
+        and not answer.excused
+        and (answer.omission is None or answer.omission.reason is Reason.RANDOM_NUMBERS)
+        for answer in answers.values()
+    )
 
 
 def _compare(group: list[Recorded], case: Case, run: StageRun, client: Client) -> dict[Recorded, Compared]:

@@ -172,8 +172,7 @@ class Examination(WatchedRun):
             if not findings.blames_compiler():
                 with self.ledger.attempt(graph.found_in.where, [Check.OUTPUTS], Reason.CALL_UNSUPPORTED):
                     checks.check_reuse(self.endings.last_words())
-        # Whoever minifies has seen something fail, unless it is a test that has passed.
-        is_hunting = not (self.tester.every_stage or self.target.has_passed)
+        is_hunting = self.tester.is_hunting
         for checks in self.graphs.values():
             if is_hunting and not findings.first:
                 checks.run_the_other_stages()

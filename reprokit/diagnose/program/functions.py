@@ -37,7 +37,7 @@ from reprokit.model.outcome import (
     uses_dynamo,
 )
 from reprokit.model.reasons import RESULTS, Check, Omission, Reason
-from reprokit.pool.client import Query
+from reprokit.pool.client import Client, Query
 from reprokit.protocol.events import CallRef
 from reprokit.protocol.jobs import StageRun
 from reprokit.protocol.replay_jobs import Compared
@@ -142,7 +142,7 @@ class Functions(Subject[WholeCall]):
 
     def _replay_in_eager(self, call: WholeCall) -> tuple[Case, Outcome]:
         """Raise Unsupported if the call has failed, and its replay cannot tell whose fault that is."""
-        case, eager = self._eager(self._case(call))
+        case, eager = self._eager(self._case(call), self.client if call.failure else self.ahead)
         if call.failure and call.world and self._needs_its_world(case, call.world, eager):
             raise Unsupported("it uses the process group, which needs the other ranks")
         return case, eager
@@ -152,17 +152,17 @@ class Functions(Subject[WholeCall]):
         alone, joined = eager.divergence, self.tester.client.run(case.with_settings(world=world), EAGER).divergence
         return not same_failure(alone, joined) if alone and joined else bool(alone or joined)
 
-    def _eager(self, case: Case) -> tuple[Case, Outcome]:
+    def _eager(self, case: Case, asked: Client | Ahead) -> tuple[Case, Outcome]:
         """Replay a call. One that makes its own backward pass leaves nothing for another."""
-        eager = self.ahead.run(case, EAGER)
+        eager = asked.run(case, EAGER)
         if eager.divergence and eager.divergence.phase == "backward" and case.settings.backward:
-            return self._eager(case.with_settings(backward=False))
+            return self._eager(case.with_settings(backward=False), asked)
         return case, eager
 
     def questions(self, calls: list[WholeCall]) -> Iterator[Task]:
         def trace_again(case: Case) -> None:
             if stage := self._stage_to_trace(case):
-                case, eager = self._eager(case)
+                case, eager = self._eager(case, self.ahead)
                 self.ahead.run(case, stage, eager)
 
         for call in calls:

@@ -71,14 +71,24 @@ class AfterEarlierCalls:
 
 
 _local_modules: dict[tuple[Any, ...], types.ModuleType] = {}
+_displaced: dict[str, types.ModuleType | None] = {}  # what sys.modules had under their names
 
 
 def local_module(name: str, file: str | None, package: str | None) -> types.ModuleType:
     """Make an empty module in the place of one of the user's, once. Loading a snapshot fills it."""
     if (name, file, package) not in _local_modules:
+        _displaced.setdefault(name, sys.modules.get(name))
         module = sys.modules[name] = _local_modules[name, file, package] = types.ModuleType(name)
         vars(module).update({"__file__": file} if file else {}, __package__=package)
     return _local_modules[name, file, package]
+
+
+def forget_local_modules() -> None:
+    for name, before in _displaced.items():
+        sys.modules.pop(name, None)
+        sys.modules.update({name: before} if before else {})
+    _displaced.clear()
+    _local_modules.clear()
 
 
 def blank(kind: type, *arguments: Any) -> Any:
