@@ -72,6 +72,8 @@ def normalised(node: Node) -> Node:
             node = replace(node, target=f"operator.{_REFLECTED[node.op]}", args=node.args[::-1])
         elif (symbol := getattr(operator, node.op, None)) and not node.kwargs:
             node = replace(node, target=_public_names()[id(symbol)])
+    if node.target == "torch._refs.tensor":  # Dynamo writes that for symbolic data, and cannot trace it
+        node = replace(node, target="torch.tensor")
     if node.target in (".cuda", ".cpu") and len(node.args) == 1 and not node.kwargs:
         return replace(node, target=".to", args=(*node.args, Device(node.op)))
 

@@ -105,6 +105,19 @@ def files_that_register(namespace: str, name: str) -> set[str]:
     return {file for file in files if file and not file.startswith(plumbing)}
 
 
+@functools.cache
+def composite_kernel(func: Any) -> Callable[..., Any] | None:
+    """Return the kernel of an op that is only made of others. Autograd runs it, and inference mode skips autograd."""
+    keys = torch._C.DispatchKey
+    if not (isinstance(func, OpOverload) and torch._C._dispatch_has_kernel(func.name())):
+        return None
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    own = (keys.CPU, keys.CUDA, keys.CompositeExplicitAutograd, keys.CompositeExplicitAutogradNonFunctional)
+    if has(keys.CompositeImplicitAutograd) and not any(map(has, own)):
+        return functools.partial(func._op_dk, keys.CompositeImplicitAutograd)
+    return None
+
+
 def is_composite_custom_operator(func: Any) -> bool:
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     return is_custom_operator(func) and any(op.has_kernel_for_dispatch_key(key) for op in _overloads(func))

@@ -198,6 +198,7 @@ class Outcome:
     collectives: tuple[Collective, ...] = ()  # that eager issues in the first call
     ran_programs_code: bool = False  # Inductor's, as it was generated there
     gpu_bytes: int = 0  # eager's peak
+    graph_break: str | None = None  # why Dynamo has left some of the case uncompiled
 
     @classmethod
     def diverged(cls, *divergences: Divergence, seconds: float = 0.0) -> Outcome:

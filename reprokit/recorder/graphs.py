@@ -62,7 +62,7 @@ class WatchedGraph:
         self.recorder, self._outbox, self.id = recorder, recorder.outbox, _new_id(recorder.outbox)
         self._site_with, self._definitions = site_with, tuple[Statement, ...]()
         site = site_with(compat.watching.backend_of_graph(output_graph)) if output_graph else site_with()
-        self.stage, self.runs_backend = site.stage, recorder.runs_backend(site) or not output_graph
+        self.stage, self.runs_backend = site.stage, recorder.runs_backend(site, inputs) or not output_graph
         self.converted: DescribedGraph | None = None
         self._sampler, self._rare_events = Sampler(recorder.plan.first_calls_only), Backoff()
         self._reuse: ReuseWatch | None = None

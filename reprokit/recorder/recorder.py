@@ -174,10 +174,12 @@ class Recorder:
         redaction.learn(redaction.values_of(os.environ, sys.argv[1:]), sources)
         return redaction.Redactor().is_private
 
-    def runs_backend(self, site: Site) -> bool:
+    def runs_backend(self, site: Site, inputs: Any) -> bool:
         """Tell whether the program gets its compiler. It does unless the options ask about something else."""
         is_wanted = bool(self.options.reduce_for) or site.stage in self.options.selected(site.stage)
-        return self.plan.runs_backends and not self.options.device and is_wanted
+        return (
+            self.plan.runs_backends and is_wanted and (not self.options.device or _are_on(self.options.device, inputs))
+        )
 
     def describe(self, error: BaseException, stage: str, phase: str = "forward") -> Divergence | None:
         """Return the error as a divergence, or None if it speaks of the machine or of another rank."""
@@ -329,3 +331,9 @@ class Recorder:
         with self.guarded():
             if failure := self.describe(error, EAGER, "backward"):
                 self.outbox.post(events.BackwardFailed(failure, "the backward pass"))
+
+
+def _are_on(device: str, inputs: Any) -> bool:
+    """A graph for a GPU may take some tensors from the host."""
+    found = {str(value.device).removesuffix(":0") for value in inputs if isinstance(value, torch.Tensor)}
+    return (found - {"cpu"} or found) == {device.removesuffix(":0")}

@@ -36,8 +36,8 @@ class _FillsEmpty(compat.TorchDispatchMode):
 @LaunchesAreValid.handler
 def launches_are_valid(request: LaunchesAreValid) -> bool:
     """Run with margins around every tensor. What the margins and new memory hold must not reach the results."""
-    job, modes = request.run, compat.modes.mode_state()
-    program, margin = Program(job), (request.reach // _ALIGNMENT + 1) * _ALIGNMENT
+    job, margin = request.run, (request.reach // _ALIGNMENT + 1) * _ALIGNMENT
+    program, modes = Program(job), compat.modes.mode_state()
 
     def results(call: int, byte: int) -> list[torch.Tensor]:
         def run(*args: Any) -> Any:

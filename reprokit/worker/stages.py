@@ -112,7 +112,7 @@ def _run_compiled(job: StageRun) -> Outcome:
         with compat.config.eager_random_numbers():
             outcome = _Run(job, program, numeric=True).outcome()
         if found := [*(replace(d, aligned_rng=d.gist != FROZEN) for d in outcome.divergences), *warnings]:
-            outcome = replace(Outcome.diverged(*found), inspection=outcome.inspection)
+            outcome = replace(Outcome.diverged(*found), inspection=outcome.inspection, graph_break=outcome.graph_break)
         # An error may be of that setting, which the user did not choose.
         if outcome.divergence and outcome.divergence.kind == Kind.ERROR:
             outcome = _Run(job, program, numeric=True).outcome()
@@ -146,7 +146,10 @@ class _Run:
                 stack.enter_context(compat.watching.backend_calls(_as_eager_does))
             if self.job.without_kernels:
                 stack.enter_context(compat.generated.without_kernels(self._on_code))
-            outcome = replace(self._outcome(), ran_programs_code=self.has_loaded)
+            before = compat.dynamo.graph_breaks()
+            outcome = self._outcome()
+        graph_break = next((why.strip().partition("\n")[0] for why in compat.dynamo.graph_breaks() - before), None)
+        outcome = replace(outcome, ran_programs_code=self.has_loaded, graph_break=graph_break)
         return replace(outcome, inspection=Inspection.total(self.inspections)) if self.recording else outcome
 
     def _on_loaded(self, compiled: Any, graph: Any, buffers: Buffers) -> None:

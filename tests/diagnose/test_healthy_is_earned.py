@@ -1,10 +1,12 @@
 """Faults that a check which quietly does not run would hide, and healthy programs that look faulty."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from conftest import ops_of
 
+from reprokit.diagnose.program.graphs import Graph
 from reprokit.model.errors import CannotTest
 
 WRONG = "torch.compile(lambda x: x.erf(), backend=faults.on_op('erf', faults.off_by_one))(torch.ones(3))"
@@ -52,6 +54,33 @@ def test_a_transposed_weight_does_not_cost_the_exact_comparisons(user):
         torch.compile(lambda x: x.relu() @ layer.weight.T + layer.weight.mT)(torch.randn(4, 4))
     """)
     assert (checks(report)[6, "passes"], checks(report)[6, "kernels"]) == ("passed", "passed")
+
+
+def test_a_tensor_of_a_symbolic_size_is_traced_again(user):
+    report = user.check("""
+        f = torch.compile(lambda x: x.erf() * torch.tensor(len(x) // 2), backend="aot_eager", dynamic=True)
+        f(torch.randn(6))
+    """)
+    assert not any("cannot trace" in note for note in report.notes)
+    assert checks(report)[6, "stages"] == "passed"
+
+
+def test_a_graph_that_workers_compile_only_in_part_does_not_pass_for_the_whole(user, monkeypatch):
+    """Without its config, Dynamo breaks this graph, as it does one with torch.func.grad in torch 2.11."""
+    monkeypatch.setattr(Graph, "_as_asked", lambda self, case: replace(case, setup=()))
+    report = user.check("""
+        torch._dynamo.config.capture_dynamic_output_shape_ops = True
+        torch.compile(lambda x: x.erf().nonzero() + 1)(torch.randn(6))
+    """)
+    assert (checks(report)[6, "passes"], checks(report)[6, "kernels"]) == ("not_recompilable", "not_recompilable")
+
+
+def test_dropout_in_inference_mode_is_no_finding(user):
+    report = user.check("""
+        with torch.inference_mode():
+            torch.compile(lambda x: nn.functional.dropout(x.erf(), training=False), backend="eager")(torch.randn(6))
+    """)
+    assert not report.findings and checks(report)[6, "fake"] == "passed"
 
 
 def test_a_wrong_write_to_a_large_inference_tensor(user):

@@ -74,3 +74,27 @@ def test_attention_may_be_taken_in_tf32(user, factor, verdict):
         torch.compile(attend, backend=faults.on_op("scaled_dot_product_attention", unfused))(*inputs).sum().backward()
     """)
     assert (report.verdict and report.verdict.kind) == verdict
+
+
+def test_convolutions_may_be_taken_in_tf32_in_inference_mode(user):
+    report = user.check("""
+        model = nn.Sequential(*(nn.Conv2d(size, 32, 3) for size in (4, 32, 32))).cuda()
+        exactly = lambda y, *args: torch.conv2d(*(a.double() if torch.is_tensor(a) else a for a in args)).float()
+        with torch.inference_mode():
+            torch.compile(model, backend=faults.on_op("conv2d", exactly))(torch.randn(8, 4, 32, 32, device="cuda"))
+    """)
+    assert not report.findings
+
+
+@pytest.mark.parametrize(("offset", "ran_there"), [("1", True), ("torch.ones(4)", False)])
+def test_a_kernelbench_model_runs_on_the_device_if_it_can(user, offset, ran_there):
+    user.script(f"""
+        class Model(nn.Linear):
+            def forward(self, x):
+                return (super().forward(x) + {offset}).erf()
+
+        get_inputs, get_init_inputs = lambda: [torch.randn(2, 4)], lambda: [4, 4]
+    """)
+    report = user.check_file("model.py", device="cuda")
+    assert report.verdict is None
+    assert any(each.check == "outputs" and each.result == "passed" for each in report.sites[0].checks) == ran_there

@@ -91,6 +91,26 @@ def test_noise_moves_only_what_was_rounded_and_makes_nothing_infinite(dtype):
     assert (moved != rounded).sum() > 300 and torch.allclose(moved, rounded, 10 * torch.finfo(dtype).eps, 0)
 
 
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: torch.nn.functional.conv2d(x[None], x[None, None, :3, :3]),
+        lambda x: torch.nn.functional.layer_norm(x, (8,)),
+        lambda x: torch.nn.functional.dropout(x, training=False),
+        lambda x: x.to(torch.float16),
+    ],
+    ids=["conv2d", "layer_norm", "dropout", "to"],
+)
+def test_noise_is_the_same_in_inference_mode(op):
+    def noisy(mode):
+        with mode:
+            x = torch.randn(8, 8, generator=torch.Generator().manual_seed(0))
+            with RoundingNoiseMode(0):
+                return op(x)
+
+    assert torch.equal(noisy(torch.inference_mode()), noisy(torch.no_grad()))
+
+
 @pytest.mark.parametrize(("wrong", "is_found"), [(slice(0, 12), False), (slice(12, 13), True)])
 def test_ties_excuse_only_themselves(wrong, is_found):
     expected = torch.zeros(32, dtype=torch.int64)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from reprokit import compat
 from reprokit.model.errors import CannotTest
 from reprokit.protocol.environment import why_compiler_is_off
 from reprokit.protocol.inbox import Script
+from reprokit.protocol.jobs import CaptureSetup
 from reprokit.recorder import startup
 from reprokit.recorder.values.observe import tensors_in
 
@@ -22,22 +24,37 @@ _MODEL_FILES = (
 )
 
 
-def driver(script: Script, cwd: Path, names: dict[str, Any], is_repro: bool) -> Callable[[Compiler], Any] | None:
+def driver(script: Script, setup: CaptureSetup, names: dict[str, Any]) -> Callable[[Compiler], Any] | None:
     """Return the call to make for a file that makes no compiled call itself, if it has a model."""
     if script.factory:
         factory = names.get(script.factory)
         return (lambda compiler: _call(compiler, *_model_and_inputs(script, factory()))) if callable(factory) else None
-    if is_repro and {"run", "Repro"} <= names.keys():
+    if setup.repro and {"run", "Repro"} <= names.keys():
         return lambda compiler: names["run"](compiler(names["Repro"]()))
     if script.is_generated and callable(names.get("mod")):
-        return lambda compiler: _call(compiler, names["mod"], _generated_inputs(cwd / script.name, names))
+        return lambda compiler: _call(compiler, names["mod"], _generated_inputs(setup.cwd / script.name, names))
     inputs = next((names[key] for key in ("inputs", "args") if _are_inputs(names.get(key))), None)
     if callable(names.get("model")) and inputs is not None:
         return lambda compiler: _call(compiler, names["model"], inputs)
     if {"Model", "get_inputs"} <= names.keys():
-        init_inputs = names.get("get_init_inputs", tuple)
-        return lambda compiler: _call(compiler, names["Model"](*init_inputs()), names["get_inputs"]())
+        return lambda compiler: _call(compiler, *_as_kernelbench_builds(names, setup.options.device))
     return None
+
+
+def _as_kernelbench_builds(names: dict[str, Any], device: str | None) -> tuple[Any, Any]:
+    """Such a file leaves the device to its caller. If the model cannot run there, only its graphs are moved."""
+    made = names["Model"](*names.get("get_init_inputs", tuple)()), names["get_inputs"]()
+    if device is None or not _runs_on(device, *made):
+        return made
+    return compat.tree_map_only((torch.Tensor, torch.nn.Module), lambda each: each.to(device), made)
+
+
+def _runs_on(device: str, model: Any, inputs: Any) -> bool:
+    with contextlib.suppress(Exception), torch.no_grad(), torch.random.fork_rng([]):
+        copies = compat.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), inputs)
+        _call(lambda model: model, copy.deepcopy(model).to(device), copies)
+        return True
+    return False
 
 
 def _generated_inputs(file: Path, names: dict[str, Any]) -> Any:

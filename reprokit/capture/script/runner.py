@@ -68,7 +68,7 @@ def _run(plan: Plan, script: Script, inbox: Path) -> BaseException | None:
         return error
     from reprokit.capture.script import model_files
 
-    drive = model_files.driver(script, cwd, vars(module), is_repro=repro is not None)
+    drive = model_files.driver(script, plan.setup, vars(module))
     if drive is None:
         if error or _has_children():
             return error

@@ -393,10 +393,12 @@ class Functions(Subject[WholeCall]):
         if call is None or call.why_not_replayable:
             return None
         case, eager = self._replay_in_eager(call)
-        if eager.divergence and not call.failure:
+        device = self.client.options.device
+        if (eager.divergence and not call.failure) or (device and case.uses_cuda != device.startswith("cuda")):
             return None
         as_it_ran = Query() if backend_first and not call.failure else None
-        table = classify(tester.client, case, every_stage=tester.every_stage, eager=eager, as_it_ran=as_it_ran)
+        stages = partial(classify, case=case, every_stage=tester.every_stage, eager=eager, as_it_ran=as_it_ran)
+        table = stages(self.client) if call.failure else self.client.routinely(stages, _has_only_warnings)
         if self.recording.setting_left_out and not table.verdict:
             return None
         if verdict := table.verdict:
@@ -431,3 +433,7 @@ class Functions(Subject[WholeCall]):
                 if found and same_failure(found, verdict):
                     return self.tester.classify(case)
         return table
+
+
+def _has_only_warnings(table: Classification) -> bool:
+    return all(found.is_warning for found in table.findings)

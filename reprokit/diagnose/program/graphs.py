@@ -268,6 +268,9 @@ class Graph(Subject[GraphCall]):
             raise Unsupported(f"its graph does not run outside the script ({eager.message})")
         if (left_out := self.functions.recording.setting_left_out) and not table.verdict and self.graph.runs_backend:
             raise Unsupported(left_out)
+        graph_break = next(filter(None, (outcome.graph_break for outcome in table.outcomes)), None)
+        if graph_break and all(found.is_warning for found in table.findings):  # some of its ops ran uncompiled
+            raise Unsupported(f"Dynamo cannot trace its own graph again ({graph_break})")
         is_ours = table.verdict and not table.verdict.is_between_sides
         if table.verdict and is_ours and uses_dynamo(table.verdict.stage) and case.digest == recorded.digest:
             self._refuse_artefact(table, failed)

@@ -79,8 +79,13 @@ def placement_as_data(placement: Any) -> Build | None:
     return None if fields is None else Build(f"{_DTENSOR}.{kind}", tuple(getattr(placement, name) for name in fields))
 
 
+def _is_dense(value: Any) -> bool:
+    """Other layouts have kernels of their own for composite ops."""
+    return not torch.is_tensor(value) or (value.layout == torch.strided and not (value.is_nested or value.is_quantized))
+
+
 class PlainTensorMode(compat.TorchDispatchMode):
-    """A mode whose `dispatch` sees the ops that a subclass runs on its inner tensors, and none on the subclass."""
+    """A mode whose `dispatch` sees the ops that run kernels: none on a subclass, and none that is made of others."""
 
     supports_higher_order_operators = True
 
@@ -91,6 +96,9 @@ class PlainTensorMode(compat.TorchDispatchMode):
             if not (compat.operators.is_higher_order(func) or func.namespace == "prim"):
                 return NotImplemented
             return func(*args, **(kwargs or {}))
+        if (kernel := compat.operators.composite_kernel(func)) and all(map(_is_dense, compat.tree_leaves(args))):
+            with self:
+                return kernel(*args, **(kwargs or {}))
         return self.dispatch(func, args, kwargs or {})
 
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

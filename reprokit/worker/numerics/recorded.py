@@ -66,8 +66,8 @@ class _AsItWasCalled(Program):
 
 @CompareWithEager.handler
 def compare_with_eager(request: CompareWithEager) -> bool:
-    job, modes = request.run, compat.modes.mode_state()
-    program = _AsItWasCalled(job)
+    job = request.run
+    program, modes = _AsItWasCalled(job), compat.modes.mode_state()
     program.results, program.explained = request.results, Explained()
     program.namespace["make_args"] = partial(program.make_args, program.namespace["make_args"])
     for call in range(len(request.results)):
