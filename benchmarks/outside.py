@@ -9,6 +9,7 @@ run side by side each keep to their share of the cores.
 import argparse
 import ctypes
 import json
+import math
 import os
 import platform
 import random
@@ -31,7 +32,7 @@ class Suite:
     commit: str
     selection: tuple[str, ...]  # arguments of pytest, or patterns of model files
     devices: tuple[str, ...]
-    shard: int  # so many tests are worth a process of their own
+    shard: int = 1  # so many tests are worth a process of their own
     source: str = "."
     is_pytest: bool = True
 
@@ -45,13 +46,13 @@ SUITES = {
         "58eb52c0803ea9af3abec60841c2a093bdf1f951",
         ("tests/models", "-m", "compile and not quantization"),
         ("cuda",),
-        3,
+        5,
         "src",
     ),
     "kornia": Suite("b4f5a78a13891c7ac4c1cd9695941380273e981d", ("tests", "-k", "dynamo"), ("cpu", "cuda"), 18),
-    "Liger-Kernel": Suite("ead96b618e5c67bddc6a6e9bcb99bfe6b5ab661c", ("test/chunked_loss",), ("cuda",), 12, "src"),
+    "Liger-Kernel": Suite("ead96b618e5c67bddc6a6e9bcb99bfe6b5ab661c", ("test/chunked_loss",), ("cuda",), 14, "src"),
     "KernelBench": Suite(
-        "21fbe5a642898cd60b8f60c7aefb43d475e11f33", ("KernelBench/level[23]/*.py",), ("cuda",), 1, is_pytest=False
+        "21fbe5a642898cd60b8f60c7aefb43d475e11f33", ("KernelBench/level[23]/*.py",), ("cuda",), is_pytest=False
     ),
 }
 WAYS = ALONE, OBSERVED, PLANTED = "alone", "observed", "planted"
@@ -177,6 +178,8 @@ def run_model(file, device):
     from reprokit.capture.script.model_files import compiled
 
     prepare()
+    if device == "cuda":  # a model that takes more could not be checked beside the others
+        torch.cuda.set_per_process_memory_fraction(float(os.environ["OUTSIDE_GPU_SHARE"]))
     torch._inductor.config.post_grad_custom_post_pass = products_in  # reprokit's workers could not report them
     names = runpy.run_path(file)
     model = names["Model"](*names["get_init_inputs"]()).to(device)
@@ -228,6 +231,10 @@ class Run:
     def file(self):
         return self.chosen.results.absolute() / f"{self.checkout.name}-{self.chosen.device}-{self.way}.jsonl"
 
+    @property
+    def timeout(self):
+        return self.chosen.timeout * (1 if self.way == ALONE else 10)
+
     def results(self):
         found = {}
         for test, result in map(json.loads, self.file.read_text().split("\n")[:-1] if self.file.exists() else ()):
@@ -241,11 +248,12 @@ class Run:
             "TORCHINDUCTOR_CACHE_DIR": str(self.file.with_suffix(".cache")),
             "KORNIA_TEST_DEVICE": self.chosen.device,
             "OUTSIDE_WAY": self.way,
+            "OUTSIDE_GPU_SHARE": str(min(2 / self.chosen.jobs, 1.0)),
             "OUTSIDE_RESULTS": str(self.file),
             "OUTSIDE_TESTS": json.dumps(tests),
         }
         environment |= ENVIRONMENT | ({"CUDA_VISIBLE_DEVICES": ""} if self.chosen.device == "cpu" else {})
-        how = {"cwd": self.checkout, "env": os.environ | environment, "timeout": self.chosen.timeout * (len(tests) + 2)}
+        how = {"cwd": self.checkout, "env": os.environ | environment, "timeout": self.timeout * (len(tests) + 2)}
         try:
             run = subprocess.run([sys.executable, *arguments], capture_output=True, **how)
         except subprocess.TimeoutExpired as error:
@@ -270,8 +278,9 @@ class Run:
         return sorted(str(file.relative_to(self.checkout)) for file in files)
 
     def shards(self, tests):
-        count = -(-len(tests) // self.suite.shard)
-        count = min(count, self.chosen.jobs) if self.suite.is_pytest else count
+        if not self.suite.is_pytest:
+            return [[file] for file in sorted(tests, reverse=True)]  # level 3 first, since it takes longest
+        count = min(math.ceil(len(tests) / self.suite.shard), self.chosen.jobs)
         return [tests[at::count] for at in range(count)]
 
     def results_of(self, tests):
@@ -289,7 +298,7 @@ class Run:
                 output = self.pytest(tests=left)
             else:
                 code = "import outside, sys; outside.measure_model(*sys.argv[1:])"
-                output = self.python("-c", code, left[0], self.chosen.device, str(self.chosen.timeout))
+                output = self.python("-c", code, left[0], self.chosen.device, str(self.timeout))
             if (after := self.results()).get(left[0]) == before.get(left[0]):
                 raise RuntimeError(f"{left[0]} did not start:\n{output}")
             for test in self._without_outcome(left):
@@ -311,23 +320,49 @@ def ratio(alone, observed, clock):
     return f"{total / own:.1f}" if own else "-"
 
 
-def run_sample(checkout, count, chosen, threads):
-    """Return the results of the three ways. A shard runs alone and observed on the same cores, one after the other."""
-    alone, observed, planted = (Run(checkout, way, chosen) for way in WAYS)
+@dataclass(frozen=True)
+class Sample:
+    checkout: Path
+    tests: list[str]
+    to_plant: list[str]
+    chosen: argparse.Namespace
 
-    def run_twice(shard):
+    @staticmethod
+    def named(spec, chosen):
+        name, *counts = spec.split(":")
+        count, planted = int(counts[0]) if counts else 200, int(counts[-1]) if counts else 200
+        checkout = (chosen.checkouts / name).absolute()
+        head = subprocess.run(["git", "-C", checkout, "rev-parse", "HEAD"], capture_output=True, text=True).stdout
+        if head.strip() != SUITES[name].commit:
+            raise RuntimeError(f"{checkout} is not a checkout of {SUITES[name].commit}")
+        listed = Run(checkout, ALONE, chosen).listed()
+        random.Random(chosen.seed).shuffle(listed)  # so that a larger sample begins with the smaller one
+        return Sample(checkout, listed[:count], listed[: min(count, planted)], chosen)
+
+    @property
+    def runs(self):
+        return [Run(self.checkout, way, self.chosen) for way in WAYS]
+
+    def may_be_faulty(self, tests):
+        alone = self.runs[0]
+        sign = "uses_inductor" if alone.suite.is_pytest else "has_product"
+        return [test for test, result in alone.results_of(tests).items() if result.get(sign) and test in self.to_plant]
+
+    def finish(self, shard):
+        """Run it in the three ways, one after the other, on the same cores."""
+        alone, observed, planted = self.runs
         alone.finish(shard)
-        observed.finish(alone.passing(shard))
+        observed.finish(passing := alone.passing(shard))
+        planted.finish(self.may_be_faulty(passing))
 
-    listed = alone.listed()
-    random.Random(chosen.seed).shuffle(listed)  # so that a larger sample begins with the smaller one
-    threads.map(run_twice, alone.shards(sample := listed[:count]), chunksize=1)
-    if not (tests := alone.passing(sample)):
-        raise RuntimeError(f"no test of {checkout.name} passes alone; see {alone.file}")
-    sign = "uses_inductor" if alone.suite.is_pytest else "has_product"
-    to_plant = [test for test, result in alone.results_of(tests).items() if result.get(sign)][: chosen.planted]
-    threads.map(planted.finish, planted.shards(to_plant), chunksize=1)
-    return alone.results_of(sample), observed.results_of(tests), planted.results_of(to_plant)
+    def results(self):
+        alone, observed, planted = self.runs
+        passing = alone.passing(self.tests)
+        return (
+            alone.results_of(self.tests),
+            observed.results_of(passing),
+            planted.results_of(self.may_be_faulty(passing)),
+        )
 
 
 def summary(name, alone, observed, planted):
@@ -365,31 +400,29 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkouts", type=Path)
     parser.add_argument(
-        "suites", nargs="*", metavar="SUITE[:COUNT]", help=f"of {', '.join(SUITES)}. Default: those for the device."
+        "suites",
+        nargs="*",
+        metavar="SUITE[:COUNT[:PLANTED]]",
+        help=f"of {', '.join(SUITES)}; the size of its sample; and how many of those get the fault. "
+        "Default: 200 of each suite that is for the device, and all of them.",
     )
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--count", type=int, default=200, help="tests of each suite")
-    parser.add_argument("--planted", type=int, help="at most so many of them get the fault")
     parser.add_argument("--jobs", type=int, default=1, help="shards that run side by side")
-    parser.add_argument("--timeout", type=int, default=300, help="seconds that a process gets for each of its tests")
+    parser.add_argument(
+        "--timeout", type=int, default=300, help="seconds for a test alone; reprokit gets ten times that"
+    )
     parser.add_argument("--results", type=Path, default=Path("outside_results"))
     chosen = parser.parse_args()
     named = chosen.suites or [name for name in SUITES if chosen.device in SUITES[name].devices]
-    samples = []
-    for name, _, count in (each.partition(":") for each in named):
-        checkout = (chosen.checkouts / name).absolute()
-        head = subprocess.run(["git", "-C", checkout, "rev-parse", "HEAD"], capture_output=True, text=True).stdout
-        if head.strip() != SUITES[name].commit:
-            sys.exit(f"{checkout} is not a checkout of {SUITES[name].commit}")
-        samples.append((checkout, int(count or chosen.count)))
     chosen.results.mkdir(parents=True, exist_ok=True)
     cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
     shares = [cores[at :: chosen.jobs] for at in range(chosen.jobs)]
-    # The threads of these pools end with the script.
-    with ThreadPool(chosen.jobs, keep_to_a_share, (shares,)) as threads, ThreadPool(len(samples)) as suites:
-        results = suites.starmap(partial(run_sample, chosen=chosen, threads=threads), samples, chunksize=1)
-    summaries = [summary(checkout.name, *ways) for (checkout, _), ways in zip(samples, results, strict=True)]
+    with ThreadPool(chosen.jobs, keep_to_a_share, (shares,)) as threads:  # whose threads end with the script
+        samples = threads.map(partial(Sample.named, chosen=chosen), named, chunksize=1)
+        shards = [(sample, shard) for sample in samples for shard in sample.runs[0].shards(sample.tests)]
+        threads.starmap(Sample.finish, shards, chunksize=1)
+    summaries = [summary(sample.checkout.name, *sample.results()) for sample in samples]
     print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
     for row, _ in summaries:
         print("|", " | ".join(map(str, row)), "|")

@@ -56,6 +56,8 @@ def torch_path(func: Any) -> str | None:
 
 
 def target_of(func: Any, reference: Callable[[Any], str] | None = None) -> str:
+    if compat.graphs.fetches_an_object(func):
+        raise Unsupported("its graph uses a stream or another object that Dynamo keeps outside it")
     if path := torch_path(func):
         return path
     if name := compat.graphs.numpy_function_in(func):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate
 
 from reprokit.compat.compilation import InterpretedGraph, is_lowering_pattern
 from reprokit.compat.fakes import size_hint
@@ -211,10 +211,15 @@ def _signature(graph: Any) -> str:
     """Return a digest that is equal for two graphs for which the same code can be generated, whatever their names."""
     position = {node: at for at, node in enumerate(graph.nodes)}
 
+    def operand(value: Any) -> object:
+        if isinstance(value, torch.device):  # a case spells the first GPU without its index
+            return value.type, value.index or 0
+        return f"%{position[value]}" if isinstance(value, torch.fx.Node) else value
+
     def described(node: Any) -> object:
         if node.op.startswith("call") or node.op == "output":
             target = str(node.target) if hasattr(node.target, "namespace") else getattr(node.target, "__name__", "")
-            return target, map_arg((node.args, node.kwargs), lambda operand: f"%{position[operand]}")
+            return target, map_aggregate((node.args, node.kwargs), operand)
         value = getattr(graph.owning_module, node.target, None) if node.op == "get_attr" else node.meta.get("val")
         if isinstance(value, torch.fx.GraphModule):
             return _signature(value.graph)

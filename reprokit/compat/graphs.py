@@ -9,6 +9,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from reprokit.compat.operators import is_higher_order
+from reprokit.compat.patching import find
 
 BACKEND_CALL = "torch._dynamo.output_graph.OutputGraph.call_user_compiler"
 
@@ -30,6 +31,11 @@ def as_eager_does(module: Any) -> None:
 
 def _calls_of(name: str, module: Any) -> list[Any]:
     return [node for node in module.graph.nodes if is_higher_order(node.target) and node.target.name() == name]
+
+
+def fetches_an_object(func: Any) -> bool:
+    """Tell whether it reads the table that Dynamo's bytecode fills before it calls a graph."""
+    return func is find("torch._dynamo.graph_bytecode_inputs.get_external_object_by_index")
 
 
 def numpy_function_in(target: Any) -> str | None:

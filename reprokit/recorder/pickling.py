@@ -215,6 +215,9 @@ class _Pickler(cloudpickle.Pickler):
             with contextlib.suppress(LookupError):
                 return functools.partial(contextvars.ContextVar, default=value.get()), (value.name,)
             return kind, (value.name,)
+        if kind in (torch.cuda.Stream, torch.Stream) and value.device.type == "cuda":
+            is_usual = value.stream_id in (0, torch.cuda.current_stream(value.device).stream_id)
+            return (torch.cuda.current_stream if is_usual else torch.cuda.Stream), (value.device,)
         if kind in _LOCKS:
             return (threading.Lock if kind is _LOCKS[0] else threading.RLock), ()
         if issubclass(kind, io.IOBase) and kind not in (io.BytesIO, io.StringIO):

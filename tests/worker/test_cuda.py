@@ -97,4 +97,27 @@ def test_a_kernelbench_model_runs_on_the_device_if_it_can(user, offset, ran_ther
     """)
     report = user.check_file("model.py", device="cuda")
     assert report.verdict is None
-    assert any(each.check == "outputs" and each.result == "passed" for each in report.sites[0].checks) == ran_there
+    assert bool(report.compile_times) == ran_there
+
+
+def test_the_programs_code_is_what_runs_for_a_graph_that_names_its_device(user):
+    report = user.check("""
+        torch.compile(lambda x: (x + torch.arange(8, device=x.device)).erf())(torch.randn(8, device="cuda"))
+    """)
+    assert report.verdict is None and report.table.outcome("inductor").ran_programs_code
+
+
+@pytest.mark.parametrize(("fault", "verdict"), [("lambda result, x: result", None), ("faults.off_by_one", "values")])
+def test_a_call_that_loads_its_weight_on_a_side_stream(user, fault, verdict):
+    report = user.check(f"""
+        side, weight = torch.cuda.Stream(), torch.randn(8, 8).pin_memory()
+
+        def f(x):
+            with torch.cuda.stream(side):
+                loaded = weight.to("cuda", non_blocking=True)
+            side.synchronize()
+            return (x @ loaded).erf()
+
+        torch.compile(f, backend=faults.on_op("erf", {fault}))(torch.randn(4, 8, device="cuda"))
+    """)
+    assert (report.verdict and report.verdict.kind) == verdict

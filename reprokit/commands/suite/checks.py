@@ -166,7 +166,7 @@ class SuiteChecks:
         if test.passed and not any(_is_a_fault(each) for each in result.findings if each.stage != EAGER):
             return note_on(test, WARNING, str(verdict))
         repro = os.path.relpath(result.repro, self._cwd) if result.repro else "with no repro"
-        note_on(test, DIVERGES, f"{verdict.label}, {repro}")
+        note_on(test, WARNING if verdict.is_warning else DIVERGES, f"{verdict.label}, {repro}")
         if hasattr(test.longrepr, "addsection"):
             test.longrepr.addsection("reprokit", str(result))  # type: ignore[union-attr]
         else:
