@@ -47,11 +47,13 @@ def test_model_files(user, source, spec):
     assert user.check_file(spec, backend="mine:backend").verdict.label == "faulty/values"
 
 
-def test_a_graph_that_is_on_the_device_already_gets_its_backend(user):
-    user.script("Model, get_inputs = faults.Stack, lambda: [torch.ones(8)]")
-    report = user.check_file("model.py", device="cpu", backend="aot_eager")
+@pytest.mark.slow
+@pytest.mark.parametrize(("stages", "is_compiled"), [((), True), (("dynamo",), False)])
+def test_a_graph_that_is_on_the_device_already_gets_its_backend(user, stages, is_compiled):
+    user.script("Model, get_inputs = nn.Tanh, lambda: [torch.ones(8)]")
+    report = user.check_file("model.py", device="cpu", stages=stages)
     assert [each.result for each in report.sites[0].checks if each.check == "outputs"] == ["passed"]
-    assert report.compile_times
+    assert ("AOTAutograd" in report.compile_times[0].phases) == is_compiled
 
 
 def test_script_runs_as_under_python(user):

@@ -97,7 +97,7 @@ def test_a_kernelbench_model_runs_on_the_device_if_it_can(user, offset, ran_ther
     """)
     report = user.check_file("model.py", device="cuda")
     assert report.verdict is None
-    assert bool(report.compile_times) == ran_there
+    assert ("AOTAutograd" in report.compile_times[0].phases) == ran_there
 
 
 def test_the_programs_code_is_what_runs_for_a_graph_that_names_its_device(user):
