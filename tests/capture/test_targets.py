@@ -47,7 +47,6 @@ def test_model_files(user, source, spec):
     assert user.check_file(spec, backend="mine:backend").verdict.label == "faulty/values"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("stages", "is_compiled"), [((), True), (("dynamo",), False)])
 def test_a_graph_that_is_on_the_device_already_gets_its_backend(user, stages, is_compiled):
     user.script("Model, get_inputs = nn.Tanh, lambda: [torch.ones(8)]")

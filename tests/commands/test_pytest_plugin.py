@@ -209,6 +209,59 @@ def test_one_worker_replays_all_tests_and_what_they_leave_in_it_is_no_finding(us
     assert user.shared("imports").read_text().count("imported") > 2
 
 
+SUITE_WITH_CHILDREN = """
+import multiprocessing, subprocess, sys, time
+import pytest, torch
+
+def work():
+    torch.compile(torch.sin, backend="eager")(torch.ones(2))
+
+def serve(requests):
+    while requests.recv():
+        work()
+        requests.send("done")
+
+@pytest.fixture(scope="module")
+def server():
+    ours, theirs = multiprocessing.Pipe()
+    multiprocessing.get_context("spawn").Process(target=serve, args=(theirs,), daemon=True).start()
+    return ours
+
+def test_in_pytest():
+    work()
+
+def test_in_a_fork():
+    (child := multiprocessing.get_context("fork").Process(target=work)).start()
+    child.join()
+
+def test_in_a_script():
+    subprocess.run([sys.executable, "-c", "import test_model; test_model.work()"], check=True)
+
+def test_without_torch():
+    subprocess.run([sys.executable, "-c", "import time; time.sleep(1)"], check=True)
+
+@pytest.mark.parametrize("turn", [1, 2])
+def test_in_a_server(server, turn):
+    server.send("work")
+    assert server.recv() == "done"
+    time.sleep(0.2)  # until it waits again
+
+def test_beside_an_idle_server():
+    pass
+"""
+
+
+def test_a_test_that_compiles_in_a_new_process_is_listed(user):
+    user.write(SUITE_WITH_CHILDREN, "test_model.py")
+    done = run_pytest(user, "--reprokit")
+    assert "7 passed" in done.stdout and "healthy: 2, diverges: 0" in done.stdout, done.stdout + done.stderr
+    assert re.findall(r"(?m)^not checked: \S+::(\S+): it uses torch in a new process", done.stdout) == [
+        "test_in_a_script",
+        "test_in_a_server[1]",
+        "test_in_a_server[2]",
+    ]
+
+
 @pytest.mark.parametrize(
     "nodeid, name",
     [

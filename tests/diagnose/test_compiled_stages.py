@@ -203,6 +203,37 @@ def test_an_export_of_a_model_that_holds_one_list_twice(user):
     assert report.findings == []
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "model.train()",
+        "model[0] = nn.Linear(3, 3)",
+        "exported.register_forward_hook(lambda module, inputs, output: output * 2)",
+    ],
+)
+def test_an_export_is_not_blamed_for_what_was_changed_afterwards(user, change):
+    with pytest.raises(CannotTest, match="may have been changed since"):
+        user.check(f"""
+            model, x = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).eval(), torch.randn(4, 3)
+            exported = torch.export.export(model, (x,)).module()
+            {change}
+            exported(x)
+        """)
+
+
+def test_an_export_that_is_wrong_only_for_other_inputs(user):
+    report = user.check("""
+        class Model(nn.Module):
+            def forward(self, x):
+                return x * (2 if getattr(x, "is_doubled", False) else 1)
+
+        exported, other = torch.export.export(Model(), (torch.ones(3),)).module(), torch.ones(3)
+        other.is_doubled = True
+        exported(other)
+    """)
+    assert report.verdict.label == "export/values"
+
+
 def test_export_runs_only_when_asked_and_minifies(user):
     source = """
         @torch.library.custom_op("demo::twice", mutates_args=())

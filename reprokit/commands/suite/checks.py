@@ -21,6 +21,7 @@ from reprokit.commands.running import reported
 from reprokit.commands.suite.summary import DIVERGES, HEALTHY, NOT_CHECKED, WARNING, note_on
 from reprokit.diagnose.program.launch import plan_for
 from reprokit.diagnose.program.recording import RAISES_AS_EXPECTED
+from reprokit.diagnose.program.unobserved import OwnChildrenWatch
 from reprokit.minify.minification import Request
 from reprokit.model.options import Options
 from reprokit.model.outcome import EAGER, ON_PURPOSE, Divergence
@@ -36,6 +37,7 @@ from reprokit.report.progress import Progress
 from reprokit.report.report import Report
 
 _UNWATCHED = "its only graphs are those that torch captures for itself, as in torch.cond and torch._dynamo.export"
+_IN_A_CHILD = "it uses torch in a new process, which `reprokit check FILE::TEST` would observe"
 
 
 def folder_name(nodeid: str) -> str:
@@ -59,11 +61,13 @@ class SuiteChecks:
         self._calls_outside = self._unwatched_graphs = 0
         self._examined: set[str] = set()
         self._pool = Pool()
+        self._children = OwnChildrenWatch(self._pool.scratch)
         self._inbox = self._new_inbox()  # now, so that a fork which is the first to compile reports there too
         startup.watch_the_compiler(self._make_recorder, partial(setattr, self, "_problem"))
 
     def close(self) -> None:
         startup.stop_watching()
+        self._children.close()
         self._pool.close()
 
     def _new_inbox(self) -> Path:
@@ -95,6 +99,7 @@ class SuiteChecks:
     def pytest_runtest_logstart(self) -> None:
         self._calls_outside += self._drop_calls()
         self._has_unwatched_graphs()
+        self._children.take()
 
     def _has_unwatched_graphs(self) -> bool:
         """Tell whether torch has captured a graph outside of any compiled call since the last time."""
@@ -110,6 +115,8 @@ class SuiteChecks:
             return  # its fixtures' calls count as the test's
         if self._problem and report.when == "call":
             note_on(report, NOT_CHECKED, self._problem)
+        if commands := self._children.take():
+            note_on(report, NOT_CHECKED, f"{_IN_A_CHILD}: {commands[0]}")
         if self._calls_outside:
             self._calls_outside = 0
             note_on(report, NOT_CHECKED, "calls that were made before it, as modules were imported")

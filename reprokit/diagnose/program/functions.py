@@ -47,6 +47,7 @@ from reprokit.render import repro as render
 _SHORT_FUNCTION = 10  # ops
 _TAPED_PLACES = 3
 _AOT = "aot_eager"
+_CHANGED_SINCE = "The model or its export may have been changed since, or it reads a library's globals."
 
 
 class Functions(Subject[WholeCall]):
@@ -330,6 +331,8 @@ class Functions(Subject[WholeCall]):
         """A snapshot lacks a library's globals and patches, and untraced code may read anything."""
         self._unexplained.add((call.function, seen.signature))
         text = f"{call.call} differs from eager in your run ({seen.message}), but not when it is compiled anew"
+        if self.backend(call) in EXPORTING and not self.recording.setting_left_out:
+            return Omission(Reason.UNEXPLAINED, f"{text}. {_CHANGED_SINCE}")
         if self._hides_its_graphs(call):
             return None
         # The first replay of these graphs is of the call that traced them, or of the next: no guard is stale yet.
