@@ -210,7 +210,7 @@ def test_one_worker_replays_all_tests_and_what_they_leave_in_it_is_no_finding(us
 
 
 SUITE_WITH_CHILDREN = """
-import multiprocessing, subprocess, sys, time
+import atexit, multiprocessing, os, signal, subprocess, sys
 import pytest, torch
 
 def work():
@@ -244,7 +244,11 @@ def test_without_torch():
 def test_in_a_server(server, turn):
     server.send("work")
     assert server.recv() == "done"
-    time.sleep(0.2)  # until it waits again
+    if turn == 2:  # only a stopped process is sure to be idle
+        [child] = multiprocessing.active_children()
+        atexit.register(child.kill)
+        os.kill(child.pid, signal.SIGSTOP)
+        os.waitpid(child.pid, os.WUNTRACED)
 
 def test_beside_an_idle_server():
     pass
