@@ -24,7 +24,6 @@ from reprokit.recorder.values import exceptions
 from reprokit.recorder.values.observe import significant_strides, tensors_in, walk
 from reprokit.recorder.values.snapshot import copy_unless_differentiable, dtype_name, unsupported_kind
 from reprokit.worker.program import Program, RunFailed
-from reprokit.worker.stages import retire_if_tainted
 
 # Mismatches between a real and a fake result
 
@@ -606,12 +605,11 @@ _UNDECLARED = "is not defined as mutable but was mutated"
 @RunFake.handler
 def run_fake(request: RunFake) -> Outcome:
     job = request.run
-    program, start, modes = Program(job), time.monotonic(), compat.modes.mode_state()
+    program, start = Program(job), time.monotonic()
     checker = check_every_op(program, job)
     found = tuple(_as_the_repro_sees_it(program, divergence) for divergence in checker.found.values())
     if job.runnable.outside_fake_mode and not job.eager.divergence:
         found += _outside_the_mode(program, found)
-    retire_if_tainted(job, modes)
     return Outcome.diverged(*found, seconds=time.monotonic() - start) if found else checker.outcome()
 
 

@@ -144,10 +144,6 @@ def set_compile_threads(threads: int) -> None:
     torch._inductor.config.compile_threads = threads
 
 
-def eager_random_numbers() -> Any:
-    return torch._inductor.config.patch(fallback_random=True)
-
-
 def enable_logs(*artifacts: str) -> list[logging.Logger]:
     """Returns the loggers that records end at."""
     levels = dict.fromkeys(("dynamo", "aot", "inductor", "export"), logging.INFO)

@@ -21,12 +21,18 @@ def transforms() -> list[tuple[str, int]]:
 
 def mode_state() -> tuple[Any, ...]:
     """The switches that a graph can turn, and that a valid one turns back."""
+    open_autocasts = torch.autocast_increment_nesting() and torch.autocast_decrement_nesting()
     return (
         inside_transform(),
         torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        torch.is_autocast_enabled("cpu"),
-        torch.is_autocast_enabled("cuda"),
+        # Inference mode, autocast and functionalization are dispatch keys.
+        torch._C._dispatch_tls_local_include_set().raw_repr(),
+        torch._C._dispatch_tls_local_exclude_set().raw_repr(),
+        torch._C._len_torch_function_stack(),
+        open_autocasts,
+        torch.is_autocast_cache_enabled(),
+        *map(torch.get_autocast_dtype, ("cpu", "cuda")),
+        torch.cuda.current_device() if torch.cuda.is_initialized() else 0,
         torch._C._is_fwd_grad_enabled(),
         torch._C._autograd._saved_tensors_hooks_is_enabled(),
         torch._C._functorch.get_inplace_requires_grad_allowed(),

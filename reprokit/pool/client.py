@@ -511,10 +511,10 @@ def _size_of(case: Case) -> tuple[int, ...]:
 
 
 def _needs_own_worker(case: Case, lease: Lease, stateful: bool = False) -> bool:
-    """Arbitrary source or a mode left on would change later answers, and large inputs would linger on the host."""
+    """Arbitrary source would change later answers, and large inputs would linger on the host."""
     large = not case.uses_cuda and case.measure()["input_bytes"] > _LARGE_INPUTS
     leaves_state = stateful or isinstance(case.program, Source)
-    return (leaves_state and not lease.key.replays) or case.uses_private_calls or large
+    return (leaves_state and not lease.key.replays) or large
 
 
 def _in_users_terms(outcome: Outcome, case: Case) -> Outcome:

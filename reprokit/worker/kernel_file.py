@@ -33,7 +33,7 @@ def extract_kernel(request: ExtractKernel) -> str | None:
     program = Program(job)
     compat.config.reset_compiler()
     compat.config.set_compile_threads(1)
-    aligned = compat.config.eager_random_numbers() if request.failure.aligned_rng else contextlib.nullcontext()
+    aligned = compat.randomness.as_in_eager() if request.failure.aligned_rng else contextlib.nullcontext()
     with recording.watching(), aligned, contextlib.suppress(RunFailed):
         compiled = eval(job.compile_call, program.namespace)
         for call in range(job.runnable.calls):

@@ -12,7 +12,6 @@ from reprokit.protocol.jobs import LaunchesAreValid, Running
 from reprokit.worker import channel
 from reprokit.worker.numerics.noise import UNINITIALISED
 from reprokit.worker.program import Program, RunFailed
-from reprokit.worker.stages import retire_if_tainted
 
 _ALIGNMENT = 512  # bytes
 
@@ -37,7 +36,7 @@ class _FillsEmpty(compat.TorchDispatchMode):
 def launches_are_valid(request: LaunchesAreValid) -> bool:
     """Run with margins around every tensor. What the margins and new memory hold must not reach the results."""
     job, margin = request.run, (request.reach // _ALIGNMENT + 1) * _ALIGNMENT
-    program, modes = Program(job), compat.modes.mode_state()
+    program = Program(job)
 
     def results(call: int, byte: int) -> list[torch.Tensor]:
         def run(*args: Any) -> Any:
@@ -53,8 +52,6 @@ def launches_are_valid(request: LaunchesAreValid) -> bool:
         return all(torch.allclose(one, other, 1e-3, 1e-5, equal_nan=True) for run in runs for one, other in run)
     except RunFailed:
         return False
-    finally:
-        retire_if_tainted(job, modes)
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:

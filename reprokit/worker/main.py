@@ -53,6 +53,7 @@ def _run(job: Job[Any]) -> None:
 def _perform_on_a_case(job: CaseJob[Any]) -> Any:
     from reprokit.recorder.values.exceptions import refuse_setup_problem  # this module starts without torch
     from reprokit.worker.memory import give_back_the_gpu, leave_no_gaps
+    from reprokit.worker.taint import is_tainted
 
     if job.run.runnable.cuda and job.run.alone:
         leave_no_gaps()
@@ -61,7 +62,7 @@ def _perform_on_a_case(job: CaseJob[Any]) -> Any:
     except (MemoryError, RuntimeError) as error:  # memory may also run out while results are compared
         refuse_setup_problem(error)
         raise
-    if job.run.runnable.cuda and not give_back_the_gpu():
+    if is_tainted() or (job.run.runnable.cuda and not give_back_the_gpu()):
         channel.retire()
     return answer
 

@@ -40,6 +40,7 @@ from reprokit.recorder.values.snapshot import StoredData
 from reprokit.worker import functions, peers
 from reprokit.worker.activations import recomputing
 from reprokit.worker.saved_calls import LoadedCall, exported_again, load_call
+from reprokit.worker.taint import modes_at_rest
 
 _PATCHES_AN_ATTRIBUTE = re.compile(r"^ *torch\.(?![\w.]*(config|backends)\.)[\w.]+ = ", re.MULTILINE)
 _serials = itertools.count()
@@ -96,6 +97,7 @@ class Program:
         if runnable.has_subgraphs:  # in eager too, cond and scan go through Dynamo, which remembers earlier cases
             torch.compiler.reset()
         module, self.setup_problem = _module_with(runnable.setup)
+        modes_at_rest()
         if self.setup_problem and self.needs_all_setup:
             raise Unsupported(self.setup_problem)
         self.namespace = vars(module)

@@ -48,6 +48,7 @@ from reprokit.worker.numerics.repeatability import follows_the_seed, frozen_rand
 from reprokit.worker.numerics.reruns import measure_noise
 from reprokit.worker.numerics.rounding import Tolerance, count_non_finite
 from reprokit.worker.program import Program, RunFailed
+from reprokit.worker.taint import is_tainted
 
 _DISTURBED = "the compiled call changes the state of the random number generator; eager draws no numbers"
 _NOT_ADVANCED = "the compiled call does not advance the random number generator, so every call draws the same numbers"
@@ -61,7 +62,7 @@ class _PastTheFailure(BaseException):
 @RunEager.handler
 def run_eager(request: RunEager) -> Outcome:
     job = request.run
-    program, start, modes = Program(job), time.monotonic(), compat.modes.mode_state()
+    program, start = Program(job), time.monotonic()
     uses_rng, backward_is_seen, non_finite = False, False, 0
     collectives: list[Collective] = []
     if on_gpu := job.runnable.cuda and torch.cuda.is_initialized():
@@ -75,9 +76,8 @@ def run_eager(request: RunEager) -> Outcome:
             collectives = collectives or program.conversation.issued
             del seen
         except RunFailed as failure:
-            retire_if_tainted(job, modes)
             return Outcome.diverged(program.describe(failure, EAGER, call), seconds=time.monotonic() - start)
-    if retire_if_tainted(job, modes):
+    if is_tainted():
         raise Unsupported("it switches a global mode and does not switch it back")
     outcome = Outcome(EAGER, "ok", seconds=time.monotonic() - start, uses_rng=uses_rng, non_finite=non_finite)
     outcome = replace(outcome, gpu_bytes=torch.cuda.max_memory_allocated() if on_gpu else 0)
@@ -94,7 +94,7 @@ def run_compiled(request: RunCompiled) -> Outcome:
 
 
 def _run_compiled(job: StageRun) -> Outcome:
-    program, start, modes = Program(job), time.monotonic(), compat.modes.mode_state()
+    program, start = Program(job), time.monotonic()
     # Worker processes for Triton take longer to start than a kernel takes to build; C++ builds only need threads.
     compat.config.set_compile_threads(1 if job.runnable.cuda else min(available_cores(), 8))
     # Lining up the random numbers changes what is compiled, so it serves for comparing numbers only.
@@ -109,7 +109,7 @@ def _run_compiled(job: StageRun) -> Outcome:
         and job.only_kind in (None, *NUMERIC_KINDS)
     ):
         warnings = outcome.divergences
-        with compat.config.eager_random_numbers():
+        with compat.randomness.as_in_eager():
             outcome = _Run(job, program, numeric=True).outcome()
         if found := [*(replace(d, aligned_rng=d.gist != FROZEN) for d in outcome.divergences), *warnings]:
             outcome = replace(Outcome.diverged(*found), inspection=outcome.inspection, graph_break=outcome.graph_break)
@@ -118,7 +118,6 @@ def _run_compiled(job: StageRun) -> Outcome:
             outcome = _Run(job, program, numeric=True).outcome()
     if job.only_kind == Kind.CRASH:
         gc.collect()  # a damaged heap shows when its blocks are freed
-    retire_if_tainted(job, modes)
     return replace(outcome, seconds=time.monotonic() - start)
 
 
@@ -307,21 +306,6 @@ def _raised_in_codegen(error: BaseException) -> bool:
         names.update(frame.name for frame in traceback.extract_tb(link.__traceback__))
         link = link.__context__
     return "compile_fx" in names and "announce_then_build" not in names
-
-
-def retire_if_tainted(job: StageRun, modes: tuple[Any, ...]) -> bool:
-    """End this worker after the job if a mode was left on or CUDA no longer works in it."""
-    tainted = compat.modes.mode_state() != modes
-    if job.runnable.cuda and not tainted:
-        try:
-            tainted = torch.cuda.is_current_stream_capturing()
-            # A capture that failed leaves the generator unable to draw, though other kernels run.
-            torch.rand(1, device="cuda").item()
-        except RuntimeError:
-            tainted = True
-    if tainted:
-        channel.retire()
-    return tainted
 
 
 @WarmUp.handler

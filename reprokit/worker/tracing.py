@@ -22,7 +22,6 @@ from reprokit.render.forward import END_OF_BLOCK
 from reprokit.worker import channel
 from reprokit.worker.constants import refuse, to_data
 from reprokit.worker.program import Program
-from reprokit.worker.stages import retire_if_tainted
 
 BeforeLine = Callable[[int, dict[str, Any], Program], None]
 
@@ -32,7 +31,7 @@ class _Enough(BaseException):
 
 
 def _watch(job: StageRun, call: int, before_line: BeforeLine) -> None:
-    program, modes = Program(job), compat.modes.mode_state()
+    program = Program(job)
 
     def forward_only(*args: Any) -> None:
         # Not by sys.settrace, which copies every variable at every line.
@@ -58,7 +57,6 @@ def _watch(job: StageRun, call: int, before_line: BeforeLine) -> None:
     # A case that fails in eager still has the values up to its failure.
     with contextlib.suppress(Exception, _Enough):
         program.run(forward_only, call)
-    retire_if_tainted(job, modes)
 
 
 @DescribeValues.handler

@@ -15,6 +15,14 @@ HEALTHY = {
         "torch.randn(64, 64).bfloat16()",
     ),
     "dropout": ("lambda x: nn.functional.dropout(x.t().sin(), 0.5) + torch.rand_like(x.t())", "torch.randn(16, 24)"),
+    "draws that are used in another order": (
+        "lambda x: (lambda a, b, c: ((x + c).tanh() @ x + b).tanh() @ x + a)(*(torch.rand_like(x) for _ in range(3)))",
+        "torch.randn(16, 16)",
+    ),
+    "a draw that is not used": (
+        "lambda x: (nn.functional.dropout(x * 2), torch.rand(16, 16) + x, torch.randperm(4))[1]",
+        "torch.randn(16, 16)",
+    ),
     "an overflow that only eager has": (
         "lambda x: (x.masked_fill(x < 0, -65504) - 1e4).log_softmax(-1)",
         "torch.randn(8, 8).half()",

@@ -36,7 +36,7 @@ def measure_errors(request: MeasureErrors) -> dict[str, Errors]:
     compiled = eval(job.compile_call, program.namespace)
     channel.emit(Running(last, "forward"))
     try:
-        with compat.config.eager_random_numbers() if request.aligned_rng else contextlib.nullcontext():
+        with compat.randomness.as_in_eager() if request.aligned_rng else contextlib.nullcontext():
             for call in range(last + 1):
                 actual = program.observe(compiled, call)
         expected = program.observe(program.model(), last)

@@ -58,7 +58,7 @@ def make_reference(request: MakeReference) -> list[Reference]:
     program = Program(job)
     compat.config.reset_compiler()
     function = program.model() if job.stage == EAGER else eval(job.compile_call, program.namespace)
-    with compat.config.eager_random_numbers() if job.eager.uses_rng else contextlib.nullcontext():
+    with compat.randomness.as_in_eager() if job.eager.uses_rng else contextlib.nullcontext():
         calls = (_observed(program, function, call) for call in range(job.runnable.calls))
         return [Reference(_frozen(seen, written, request.into), digest) for seen, digest, written in calls]
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from reprokit import compat
 from reprokit.model.errors import Unsupported
 from reprokit.model.margins import Margin
 from reprokit.model.observation import Observation, same_state
@@ -32,7 +31,7 @@ from reprokit.worker.numerics.repeatability import keep_what_repeats
 from reprokit.worker.numerics.reruns import measure_noise
 from reprokit.worker.numerics.rounding import Tolerance, count_non_finite
 from reprokit.worker.program import Program, RunFailed
-from reprokit.worker.stages import differs_on_purpose, is_bookkeeping, retire_if_tainted
+from reprokit.worker.stages import differs_on_purpose, is_bookkeeping
 
 
 class _AsItWasCalled(Program):
@@ -67,7 +66,7 @@ class _AsItWasCalled(Program):
 @CompareWithEager.handler
 def compare_with_eager(request: CompareWithEager) -> bool:
     job = request.run
-    program, modes = _AsItWasCalled(job), compat.modes.mode_state()
+    program = _AsItWasCalled(job)
     program.results, program.explained = request.results, Explained()
     program.namespace["make_args"] = partial(program.make_args, program.namespace["make_args"])
     for call in range(len(request.results)):
@@ -81,7 +80,6 @@ def compare_with_eager(request: CompareWithEager) -> bool:
         if program.setup_problem and (answer.divergences or answer.omission):
             answer = _unsupported(program.setup_problem)
         channel.emit(replace(answer, call=call))
-    retire_if_tainted(job, modes)
     return True
 
 
