@@ -17,7 +17,7 @@ def same_state(first: RngState, second: RngState) -> bool:
     return all(one == other for one, other in zip(first, second, strict=False))
 
 
-ABSENT, A_TENSOR = "<absent>", "<a tensor>"
+ABSENT, A_TENSOR, AN_OBJECT = "<absent>", "<a tensor>", "<an object>"
 
 
 @dataclass(frozen=True)

@@ -277,7 +277,7 @@ def differs_on_purpose(job: StageRun, program: Program, call: int) -> bool:
 
 
 def is_bookkeeping(divergence: Divergence) -> bool:
-    is_private = divergence.probe is not None and re.search(r'(\.|, ")_[^_]', divergence.probe.expression) is not None
+    is_private = divergence.probe is not None and bool(re.search(r'(\.|, "|^")_[^_]', divergence.probe.expression))
     return divergence.gist == PYTHON_STATE and (divergence.kind == Kind.MUTATION or is_private)
 
 

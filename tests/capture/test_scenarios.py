@@ -158,6 +158,31 @@ torch.compile(f, backend="eager")(x)
     assert shown_by in report.verdict.message
 
 
+@pytest.mark.parametrize(
+    ("in_class", "before", "after"),
+    [
+        ("pass", "stats.last = None", "(x, 1)"),
+        ("pass", "stats.last = None", "x"),
+        ("pass", "stats.last = {'x': x}", "None"),
+        ("last = None", "", "[x]"),
+    ],
+    ids=["a tuple for None", "a tensor for None", "None for a dict", "a default of the class"],
+)
+def test_a_lost_assignment_of_another_type_has_a_repro(user, in_class, before, after):
+    source = f"""{NO_SIDE_EFFECTS}
+class Stats: {in_class}
+stats = Stats()
+{before}
+def f(x):
+    stats.last = {after}
+    return x + 1
+torch.compile(f, backend="eager")(x)
+"""
+    report = user.minify(source, reduce=False)
+    assert report.verdict.label == "dynamo/mutation" and "last" in report.verdict.message
+    assert user.check(source.replace(NO_SIDE_EFFECTS, "x = torch.ones(3)")).findings == []
+
+
 @pytest.mark.long
 def test_caches_counters_and_logs_are_no_alarm(user):
     report = user.check("""

@@ -16,7 +16,7 @@ import torch
 
 from reprokit import compat
 from reprokit.compat.static import contents, is_a, namespace, slot_members, slots
-from reprokit.model.observation import A_TENSOR, ABSENT, Change, Observation, SameAs, is_of_outputs
+from reprokit.model.observation import A_TENSOR, ABSENT, AN_OBJECT, Change, Observation, SameAs, is_of_outputs
 from reprokit.model.origins import is_basic, is_installed
 from reprokit.recorder.values.bytecode import globals_used_by
 from reprokit.recorder.values.snapshot import unsupported_kind
@@ -113,7 +113,9 @@ def facts_of(copied: Container[str] = (), **roots: Any) -> Facts:
             value = compat.dynamo.uncompiled(value) if _is_compiled(value) else value
             first, _ = first_paths.setdefault(id(value), (path, value))
             if is_a(value, list | dict | set | deque) or (_has_attributes(value, copied) and not callable(value)):
-                facts[f"id({path})"] = SameAs(first)
+                facts.update({path: AN_OBJECT, f"id({path})": SameAs(first)})
+            elif is_a(value, tuple):
+                facts[path] = AN_OBJECT
             if first == path:
                 with contextlib.suppress(Exception):  # another thread may be changing it
                     facts.update(_own_facts(path, value, copied))
@@ -141,7 +143,10 @@ def _own_facts(path: str, value: Any, copied: Container[str]) -> Iterator[tuple[
     elif is_a(value, torch.nn.Module):
         yield from compat.modules.counts_of_backward_hooks(path, value)
     if _has_attributes(value, copied):
-        yield from ((f"hasattr({path}, {quote(name)})", True) for name in attributes_of(value))
+        for name in attributes_of(value):
+            yield f"hasattr({path}, {quote(name)})", True
+            if name in namespace(value) and any(name in namespace(kind) for kind in type(value).__mro__):
+                yield f"{quote(name)} in vars({path})", True  # where the class has a default, hasattr tells nothing
 
 
 def _ends(items: Any) -> list[Any]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from reprokit.model.margins import Margin
-from reprokit.model.observation import ABSENT, Change, Observation, SameAs, is_of_outputs
+from reprokit.model.observation import A_TENSOR, ABSENT, AN_OBJECT, Change, Observation, SameAs, is_of_outputs
 from reprokit.model.outcome import NUMERIC_KINDS, PYTHON_STATE, Divergence, Kind, Probe
 from reprokit.worker.numerics.estimate import NoiseEstimate
 from reprokit.worker.numerics.explained import COSTLY, Difference, Explained
@@ -199,8 +199,12 @@ def differing_state(stage: str, expected: Observation, actual: Observation) -> d
             own = path.removeprefix("id(")[:-1]
             probe = f"{own} is {got.path if want.path == own else want.path}"
             message = f"{probe} is {want.path != own} in eager, {want.path == own} when compiled"
+        elif AN_OBJECT in (want, got) and None not in (want, got):
+            continue  # such as a number of NumPy's, and one of Python's
         else:
-            message, probe = f"{path} is {want!r} in eager, {got!r} when compiled", path
+            shown = _without_a_default(path, expected, actual)
+            message = f"{shown} is {want!r} in eager, {got!r} when compiled"
+            probe = f"type({path}).__name__" if any(each in (A_TENSOR, AN_OBJECT) for each in (want, got)) else shown
         kind = Kind.VALUES if is_of_outputs(path) else Kind.MUTATION
         variable = re.search(r"args\[\d+\]\['(\w+)'\]|$", path)[1] or ""  # type: ignore[index]
         divergence = Divergence(stage, kind, message[:400], gist=PYTHON_STATE, site=variable, probe=Probe(probe))
@@ -208,9 +212,17 @@ def differing_state(stage: str, expected: Observation, actual: Observation) -> d
     return found
 
 
+def _without_a_default(path: str, *runs: Observation) -> str:
+    """Ask for an instance's own attribute if its class has one of that name."""
+    own = re.sub(r'^hasattr\((.*), ("\w+")\)$', r"\2 in vars(\1)", path)
+    return own if any(own in run.facts or own in run.changes for run in runs) else path
+
+
 def _after(seen: Observation, path: str, known: Change) -> Any:
     if path in seen.changes:
         return seen.changes[path].after
+    if f"len({path})" in seen.changes or f"id({path})" in seen.changes:  # a recording of version 1 says no more
+        return AN_OBJECT
     return seen.facts.get(path, known.before if known.before is False else ABSENT) if seen.facts else known.before
 
 
