@@ -45,6 +45,27 @@ def mode_state() -> tuple[Any, ...]:
 
 
 @contextlib.contextmanager
+def unwinding() -> Iterator[None]:
+    """A graph spells no_grad and torch.func's transforms as bare calls, so an error in it would leave them on."""
+    functorch, autograd, forward_ad = torch._C._functorch, torch._C._autograd, torch.autograd.forward_ad
+    depth, inplace = functorch.get_dynamic_layer_stack_depth(), functorch.get_inplace_requires_grad_allowed()
+    grad, forward_grad, level = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled(), forward_ad._current_level
+    has_hooks = autograd._saved_tensors_hooks_is_enabled()
+    try:
+        yield
+    except BaseException:
+        functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        functorch.set_inplace_requires_grad_allowed(inplace)
+        torch._C._set_grad_enabled(grad)
+        torch._C._set_fwd_grad_enabled(forward_grad)
+        while forward_ad._current_level > level:
+            forward_ad.exit_dual_level()
+        if has_hooks:
+            autograd._saved_tensors_hooks_enable()
+        raise
+
+
+@contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Run reprokit's own tensor code unseen by any mode, and by the profiler."""
     if hides := torch.autograd._profiler_enabled() and not _thread.is_hidden:

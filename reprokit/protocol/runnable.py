@@ -31,6 +31,11 @@ class Runnable:
     has_subclasses: bool
 
     @property
+    def takes_gradients(self) -> bool:
+        """Tell whether its graph has a torch.func transform or a backward pass inside."""
+        return bool(re.search(r"_functorch|autograd\.grad", self.body))
+
+    @property
     def may_differentiate(self) -> bool:
         """Tell whether its forward pass may read what autograd saves, or refuse hooks for that as torch.func does."""
-        return self.is_source or bool(re.search(r"_functorch|autograd\.grad|higher_order", self.body))
+        return self.is_source or self.takes_gradients or "higher_order" in self.body

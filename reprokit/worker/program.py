@@ -182,7 +182,8 @@ class Program:
             watch = StateWatch(list(args)) if self.runnable.is_source else None
             rng_before, phase = rng_state(), "forward"
             on_phase(phase)
-            outputs = fn(*args)
+            with compat.modes.unwinding():
+                outputs = fn(*args)
             if self.runnable.cuda:
                 torch.cuda.synchronize()
             phase = None

@@ -75,3 +75,22 @@ def test_an_open_block_shows_in_the_modes(switch):
     with switch():
         assert compat.modes.mode_state() != before
     assert compat.modes.mode_state() == before
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [torch.func.grad, torch.vmap, torch.no_grad(), lambda f: lambda x: torch.func.jvp(f, (x,), (x,))],
+    ids=["grad", "vmap", "no_grad", "jvp"],
+)
+def test_a_graph_that_raises_halfway_leaves_no_mode_on(transform):
+    graphs, x = [], torch.ones(3)
+    function = transform(lambda x: x.erf().sum())
+    torch.compile(lambda x: function(x), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)(x)
+    torch.compiler.reset()
+    (erf,) = graphs[0].graph.find_nodes(op="call_method", target="erf")
+    erf.target = "no_such_method"
+    graphs[0].recompile()
+    before = compat.modes.mode_state()
+    with pytest.raises(AttributeError), compat.modes.unwinding():
+        graphs[0].forward(x)
+    assert compat.modes.mode_state() == before

@@ -93,6 +93,20 @@ def test_a_small_fault_is_seen(user, function, data, fault):
     assert user.check(source, stages=("faulty",)).verdict.kind == "values"
 
 
+def test_a_transform_of_a_large_weight_is_judged_in_float64(user):
+    """Eager overflows in float16. Only the run in float64 shows that the other result is the right one."""
+    source = """
+        weight = nn.Parameter(torch.full((1024, 1024), 1.0).half())
+        loss = lambda weight, x: ((x @ weight.t()).square() / 1e6).half().sum()
+        wide = faults.on_op("square", lambda y, x: x.float().square())
+        step = torch.compile(torch.func.grad_and_value(loss), backend=wide)
+        for _ in range(2):
+            with torch.no_grad():
+                step(weight, torch.rand(2, 1024).half())
+    """
+    assert user.check(source).findings == []
+
+
 def test_a_large_difference_that_rounding_explains_is_mentioned(user):
     backend = "faults.on_op('sum', lambda y, x: x[::2].sum() + x[1::2].sum() + 1)"
     source = f"torch.compile(lambda x: {{}}, backend={backend})(torch.tensor([1e8, 1.0, -1e8, -1.0] * 64))"

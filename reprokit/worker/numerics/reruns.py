@@ -86,7 +86,8 @@ def _measure_noise(
             _add_run_without_hooks(program, call, estimates)
     with contextlib.suppress(RunFailed, Unsupported, *([OutOfMemory] if alone else [])):
         if wide and not program.runnable.has_subclasses:  # which state their own dtypes
-            _add_float64_run(program, call, estimates, set() if needs_gradients else unchanged)
+            differentiates = needs_gradients or program.runnable.takes_gradients
+            _add_float64_run(program, call, estimates, set() if differentiates else unchanged)
     for estimate in estimates.values():
         estimate.is_complete = True
     yield
