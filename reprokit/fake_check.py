@@ -333,7 +333,8 @@ class OperatorCheck:
                 checked.unsupported = f"the arguments of {checked.op} cannot be made fake"
                 return None, None
             try:
-                with _no_saved_tensor_hooks(), compat.fakes.checks_noted(self.mode, self.deliberate), self.mode, log:
+                noted = compat.fakes.checks_noted(self.mode, self.deliberate)
+                with _no_saved_tensor_hooks(), noted, compat.fakes.entered(self.mode), log:
                     return Side((args, kwargs), self.func(*args, **kwargs)), None
             except compat.fakes.DATA_DEPENDENT:
                 checked.unsupported = f"{log.name_for(self.func)} depends on data"
@@ -624,7 +625,7 @@ def propagate(request: PropagateFakes) -> Outcome:
     job = request.run
     program = Program(job)
     try:
-        with compat.fakes.fake_mode(shape_env=True), mock.patch.object(torch.cuda, "synchronize"):
+        with compat.fakes.entered(compat.fakes.fake_mode(shape_env=True)), mock.patch.object(torch.cuda, "synchronize"):
             program.run(program.model(), 0)
     except compat.fakes.DATA_DEPENDENT:
         return Outcome(FAKE, "unsupported", message="an op depends on data, so propagation stopped there")
@@ -658,8 +659,8 @@ def _run_whole_program(program: Program, call: int, how: tuple[FakeRun, ...] | N
             mode = compat.fakes.schema_check()
         elif how is not None:
             has_symbols = FakeRun.SYMBOLIC in how or FakeRun.UNBACKED in how
-            mode = compat.fakes.fake_mode(fallback=FakeRun.NO_FALLBACK not in how, shape_env=has_symbols)
-            args = compat.fakes.to_fakes(mode, args, FakeRun.SYMBOLIC in how)
+            faking = compat.fakes.fake_mode(fallback=FakeRun.NO_FALLBACK not in how, shape_env=has_symbols)
+            args, mode = compat.fakes.to_fakes(faking, args, FakeRun.SYMBOLIC in how), compat.fakes.entered(faking)
         with contextlib.nullcontext() if how and FakeRun.OUTSIDE in how else mode:
             seen.append(Side(list(args), program.model()(*args)))
         return [None] * len(seen[0].outputs) if isinstance(seen[0].outputs, tuple) else ()

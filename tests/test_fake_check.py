@@ -89,6 +89,25 @@ def test_a_right_fake_raises_no_alarm(user, source, dynamic):
     assert (report.findings, statuses(report)["fake"]) == ([], "ok")
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "F.scaled_dot_product_attention(x, x, x)",
+        "F.interpolate(x, scale_factor=2.0)",
+        "F.pad(x, (1, 1, 1, 1), mode='reflect')",
+        "x @ x.mT",
+    ],
+)
+def test_an_op_whose_cpp_takes_no_symbolic_sizes_raises_no_alarm(user, body):
+    source = f"""
+        import torch.nn.functional as F
+        with torch.inference_mode():  # in which a composite op arrives whole
+            torch.compile(lambda x: {body}, dynamic=True)(torch.randn(2, 3, 4, 8))
+    """
+    report = user.check(source, fake=True)
+    assert (report.findings, statuses(report)["fake"]) == ([], "ok")
+
+
 def test_every_mismatch_is_reported_and_no_later_op_is_blamed(user):
     source = planted("x.t().contiguous().t().double()", body="torch.ops.demo.outer(x).view(-1)")
     source += 'library.define("outer(Tensor x) -> Tensor")\n'

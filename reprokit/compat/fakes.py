@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._pytree import tree_map_only
@@ -29,6 +30,13 @@ def fake_mode(fallback: bool = True, shape_env: bool = False) -> Any:
     # Its cache is shared by all modes, and would answer for a fallback kernel that is not allowed now.
     mode.cache_enabled = False
     return mode
+
+
+@contextlib.contextmanager
+def entered(mode: Any) -> Iterator[None]:
+    """Some of torch's C++ takes no symbolic sizes, so Dynamo has the Python dispatcher stand in for it."""
+    with mode, enable_python_dispatcher() if mode.shape_env else contextlib.nullcontext():
+        yield
 
 
 def size_hint(size: Any) -> int:

@@ -79,6 +79,7 @@ _STANDARD_MODULES = (
 _TORCH_IMPORTS = {
     "rand_strided(": "from torch._dynamo.testing import rand_strided",
     "FakeTensorMode(": "from torch._subclasses import FakeTensorMode",
+    "enable_python_dispatcher(": "from torch._dispatch.python import enable_python_dispatcher",
     "SchemaCheckMode(": "from torch._subclasses.schema_check_mode import SchemaCheckMode",
     "DDPOptimizer(": "from torch._dynamo.backends.distributed import DDPOptimizer",
     "FakeStore(": "from torch.testing._internal.distributed.fake_pg import FakeStore",
