@@ -29,6 +29,7 @@ from reprokit import compat
 from reprokit.compat.static import is_a, namespace
 from reprokit.model.errors import Unsupported
 from reprokit.model.observation import RngState, Snapshot
+from reprokit.model.origins import is_installed
 from reprokit.protocol.store import Store
 from reprokit.recorder.describing import Describer
 from reprokit.recorder.reducing import has_foreign_hooks, is_trusted, reduce_by_layout
@@ -135,18 +136,14 @@ class _Pickler(cloudpickle.Pickler):
         self.dump([(module, None, dict.fromkeys(names, _WITHHELD)) for module, names in self._unread.items()])
         self.dump(None)
         pickled = self.memo.copy()
-        names = [
-            (
-                _identity(module),
-                {name: value for name, value in vars(module).items() if id(value) in pickled and callable(value)},
-                {
-                    name: namespace(value).get("__name__")
-                    for name, value in vars(module).items()
-                    if is_a(value, types.ModuleType)
-                },
-            )
-            for module in self._modules.values()
-        ]
+        names = []
+        for module in self._modules.values():
+            held = vars(module).items()
+            callables = {name: value for name, value in held if id(value) in pickled and callable(value)}
+            imports = {name: namespace(value).get("__name__") for name, value in held if is_a(value, types.ModuleType)}
+            # What a package vendors, as setuptools does, must not be empty when the replay imports that package.
+            if callables or module in self._unread or not is_installed(vars(module).get("__file__") or ""):
+                names.append((_identity(module), callables, imports))
         self.dump((names, {file: linecache.cache[file] for file in cells}))
 
     def _newly_read(self) -> list[tuple[Any, None, dict[str, Any]]]:

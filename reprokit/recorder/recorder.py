@@ -127,7 +127,7 @@ class Recorder:
         arounds = {
             "export": self.exports.around_export,
             "aoti_compile_and_package": self.exports.around_package,
-            "aoti_load_package": self.exports.around_load,
+            "load_package": self.exports.around_load,
         }
         return arounds.get(name, partial(self.entries.around_compilation, name))(function, args, kwargs)
 

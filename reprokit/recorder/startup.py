@@ -28,7 +28,7 @@ _MOST_FILES = 1000  # that one process notes
 _ENTRIES = (
     ("torch.export", "export"),
     ("torch._inductor", "aoti_compile_and_package"),
-    ("torch._inductor", "aoti_load_package"),
+    ("torch._inductor.package", "load_package"),  # which aoti_load_package calls
     ("torch._inductor", "standalone_compile"),
     ("torch._inductor", "compile"),
 )

@@ -1,8 +1,10 @@
 """Bugs in the Python around the graphs. Dynamo is made to lose guards or side effects, so any change goes unseen."""
 
+import json
 import textwrap
 
 import pytest
+from conftest import ROOT
 
 from reprokit.model.errors import CannotTest
 
@@ -184,6 +186,24 @@ torch.compile(f, backend="eager")(x)
 
 
 @pytest.mark.long
+def test_a_replay_may_import_a_package_that_vendors_another(user):
+    user.write("FACTOR = 2", "site-packages/library/_vendor/vendored.py")
+    vendoring = "import sys\nsys.path.append(__path__[0] + '/_vendor')\nfrom vendored import FACTOR"
+    user.write(vendoring, "site-packages/library/__init__.py")
+    script = user.script("""
+        import importlib
+        importlib.import_module("library")  # as torch imports setuptools, which no worker then has at its start
+
+        def scaled(x):
+            return x * importlib.import_module("library").FACTOR
+
+        torch.compile(scaled, backend="eager")(torch.randn(4))
+    """)
+    result = user.cli("check", script, "--json", env={"PYTHONPATH": f"{ROOT}:{user.folder}/site-packages"})
+    results = {check["check"]: check["result"] for check in json.loads(result.stdout)["sites"][0]["checks"]}
+    assert (result.returncode, results["python_state"]) == (0, "passed")
+
+
 def test_caches_counters_and_logs_are_no_alarm(user):
     report = user.check("""
         import collections, functools, logging, random, time

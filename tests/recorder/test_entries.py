@@ -123,7 +123,7 @@ def test_a_missing_guard_is_named(user):
     assert report.blame.level == "guard" and "factor" in report.blame.name
 
 
-def packaged(calls):
+def packaged(calls, load="aoti_load_package"):
     return textwrap.dedent(f"""
         import torch._inductor
 
@@ -138,7 +138,7 @@ def packaged(calls):
 
         model = Running()
         torch._inductor.aoti_compile_and_package(torch.export.export(model, (torch.ones(16),)), package_path="m.pt2")
-        serve = torch._inductor.aoti_load_package("m.pt2")
+        serve = torch._inductor.{load}("m.pt2")
         for _ in range({calls}):
             serve(torch.randn(16)), model(torch.randn(16))
     """)
@@ -183,7 +183,8 @@ def test_a_backend_that_compiles_its_graph_in_pieces(user, source):
 def test_a_package_that_keeps_its_own_buffers(user):
     report = user.check(packaged(4))
     assert report.findings == [] and report.sites[-1].checks[0].calls == 4
-    assert user.check(A_PASS + packaged(4)).verdict.label == "aoti/values"
+    for load in ("aoti_load_package", "package.load_package"):
+        assert user.check(A_PASS + packaged(4, load)).verdict.label == "aoti/values"
     with pytest.raises(CannotTest, match="without its graph or source"):
         user.check(f"import torch._inductor\n{HEALTHY_CALL}torch._inductor.aoti_load_package('m.pt2')(torch.ones(16))")
     library = "import glob, shutil\nshutil.unpack_archive('m.pt2', 'm', 'zip')\n(so,) = glob.glob('m/**/*.so', recursive=True)\n"
