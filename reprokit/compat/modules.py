@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -32,19 +33,64 @@ def _table(module: torch.nn.Module, name: str) -> list[tuple[Any, Any]]:
     return list(namespace(module).get(name, {}).items())
 
 
-def named_tensors(module: torch.nn.Module, are_buffers: bool) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield what `named_parameters` or `named_buffers` does, which a subclass may override."""
+def _layers(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
     seen, waiting = set(), [("", module)]
     while waiting:
         prefix, layer = waiting.pop()
-        if layer is None or id(layer) in seen:
-            continue
-        seen.add(id(layer))
+        if layer is not None and id(layer) not in seen:
+            seen.add(id(layer))
+            yield prefix, layer
+            waiting += [(f"{prefix}{name}.", child) for name, child in reversed(_table(layer, "_modules"))]
+
+
+def named_tensors(module: torch.nn.Module, are_buffers: bool) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield what `named_parameters` or `named_buffers` does, which a subclass may override."""
+    seen = set()
+    for prefix, layer in _layers(module):
         for name, tensor in _table(layer, "_buffers" if are_buffers else "_parameters"):
             if tensor is not None and id(tensor) not in seen:
                 seen.add(id(tensor))
                 yield prefix + name, tensor
-        waiting += [(f"{prefix}{name}.", child) for name, child in reversed(_table(layer, "_modules"))]
+
+
+class Remembered:
+    """The attributes, children, tensors and hooks that the layers of a model have now."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self._states = [(layer, _with_own_tables(state_to_copy(layer))) for _, layer in _layers(model)]
+
+    def model(self) -> torch.nn.Module:
+        """Return the model if it still has them, and else new layers that do. They share its tensors."""
+        is_same = all(_identities(state_to_copy(layer)) == _identities(state) for layer, state in self._states)
+        # The end of a copy would run the user's code.
+        if is_same or any(hasattr(type(layer), "__del__") for layer, _ in self._states):
+            return self._model
+        copies = {id(layer): object.__new__(type(layer)) for layer, _ in self._states}
+
+        def of_the_copy(item: Any) -> Any:
+            if type(item) is types.MethodType:
+                return types.MethodType(item.__func__, of_the_copy(item.__self__))
+            return copies.get(id(item), item)
+
+        for layer, state in self._states:
+            for held in (state, *(item for name, item in state.items() if _is_table(name, item))):
+                held.update({name: of_the_copy(item) for name, item in held.items()})
+            namespace(copies[id(layer)]).update(state)
+        self._model, self._states = copies[id(self._model)], []
+        return self._model
+
+
+def _with_own_tables(state: dict[str, Any]) -> dict[str, Any]:
+    return {name: item.copy() if _is_table(name, item) else item for name, item in state.items()}
+
+
+def _identities(state: dict[str, Any]) -> dict[str, Any]:
+    return {name: _identities(item) if _is_table(name, item) else id(item) for name, item in state.items()}
+
+
+def _is_table(name: Any, item: Any) -> bool:
+    return name in _BOOKKEEPING and is_a(item, dict)
 
 
 def state_to_copy(module: torch.nn.Module) -> dict[str, Any]:

@@ -63,6 +63,9 @@ class Subject:
         self._template: Case | str | None = None
         self._patches: object = None  # that the template has
 
+    def before_snapshot(self) -> None:
+        pass
+
     def template(self, anew: bool) -> Case | str:
         """Return the settings and the carried code of a call. They are read again for a compilation or a patch."""
         if self._template is None or anew or self._patches != self.recorder.describer.look_at_patches():
@@ -169,6 +172,7 @@ class ActiveCall:
         try:
             if function.too_large or isinstance(template, str):
                 raise Unsupported(function.too_large or str(template))
+            subject.before_snapshot()
             callee, args = from_outside(compat.distributed.without_ddp(subject.callee), self._args)
             is_private = self.recorder.tell_surroundings()
             pickled = PickledCall(self.recorder.describer, callee, args, self._kwargs, subject.export, is_private)

@@ -203,22 +203,51 @@ def test_an_export_of_a_model_that_holds_one_list_twice(user):
     assert report.findings == []
 
 
+CHANGED_AFTER_EXPORT = """
+model, x = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).eval(), torch.randn(4, 3)
+exported = torch.export.export(model, (x,)).module()
+{}
+exported(x)
+"""
+
+
 @pytest.mark.parametrize(
     "change",
     [
         "model.train()",
         "model[0] = nn.Linear(3, 3)",
-        "exported.register_forward_hook(lambda module, inputs, output: output * 2)",
+        "model[0].bias = nn.Parameter(torch.ones(3))",
+        "model[0].bias.data.add_(1)",
+        "model[0].register_forward_hook(lambda module, inputs, output: output * 2)",
+        "model.forward = exported",
     ],
 )
-def test_an_export_is_not_blamed_for_what_was_changed_afterwards(user, change):
+def test_an_export_is_compared_with_the_model_as_it_was_exported(user, change):
+    report = user.check(CHANGED_AFTER_EXPORT.format(change))
+    outputs = next(entry for entry in report.sites[-1].checks if entry.check == "outputs")
+    assert (report.findings, outputs.result) == ([], "passed")
+
+
+def test_an_export_is_not_blamed_for_what_was_done_to_it_afterwards(user):
+    change = "exported.register_forward_hook(lambda module, inputs, output: output * 2)"
     with pytest.raises(CannotTest, match="may have been changed since"):
-        user.check(f"""
-            model, x = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).eval(), torch.randn(4, 3)
-            exported = torch.export.export(model, (x,)).module()
-            {change}
-            exported(x)
-        """)
+        user.check(CHANGED_AFTER_EXPORT.format(change))
+
+
+def test_a_later_change_to_the_model_does_not_hide_a_wrong_export(user):
+    report = user.check("""
+        class Model(nn.Module):
+            factor = 2
+
+            def forward(self, x):
+                return x * (self.factor if getattr(x, "is_scaled", False) else 1)
+
+        model, other = Model(), torch.ones(3)
+        exported = torch.export.export(model, (torch.ones(3),)).module()
+        model.factor, other.is_scaled = 1, True
+        exported(other)
+    """)
+    assert report.verdict.label == "export/values"
 
 
 def test_an_export_that_is_wrong_only_for_other_inputs(user):
