@@ -115,6 +115,8 @@ def tape_call(job: TapeCall) -> None:
             sys.exit()
 
     def taped(index: int, model: Any, args: Any, kwargs: Any) -> None:
+        if isinstance(model, AfterEarlierCalls):  # copying it is no part of the call
+            model = model.after_them(model.as_packaged())
         try:
             with taping:
                 result = model(*args, **kwargs)

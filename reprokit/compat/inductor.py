@@ -19,7 +19,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from reprokit.compat.compilation import patterns_applied_through
-from reprokit.compat.operators import written_positions
+from reprokit.compat.operators import is_norm_in_eval, written_positions
 from reprokit.compat.patching import find, replace_for_good, replacement
 from reprokit.compat.paths import TORCH_FOLDER
 from reprokit.protocol.store import key_of, write_atomically
@@ -176,7 +176,8 @@ def changes_buffers(program: Any) -> bool:
 def _is_written(node: Any) -> bool:
     for user in node.users:
         if isinstance(user.target, torch._ops.OpOverload):
-            written = (user.args[at] for at in written_positions(user.target) if at < len(user.args))
+            positions = () if is_norm_in_eval(user.target, user.args, user.kwargs) else written_positions(user.target)
+            written = (user.args[at] for at in positions if at < len(user.args))
             if node in tree_leaves([*written, user.kwargs.get("out")]) or (user.target.is_view and _is_written(user)):
                 return True
         elif (user.target is operator.getitem and _is_written(user)) or any(

@@ -68,6 +68,15 @@ def written_positions(op: Any) -> set[int]:
     return {i for i, a in arguments if (a.alias_info and a.alias_info.is_write) or a.name.startswith("running_")}
 
 
+def is_norm_in_eval(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Tell whether this call only reads its running statistics."""
+    named = named_arguments(op, args, kwargs)
+    return "running_mean" in named and (
+        named.get("training", named.get("use_input_stats")) is False
+        or op._schema.name.endswith(("_no_training", "_no_update"))
+    )
+
+
 def decomposition_of(op: Any) -> Callable[..., Any] | None:
     return torch._decomp.decomposition_table.get(op)
 

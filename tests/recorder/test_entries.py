@@ -4,7 +4,9 @@ import re
 import textwrap
 
 import pytest
+import torch
 
+from reprokit import compat
 from reprokit.model.errors import CannotTest
 
 pytestmark = pytest.mark.usefixtures("new_python")
@@ -190,6 +192,23 @@ def test_a_package_that_keeps_its_own_buffers(user):
     library = "import glob, shutil\nshutil.unpack_archive('m.pt2', 'm', 'zip')\n(so,) = glob.glob('m/**/*.so', recursive=True)\n"
     with pytest.raises(CannotTest, match="without its graph or source"):
         user.check(f"{library}{HEALTHY_CALL}torch._export.aot_load(so, 'cpu')(torch.ones(16))")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("norm", [torch.nn.BatchNorm1d, torch.nn.InstanceNorm1d])
+def test_only_a_norm_that_trains_changes_the_buffers_of_its_package(norm, training):
+    program = torch.export.export(norm(3, track_running_stats=True).train(training), (torch.randn(2, 3, 4),))
+    assert compat.inductor.changes_buffers(program) is training
+    assert compat.inductor.changes_buffers(program.run_decompositions({})) is training
+
+
+@pytest.mark.long
+def test_a_package_with_its_own_buffers_and_a_hook_has_a_repro(user):
+    hook = "model.register_forward_hook(lambda module, inputs, output: output + 1)"
+    source = packaged(2).replace("model = Running()", f"model = Running()\n{hook}")
+    report = user.minify(A_PASS + source, reduce=False, workaround=False)
+    assert report.verdict.label == "aoti/values"
 
 
 @pytest.mark.long
