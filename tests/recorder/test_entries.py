@@ -204,9 +204,11 @@ def test_only_a_norm_that_trains_changes_the_buffers_of_its_package(norm, traini
 
 
 @pytest.mark.long
-def test_a_package_with_its_own_buffers_and_a_hook_has_a_repro(user):
+@pytest.mark.parametrize("step", ["self.total.add_(x)", "pass"])
+def test_a_package_of_a_model_with_a_hook_has_a_repro(user, step):
     hook = "model.register_forward_hook(lambda module, inputs, output: output + 1)"
     source = packaged(2).replace("model = Running()", f"model = Running()\n{hook}")
+    source = source.replace("self.total.add_(x)", step).replace("self.total.erf()", "(self.total + x).erf()")
     report = user.minify(A_PASS + source, reduce=False, workaround=False)
     assert report.verdict.label == "aoti/values"
 

@@ -130,6 +130,8 @@ def variants_of_call(tester: Tester, history: list[WholeCall], whole: Case, seen
     yield from inner[:first]
     yield from scenarios(tester, history, whole)
     yield from (*inner[first:], *outermost)
+    if whole.settings.backend in EXPORTING and seen.kind not in FAILURES:  # which have no scenario to carry hooks
+        yield from filter(None, [tape(tester, whole)])
 
 
 def scenarios(tester: Tester, history: list[WholeCall], whole: Case) -> Iterator[Case]:
