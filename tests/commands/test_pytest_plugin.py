@@ -241,10 +241,15 @@ def test_without_torch():
     subprocess.run([sys.executable, "-c", "import time; time.sleep(1)"], check=True)
 
 @pytest.mark.parametrize("turn", [1, 2])
-def test_in_a_server(server, turn):
-    server.send("work")
-    assert server.recv() == "done"
-    if turn == 2:  # only a stopped process is sure to be idle
+def test_in_a_server(server, turn, request):
+    def ask():
+        server.send("work")
+        assert server.recv() == "done"
+
+    ask()
+    if turn == 1:
+        request.addfinalizer(ask)
+    else:  # only a stopped process is sure to be idle
         [child] = multiprocessing.active_children()
         atexit.register(child.kill)
         os.kill(child.pid, signal.SIGSTOP)

@@ -19,11 +19,11 @@ def note_on(report: pytest.TestReport, status: str, text: str = "") -> None:
 
 class Summary:
     def __init__(self) -> None:
-        self._lines: dict[str, list[str]] = defaultdict(list)
+        self._lines: dict[str, set[str]] = defaultdict(set)  # the phases of a test may say the same
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         for status, text in getattr(report, "reprokit", ()):
-            self._lines[status].append(f"{report.nodeid}: {one_line(text, 600)}")
+            self._lines[status].add(f"{report.nodeid}: {one_line(text, 600)}")
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         terminalreporter.section("reprokit")
