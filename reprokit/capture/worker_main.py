@@ -24,6 +24,7 @@ def preload(job: Preload) -> bool:
 
     compat.config.load_compiler()
     patches.tables_at_start()
+    compat.inductor.build_packages_apart()
     compat.inductor.load_packages_in_tmpdir()
     compat.dynamo.without_function_names_in_logs()
     compat.caches.without_shape_profiles()

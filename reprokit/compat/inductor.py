@@ -141,6 +141,22 @@ def packaged(program: Any, path: str, configs: dict[str, Any] | None) -> Any:
     )
 
 
+def build_packages_apart() -> None:
+    """AOTInductor builds in a folder of the cache that is named after the graph, where two builds spoil each other."""
+
+    def building(build: Callable[..., Any]) -> Callable[..., Any]:
+        def build_apart(*args: Any, **kwargs: Any) -> Any:
+            with (
+                tempfile.TemporaryDirectory() as folder,
+                torch._inductor.config.patch("aot_inductor.output_path", folder),
+            ):
+                return build(*args, **kwargs)
+
+        return build_apart
+
+    replace_for_good("torch._inductor.aoti_compile_and_package", building)
+
+
 def load_packages_in_tmpdir() -> None:
     """Older releases unpack a package in /tmp itself, whatever TMPDIR says, and a worker may not write there."""
 

@@ -194,6 +194,13 @@ def test_a_package_that_keeps_its_own_buffers(user):
         user.check(f"{library}{HEALTHY_CALL}torch._export.aot_load(so, 'cpu')(torch.ones(16))")
 
 
+def test_a_worker_builds_no_package_where_the_program_builds_its_own(user):
+    script, cache = user.script("model, inputs = torch.sin, [torch.rand(7)]"), user.folder / "cache"
+    result = user.cli("check", script, "--stage", "aoti", env={"TORCHINDUCTOR_CACHE_DIR": str(cache)})
+    assert result.returncode == 0 and re.search(r"(?m)^aoti +ok", result.stdout), result.stdout + result.stderr
+    assert list(cache.rglob("*.wrapper.*")) == []
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("norm", [torch.nn.BatchNorm1d, torch.nn.InstanceNorm1d])
