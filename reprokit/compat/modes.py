@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+_TRANSFORMS = {"Vmap": "vmap", "Grad": "grad", "Jvp": "jvp", "Functionalize": "func"}
+
 
 def inside_transform() -> bool:
     return torch._C._functorch.peek_interpreter_stack() is not None or torch.autograd.forward_ad._current_level >= 0
@@ -54,7 +56,9 @@ def unwinding() -> Iterator[None]:
     try:
         yield
     except BaseException:
-        functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        while functorch.get_dynamic_layer_stack_depth() > depth:  # torch's own function for this is broken in 2.11
+            transform = _TRANSFORMS[functorch.peek_interpreter_stack().key().name]
+            getattr(functorch, f"_{transform}_decrement_nesting")()
         functorch.set_inplace_requires_grad_allowed(inplace)
         torch._C._set_grad_enabled(grad)
         torch._C._set_fwd_grad_enabled(forward_grad)

@@ -13,7 +13,7 @@ from reprokit.model.tensors import Random
 from reprokit.pool.client import Client
 
 PADS = "lambda x: nn.functional.pad(x, (1, 1), 'reflect')"
-DIFFERENTIATES = "torch.func.grad(lambda x: x.sin().sum())"
+MAPS = "torch.vmap(lambda x: x.sin().sum())"
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def case_of(user, function):
     return case.map_tensors(lambda _, tensor: replace(tensor, data=Random()))
 
 
-@pytest.mark.parametrize("function", [PADS, DIFFERENTIATES])
+@pytest.mark.parametrize("function", [PADS, MAPS])
 def test_private_calls_cost_no_worker(user, client, function):
     case = case_of(user, function)
     eager = client.run(case, "eager")
@@ -49,7 +49,7 @@ def test_private_calls_cost_no_worker(user, client, function):
 
 @pytest.mark.parametrize("first_job", ["run", "describe_values"])
 def test_a_transform_that_is_left_open_costs_one(user, client, first_job):
-    case = case_of(user, DIFFERENTIATES)
+    case = case_of(user, MAPS)
     nodes = tuple(node for node in case.graph.nodes if "decrement_nesting" not in node.target)
     cut = replace(case, program=replace(case.graph, nodes=nodes))
     with contextlib.suppress(Unsupported):
