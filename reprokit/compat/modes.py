@@ -50,15 +50,14 @@ def mode_state() -> tuple[Any, ...]:
 def unwinding() -> Iterator[None]:
     """A graph spells no_grad and torch.func's transforms as bare calls, so an error in it would leave them on."""
     functorch, autograd, forward_ad = torch._C._functorch, torch._C._autograd, torch.autograd.forward_ad
-    depth, inplace = functorch.get_dynamic_layer_stack_depth(), functorch.get_inplace_requires_grad_allowed()
+    depth, inplace = len(transforms()), functorch.get_inplace_requires_grad_allowed()
     grad, forward_grad, level = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled(), forward_ad._current_level
     has_hooks = autograd._saved_tensors_hooks_is_enabled()
     try:
         yield
     except BaseException:
-        while functorch.get_dynamic_layer_stack_depth() > depth:  # torch's own function for this is broken in 2.11
-            transform = _TRANSFORMS[functorch.peek_interpreter_stack().key().name]
-            getattr(functorch, f"_{transform}_decrement_nesting")()
+        for kind, _ in reversed(transforms()[depth:]):  # torch's own function for this is broken in 2.11
+            getattr(functorch, f"_{_TRANSFORMS[kind]}_decrement_nesting")()
         functorch.set_inplace_requires_grad_allowed(inplace)
         torch._C._set_grad_enabled(grad)
         torch._C._set_fwd_grad_enabled(forward_grad)

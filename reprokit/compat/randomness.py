@@ -26,7 +26,8 @@ def as_in_eager() -> Iterator[None]:
         yield
 
 
-def _draws(node: Any) -> bool:
+def draws(node: Any) -> bool:
+    """Tell whether a node's op draws random numbers."""
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
@@ -34,7 +35,7 @@ def _undone_if_draws_move(reorder: Callable[[Any], None]) -> Callable[[Any], Non
     def reorder_for_locality(graph: Any) -> None:
         nodes = list(graph.nodes)
         reorder(graph)
-        if list(filter(_draws, graph.nodes)) != list(filter(_draws, nodes)):
+        if list(filter(draws, graph.nodes)) != list(filter(draws, nodes)):
             for node, following in itertools.pairwise(nodes):
                 node.append(following)
 
@@ -48,7 +49,7 @@ def _with_draws_chained(lower: Callable[[Any, Any], Any]) -> Callable[[Any, Any]
     def run_node(lowering: Any, node: Any) -> Any:
         known = len(lowering.operations)
         result = lower(lowering, node)
-        for operation in lowering.operations[known:] if _draws(node) else ():
+        for operation in lowering.operations[known:] if draws(node) else ():
             if isinstance(operation, ir.ExternKernel) and not isinstance(operation, ir.MultiOutput):
                 if lowering in last:
                     lowering.additional_star_deps[operation.get_operation_name()].add(last[lowering])

@@ -64,7 +64,7 @@ class Subject:
         self._patches: object = None  # that the template has
 
     def before_snapshot(self) -> None:
-        pass
+        """Bring `callee` and `export` up to date, if they can go out of it."""
 
     def template(self, anew: bool) -> Case | str:
         """Return the settings and the carried code of a call. They are read again for a compilation or a patch."""

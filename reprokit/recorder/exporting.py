@@ -152,7 +152,8 @@ class Exports:
                     self.recorder.outbox.post(events.CallRefused(call.ref, _TOO_LONG))
 
     def _compiling(self, made: _Made, callee: Any, action: Callable[[], Any]) -> Any:
-        self.recorder.compiled_anything, export = True, made.export
+        self.recorder.compiled_anything = True
+        export = made.export
         entry = "torch.export" if export.inductor_configs is None else "aoti_compile_and_package"
         with self.recorder.new_call(entry) as call:
             call.wanted = call.compiled = True

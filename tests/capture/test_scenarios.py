@@ -185,7 +185,6 @@ torch.compile(f, backend="eager")(x)
     assert user.check(source.replace(NO_SIDE_EFFECTS, "x = torch.ones(3)")).findings == []
 
 
-@pytest.mark.long
 def test_a_replay_may_import_a_package_that_vendors_another(user):
     user.write("FACTOR = 2", "site-packages/library/_vendor/vendored.py")
     vendoring = "import sys\nsys.path.append(__path__[0] + '/_vendor')\nfrom vendored import FACTOR"
@@ -204,6 +203,7 @@ def test_a_replay_may_import_a_package_that_vendors_another(user):
     assert (result.returncode, results["python_state"]) == (0, "passed")
 
 
+@pytest.mark.long
 def test_caches_counters_and_logs_are_no_alarm(user):
     report = user.check("""
         import collections, functools, logging, random, time

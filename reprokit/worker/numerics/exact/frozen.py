@@ -52,7 +52,7 @@ class Op(NamedTuple):
         """Tell whether an ATen-level op draws random numbers."""
         if "attention" in self.name and compat.operators.is_overload(self.target):
             return bool(compat.operators.named_arguments(self.target, self.args, self.kwargs).get("dropout_p"))
-        is_seeded = torch.Tag.nondeterministic_seeded in getattr(self.target, "tags", ())
+        is_seeded = compat.randomness.draws(self)
         return self.is_call and (is_seeded or "rng_state" in self.name or self.name.startswith(_RANDOM))
 
     @property
