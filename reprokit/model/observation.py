@@ -59,6 +59,7 @@ class Observation:
     is_contended: bool = False  # another thread ran meanwhile, or another process can write an input
     rng_before: RngState = field(default=(), repr=False)
     rng_after: RngState = field(default=(), repr=False)
+    uses_numpy_rng: bool = False  # of a replay. Where Dynamo traces such a draw, it takes torch's generator instead.
 
     @property
     def uses_rng(self) -> bool:

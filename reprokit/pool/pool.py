@@ -23,6 +23,7 @@ from reprokit.protocol.jobs import BecomeProgram, Confine, Preload, WarmUp
 
 _JOBS_PER_WORKER = 100  # torch keeps a little of every compilation
 _MAX_IDLE = 10
+_BACKGROUND = "reprokit-background"
 # CUDA is slow to start and does not survive a fork. Where it is hidden, a warm worker can be forked again.
 # Numba, which torch's operator database imports, would still call the driver, and crash in it.
 _HIDE_GPUS = {"CUDA_VISIBLE_DEVICES": "", "NUMBA_DISABLE_CUDA": "1"}
@@ -268,5 +269,13 @@ def in_background(function: Any) -> Future[Any]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=run, name=_BACKGROUND, daemon=True).start()
     return future
+
+
+def wait_for_the_background() -> None:
+    """Wait for all that `in_background` has started, and for what that starts."""
+    while thread := next(
+        (each for each in threading.enumerate() if each.name == _BACKGROUND and each.is_alive()), None
+    ):
+        thread.join()

@@ -13,6 +13,7 @@ from reprokit.model.tensors import Tensor
 from reprokit.protocol import events
 from reprokit.protocol.store import Store
 from reprokit.recorder.collectives import CollectiveLog
+from reprokit.recorder.results import InputWatch
 from reprokit.recorder.values.snapshot import freeze, thaw, unsupported_kind
 from reprokit.recorder.values.subclasses import is_traceable, structure_of, values_of
 
@@ -43,9 +44,10 @@ class BackwardWatch:
         self._outputs: dict[int, weakref.ref[torch.Tensor]] = {}
         self._structures: dict[int, Any] = {}  # of the outputs
         self._log = CollectiveLog(graph, index, "backward")
-        self._with_gradients = self._started = self._ended = False
+        self._inbox, self._inputs = recorder.outbox.folder, InputWatch(())
+        self._with_gradients = self._started = self._ended = self._inputs_have_changed = False
 
-    def attach(self, outputs: Any, with_gradients: bool) -> None:
+    def attach(self, inputs: Any, outputs: Any, with_gradients: bool) -> None:
         made = range(self._first_node, compat.autograd.next_autograd_node())
         entries: dict[Edge, int] = {}
         for position, out in enumerate(outputs):
@@ -57,6 +59,7 @@ class BackwardWatch:
                     self._views.append((out.detach(), compat.tensors.version_of(out)))
         routes = self._routes(entries, made) if with_gradients else None
         self._with_gradients, self._edges = routes is not None, {}
+        self._inputs = InputWatch(inputs if routes else ())
         for node in dict.fromkeys(node for node, _ in entries):
             slots = {slot: position for (owner, slot), position in entries.items() if owner is node}
             node.register_prehook(partial(_unless_traced, partial(self._entered, slots)))
@@ -90,7 +93,7 @@ class BackwardWatch:
         return routes
 
     def _entered(self, slots: dict[int, int], cotangents: Any) -> None:
-        if self._ended:
+        if self._recorder.comes_too_late(self._inbox) or self._ended:
             return
         with self._recorder.guarded():
             if not self._started:
@@ -98,6 +101,7 @@ class BackwardWatch:
                 self._recorder.costs.in_backward_of(self._graph if self._index == 0 else None)
                 compat.autograd.after_backward_pass(self._end)
                 self._recorder.outbox.post(events.BackwardStarted(self._graph, self._index))
+                self._inputs_have_changed, self._inputs = self._inputs.have_changed(), InputWatch(())
             self._recorder.collectives.log = self._log
             for slot, position in slots.items():
                 self._add(position, cotangents[slot], 1)
@@ -147,7 +151,13 @@ class BackwardWatch:
             cotangents = {key: each for key, each in frozen.items() if isinstance(key, int)}
             gradients = {key: each for key, each in frozen.items() if isinstance(key, str)}
             return events.BackwardEnded(
-                self._graph, self._index, cotangents, gradients, retained, self._log.close(store)
+                self._graph,
+                self._index,
+                cotangents,
+                gradients,
+                retained,
+                self._log.close(store),
+                self._inputs_have_changed,
             )
 
         with self._recorder.guarded():
@@ -161,6 +171,7 @@ class ReachWatch:
 
     def __init__(self, recorder: Recorder, graph: int) -> None:
         self._recorder, self._graph, self._reached = recorder, graph, set[int]()
+        self._inbox = recorder.outbox.folder
 
     def attach(self, outputs: Any) -> None:
         for position, out in enumerate(() if self._reached else outputs):
@@ -168,6 +179,8 @@ class ReachWatch:
                 out.grad_fn.register_prehook(partial(_unless_traced, partial(self._entered, position, out.output_nr)))
 
     def _entered(self, position: int, slot: int, cotangents: Any) -> None:
+        if self._recorder.comes_too_late(self._inbox):
+            return
         if cotangents[slot] is not None and position not in self._reached:
             self._reached.add(position)
             with self._recorder.guarded():

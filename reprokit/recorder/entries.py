@@ -17,7 +17,7 @@ from reprokit.model.case import AOT_COMPILE
 from reprokit.model.errors import Unsupported
 from reprokit.protocol import events
 from reprokit.recorder.calls import Subject
-from reprokit.recorder.graphs import WatchedGraph
+from reprokit.recorder.graphs import LostGraph, WatchedGraph
 
 if TYPE_CHECKING:
     from reprokit.recorder.recorder import Recorder
@@ -61,9 +61,9 @@ class Entries:
             with recorder.guarded(call):
                 call.look_around()
             graph = recorder.watch_graph(call, site, None, given["gm"], list(given["example_inputs"]))
-            return self._watched(name, graph.compiled_by(compile_it) if graph else compile_it(), graph)
+            return self._watched(name, graph.compiled_by(compile_it), graph)
 
-    def _watched(self, entry: str, compiled: Any, graph: WatchedGraph | None) -> Any:
+    def _watched(self, entry: str, compiled: Any, graph: WatchedGraph | LostGraph | None) -> Any:
         """An artifact keeps its methods, such as `save`."""
 
         def around(function: Callable[..., Any], args: Any) -> Any:

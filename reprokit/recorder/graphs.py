@@ -49,6 +49,25 @@ def _new_id(outbox: Outbox) -> int:
     return outbox.process << 24 | outbox.next_serial()
 
 
+class LostGraph:
+    """A graph that could not be recorded. No test that runs it may count as healthy, a later one included."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self._told: Outbox | None = None
+
+    def compiled_by(self, hand_over: Callable[[], Any]) -> Any:
+        return compat.watching.ready_to_call(self.run(hand_over, ()))
+
+    def run(self, compiled: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        recorder, call = self.recorder, self.recorder.thread.call
+        if call and self._told is not recorder.outbox:
+            self._told = recorder.outbox
+            with recorder.guarded():
+                recorder.outbox.post(events.CallRefused(call.ref, "one of its graphs could not be recorded"))
+        return compiled(*args)
+
+
 class WatchedGraph:
     def __init__(
         self,
@@ -101,14 +120,6 @@ class WatchedGraph:
             if self.converted and not is_capturing():
                 self._post_inputs(call, 0, call.graphs + 1, inputs, exact=True)
                 self._first_inputs = self.converted.identities(inputs) if output_graph else None
-
-    def compile(self, hand_over: Callable[[], Any]) -> Callable[..., Any]:
-        compiled = self.compiled_by(hand_over)
-
-        def run_graph(*args: Any) -> Any:
-            return self.run(compiled, args)
-
-        return run_graph
 
     def compiled_by(self, hand_over: Callable[[], Any]) -> Any:
         recorder, call = self.recorder, self.recorder.thread.call
@@ -257,7 +268,7 @@ class WatchedGraph:
         if backward:
             # Hooks may change what is saved, and the compiler need not save what eager does.
             is_exact = not (self._mutates_differentiable(watch) or compat.autograd.saved_tensor_hooks())
-            backward.attach(outputs, with_gradients=self.runs_backend and is_exact)
+            backward.attach(watch.args, outputs, with_gradients=self.runs_backend and is_exact)
 
     def _on_late_answer(self, call: events.CallRef, is_finite: bool) -> None:
         """The call's inputs are gone by now, so the next call is recorded, and the supervisor is told of this one."""

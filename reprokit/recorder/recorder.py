@@ -32,7 +32,7 @@ from reprokit.recorder.describing import Describer, Site
 from reprokit.recorder.entries import Entries
 from reprokit.recorder.exporting import Exports
 from reprokit.recorder.generated import CodeWatch
-from reprokit.recorder.graphs import WatchedGraph
+from reprokit.recorder.graphs import LostGraph, WatchedGraph
 from reprokit.recorder.nan_watch import LateAnswers
 from reprokit.recorder.outbox import Outbox
 from reprokit.recorder.values import exceptions
@@ -68,7 +68,8 @@ class Recorder:
         self.functions = WeakKeyDictionary[Any, dict[Any, Function]]()
         self.compiled_anything = self.has_seen_an_error = False
         self._backward_seen: set[events.BackwardSeen] = set()
-        self.unwatched_graphs = 0  # that torch has captured for its own ends
+        self.has_unwatched_graphs = False  # that torch has captured for its own ends
+        self.has_late_backward = False
         self._lock = threading.Lock()
         self._active_calls = self._backward_passes = 0
 
@@ -89,6 +90,12 @@ class Recorder:
         for variants in list(self.functions.values()):
             for function in variants.values():
                 function.start_over()
+
+    def comes_too_late(self, inbox: Path) -> bool:
+        """Tell whether a backward pass is through a call from before `start_over`, and note it if so."""
+        is_late = inbox != self.outbox.folder
+        self.has_late_backward |= is_late
+        return is_late
 
     def finish(self) -> None:
         """Take the answers that the GPU still owes, once the program's calls are over."""
@@ -294,18 +301,22 @@ class Recorder:
             return self._hand_over(hand_over, args, kwargs)
 
     def _hand_over(self, hand_over: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        call, watched, graph = self.thread.call, self.thread.watched, None
-        if call and watched:
-            graph = self.watch_graph(call, watched.site_with, *args)
-        self.unwatched_graphs += not call
-        return graph.compile(partial(hand_over, *args, **kwargs)) if graph else hand_over(*args, **kwargs)
+        call, watched = self.thread.call, self.thread.watched
+        if not (call and watched):
+            self.has_unwatched_graphs |= not call
+            return hand_over(*args, **kwargs)
+        graph = self.watch_graph(call, watched.site_with, *args)
+        compiled = graph.compiled_by(partial(hand_over, *args, **kwargs))
 
-    def watch_graph(self, call: ActiveCall, site: Callable[..., Site], *found: Any) -> WatchedGraph | None:
+        def run_graph(*args: Any) -> Any:
+            return graph.run(compiled, args)
+
+        return run_graph
+
+    def watch_graph(self, call: ActiveCall, site: Callable[..., Site], *found: Any) -> WatchedGraph | LostGraph:
         with self.guarded(call):
             return WatchedGraph(self, call, site, *found)
-        with self.guarded():
-            self.outbox.post(events.CallRefused(call.ref, "one of its graphs could not be recorded"))
-        return None
+        return LostGraph(self)
 
     def _around_backward(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.thread.tracing or not self.compiled_anything or self.plan.all_uncompiled:

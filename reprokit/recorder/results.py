@@ -16,7 +16,14 @@ from reprokit.model.observation import Observation, RngState
 from reprokit.protocol.store import Store
 from reprokit.recorder.values.observe import observe, tensors_in
 from reprokit.recorder.values.python_state import StateWatch
-from reprokit.recorder.values.snapshot import LARGE_TENSOR, checksum, freeze, unsupported_kind
+from reprokit.recorder.values.snapshot import (
+    LARGE_TENSOR,
+    checksum,
+    checksum_of_bytes,
+    freeze,
+    place_in_storage,
+    unsupported_kind,
+)
 from reprokit.recorder.values.subclasses import inner_tensors
 
 
@@ -85,6 +92,31 @@ class ResultWatch:
         if self._state:
             self._state.observe(seen, outputs, lambda tensor: freeze(tensor, store))
         return seen
+
+
+class InputWatch:
+    """Notices inputs that change after their call. Through `.data` they can, and the backward pass then reads them.
+
+    It refers to their storages, since `swap_tensors` refuses a tensor that has a weak reference.
+    """
+
+    def __init__(self, args: Any) -> None:
+        tensors = (arg for arg in args if isinstance(arg, torch.Tensor) and not unsupported_kind(arg))
+        self._inputs = [
+            (weakref.ref(t.untyped_storage()), place_in_storage(t), checksum(t), isinstance(t, torch.nn.Parameter))
+            for t in tensors
+        ]
+
+    def have_changed(self) -> bool:
+        """A storage that is gone was not saved, unless a parameter has been given another."""
+        for reference, part, before, is_parameter in self._inputs:
+            try:
+                storage = reference()
+                if is_parameter if storage is None else not _are_equal(before, checksum_of_bytes(storage, part)):
+                    return True
+            except RuntimeError:  # a CUDA graph has taken its memory back
+                return True
+        return False
 
 
 class ReuseWatch:

@@ -7,6 +7,7 @@ import inspect
 import itertools
 import linecache
 import os
+import pickle
 import re
 import sys
 import tempfile
@@ -70,6 +71,11 @@ def _module_with(setup: str) -> tuple[types.ModuleType, str | None]:
     if _PATCHES_AN_ATTRIBUTE.search(setup):
         compat.dynamo.forget_trace_rules()
     return module, next(iter(errors), None)
+
+
+def _numpy_rng_state() -> bytes | None:
+    numpy = sys.modules.get("numpy.random")
+    return pickle.dumps(numpy.get_state()) if numpy else None
 
 
 @dataclass
@@ -180,7 +186,7 @@ class Program:
             nonlocal phase
             args = convert(made)
             watch = StateWatch(list(args)) if self.runnable.is_source else None
-            rng_before, phase = rng_state(), "forward"
+            rng_before, numpy_before, phase = rng_state(), _numpy_rng_state(), "forward"
             on_phase(phase)
             with compat.modes.unwinding():
                 outputs = fn(*args)
@@ -188,7 +194,9 @@ class Program:
                 torch.cuda.synchronize()
             phase = None
             midway = facts_of(args=list(args), outputs=outputs) if watch and self.runnable.backward else {}
-            seen.append((observe(list(args), outputs, rng_before), list(args), outputs, watch, midway))
+            observation = observe(list(args), outputs, rng_before)
+            observation.uses_numpy_rng = _numpy_rng_state() != numpy_before
+            seen.append((observation, list(args), outputs, watch, midway))
             if forward_only:
                 raise _Observed
             phase = "backward"

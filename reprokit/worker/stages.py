@@ -211,7 +211,8 @@ class _Run:
             expected = self.program.observe(self.program.model(), call)
         except RunFailed as failure:
             raise Unsupported(f"in eager it fails only sometimes ({type(failure.error).__name__})") from None
-        other_numbers = expected.uses_rng and not same_state(expected.rng_after, actual.rng_after)
+        draws = expected.uses_rng or expected.uses_numpy_rng
+        other_numbers = draws and not same_state(expected.rng_after, actual.rng_after)
         # Numbers that were drawn while compiling, and are the same in every call, are no other random numbers.
         # Inductor's own random ops take their seed as an input, which eager ignores.
         takes_seeds = "prims.inductor_rand" in self.job.runnable.body
@@ -233,7 +234,7 @@ class _Run:
             # Libraries often keep other books while they are compiled.
             return [_on_purpose(divergence) for divergence in found if not is_bookkeeping(divergence)]
         if all(divergence.is_about_strides for divergence in found):
-            if actual.uses_rng and not expected.uses_rng:
+            if actual.uses_rng and not draws:
                 return [_generator_finding(stage, expected, actual, _DISTURBED, "rng"), *found]
             if expected.uses_rng and call == self.job.runnable.calls - 1 and uses_dynamo(stage) and not takes_seeds:
                 is_stuck = not actual.uses_rng and follows_the_seed(self.program, compiled, call)

@@ -166,6 +166,54 @@ def test_what_other_projects_suites_do(user):
     assert len(list(Path().glob("reprokit_out/*/repro.py"))) == 2
 
 
+WATCHFUL_SUITE = """
+import threading
+from unittest import mock
+import pytest, torch
+
+@pytest.fixture(autouse=True)
+def no_thread_is_left():
+    before = set(threading.enumerate())
+    yield
+    assert set(threading.enumerate()) <= before
+
+def test_another_rank():
+    with mock.patch("torch.distributed.is_initialized", lambda: True), mock.patch("torch.distributed.get_rank", lambda: 1):
+        torch.compile(lambda x: x.exp(), backend="eager")(torch.ones(2))
+
+@pytest.fixture(scope="module")
+def loss():
+    return torch.compile(lambda x: x.sin().sum(), backend="aot_eager")(torch.ones(2, requires_grad=True))
+
+def test_forward(loss):
+    assert loss > 0
+
+def test_backward(loss):
+    torch.compile(lambda x: x.log(), backend="eager")(torch.ones(2))
+    loss.backward()
+
+lost = torch.compile(lambda x: x.cos(), backend="eager")
+
+def test_its_graph_is_lost():
+    with mock.patch("reprokit.recorder.graphs.ReachWatch", side_effect=OSError("no room")):
+        lost(torch.ones(2))
+
+def test_runs_the_lost_graph():
+    lost(torch.ones(2))
+    torch.compile(lambda x: x.tanh(), backend="eager")(torch.ones(2))
+"""
+
+
+def test_what_one_test_leaves_to_the_next(user):
+    user.write(WATCHFUL_SUITE, "test_model.py")
+    done = run_pytest(user, "--reprokit")
+    assert done.returncode == 0 and "healthy: 3, diverges: 0" in done.stdout, done.stdout + done.stderr
+    not_checked = dict(re.findall(r"(?m)^not checked: \S+::(\S+): (.+)", done.stdout))
+    assert list(not_checked) == ["test_backward", "test_its_graph_is_lost", "test_runs_the_lost_graph"]
+    assert "a call that an earlier test" in not_checked["test_backward"]
+    assert "one of its graphs could not be recorded" in not_checked["test_runs_the_lost_graph"]
+
+
 STATEFUL_LIBRARY = """
 import os
 

@@ -155,6 +155,51 @@ def test_training_under_autocast(user):
     assert (report.findings, report.calls) == ([], 3)
 
 
+def test_weights_that_are_trained_inside_one_autocast_block(user):
+    script = user.script("""
+        model = nn.Linear(4, 4)
+        optimizer, compiled = torch.optim.SGD(model.parameters(), 1.0), torch.compile(model, backend="eager")
+        with torch.autocast("cpu"):
+            for _ in range(2):
+                compiled(torch.ones(4)).float().sum().backward()
+                optimizer.step()
+    """)
+    report = user.check_file(script, untestable=True)
+    assert report.findings == [] and "keeps using its old cast" in report.error
+
+
+CHANGED_BEFORE_BACKWARD = """
+    weight, scale, x = nn.Parameter(torch.randn(4)), torch.randn(4), torch.randn(4, requires_grad=True)
+    compiled = torch.compile(lambda x, weight, scale: (x * weight * scale).sin(), backend={backend})
+    for _ in range(5):
+        loss = compiled(x, weight, scale).sum()
+        {change}
+        loss.backward()
+"""
+
+
+@pytest.mark.parametrize("change", ["weight.data.mul_(2)", "weight.data = weight.data + 1", "scale.numpy()[0] += 1"])
+def test_an_input_that_changes_unseen_before_the_backward_pass(user, change):
+    report = user.check(CHANGED_BEFORE_BACKWARD.format(backend="'aot_eager'", change=change))
+    (gradients,) = (entry for entry in report.sites[0].checks if entry.check == "gradients")
+    assert (report.findings, gradients.reason) == ([], "mixed_gradients")
+
+
+def test_wrong_gradients_are_seen_although_an_input_changes(user):
+    backend = "faults.on_op('sin', lambda y, x: y.detach() + (y - y.detach()) * 1.1)"
+    report = user.check(CHANGED_BEFORE_BACKWARD.format(backend=backend, change="weight.data.mul_(2)"))
+    assert report.verdict.label == "faulty/gradients"
+
+
+def test_numpys_numbers_that_dynamo_draws_from_torch(user):
+    script = user.script("""
+        import numpy
+        torch.compile(lambda x: x + torch.from_numpy(numpy.random.rand(4)), backend="eager")(torch.zeros(4))
+    """)
+    report = user.check_file(script, untestable=True)
+    assert report.findings == [] and "NumPy's rand" in report.error
+
+
 def test_a_backward_pass_that_comes_after_later_calls(user):
     # A bias before a norm has no effect, so its gradient is nothing but rounding.
     report = user.check("""

@@ -27,7 +27,7 @@ from reprokit.model.options import Options
 from reprokit.model.outcome import EAGER, ON_PURPOSE, Divergence
 from reprokit.model.paths import INBOX
 from reprokit.pool.client import MAX_JOBS, Client
-from reprokit.pool.pool import Pool
+from reprokit.pool.pool import Pool, wait_for_the_background
 from reprokit.protocol.environment import available_cores, installed_path
 from reprokit.protocol.redaction import redact
 from reprokit.protocol.store import key_of
@@ -37,6 +37,7 @@ from reprokit.report.progress import Progress
 from reprokit.report.report import Report
 
 _UNWATCHED = "its only graphs are those that torch captures for itself, as in torch.cond and torch._dynamo.export"
+_LATE_BACKWARD = "its backward pass through a call that an earlier test or subtest made"
 _IN_A_CHILD = "it uses torch in a new process, which `reprokit check FILE::TEST` would observe"
 
 
@@ -51,6 +52,15 @@ def _is_a_fault(finding: Divergence) -> bool:
     return not finding.is_warning and finding.gist != ON_PURPOSE
 
 
+def _take_what_is_in_no_call() -> tuple[bool, bool]:
+    """Tell whether there were graphs that torch captured for itself, and a late backward pass, since the last time."""
+    if not (recorder := startup.recorder()):
+        return False, False
+    seen = recorder.has_unwatched_graphs, recorder.has_late_backward
+    recorder.has_unwatched_graphs = recorder.has_late_backward = False
+    return seen
+
+
 class SuiteChecks:
     def __init__(self, config: pytest.Config) -> None:
         if INBOX in os.environ:
@@ -58,7 +68,7 @@ class SuiteChecks:
         self._config, self._cwd = config, Path.cwd()
         self._problem: str | None = None
         self._folders: Counter[str] = Counter()
-        self._calls_outside = self._unwatched_graphs = 0
+        self._calls_outside = 0
         self._examined: set[str] = set()
         self._pool = Pool()
         self._children = OwnChildrenWatch(self._pool.scratch)
@@ -98,14 +108,8 @@ class SuiteChecks:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logstart(self) -> None:
         self._calls_outside += self._drop_calls()
-        self._has_unwatched_graphs()
+        _take_what_is_in_no_call()
         self._children.take()
-
-    def _has_unwatched_graphs(self) -> bool:
-        """Tell whether torch has captured a graph outside of any compiled call since the last time."""
-        before, recorder = self._unwatched_graphs, startup.recorder()
-        self._unwatched_graphs = recorder.unwatched_graphs if recorder else 0
-        return self._unwatched_graphs > before
 
     # Outermost, so that xfail has had its say.
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -117,6 +121,9 @@ class SuiteChecks:
             note_on(report, NOT_CHECKED, self._problem)
         if commands := self._children.take():
             note_on(report, NOT_CHECKED, f"{_IN_A_CHILD}: {commands[0]}")
+        has_unwatched_graphs, has_late_backward = _take_what_is_in_no_call()
+        if has_late_backward:
+            note_on(report, NOT_CHECKED, _LATE_BACKWARD)
         if self._calls_outside:
             self._calls_outside = 0
             note_on(report, NOT_CHECKED, "calls that were made before it, as modules were imported")
@@ -128,7 +135,7 @@ class SuiteChecks:
                 self._check(report, *taken)
             finally:
                 shutil.rmtree(taken[0], ignore_errors=True)
-        elif self._has_unwatched_graphs():
+        elif has_unwatched_graphs:
             note_on(report, NOT_CHECKED, _UNWATCHED)
 
     def _check(self, test: pytest.TestReport, inbox: Path, has_raised: bool) -> None:
@@ -157,6 +164,7 @@ class SuiteChecks:
         result: Report = reported(lambda: work(Progress()))
         if result.interrupted:
             raise KeyboardInterrupt
+        wait_for_the_background()  # suites look for threads that a test has left behind
         return result
 
     def _folder_for(self, nodeid: str) -> Path:

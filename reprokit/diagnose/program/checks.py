@@ -13,10 +13,10 @@ from reprokit.diagnose.program.ahead import Ahead, Task
 from reprokit.diagnose.program.explain import bare_finding
 from reprokit.diagnose.program.recording import Item
 from reprokit.diagnose.tester import Tester
-from reprokit.model.case import Case
+from reprokit.model.case import Case, Settings
 from reprokit.model.classification import Classification
 from reprokit.model.errors import Cancelled
-from reprokit.model.outcome import Divergence
+from reprokit.model.outcome import BUILTIN_STAGES, DYNAMO, EXPORTING, Divergence
 from reprokit.model.reasons import Check, Omission, Reason
 from reprokit.pool.client import Client
 from reprokit.protocol.jobs import StageRun
@@ -26,6 +26,8 @@ from reprokit.render.names import in_users_terms, with_names
 Recorded = TypeVar("Recorded", bound=Item)
 
 _BATCH = 64
+_CASTING_ANEW = {*BUILTIN_STAGES, *EXPORTING} - {DYNAMO}
+_STALE = "If a weight is changed inside an autocast block, eager too keeps using its old cast."
 
 _log = logging.getLogger(__name__)
 
@@ -67,6 +69,9 @@ class Subject(ABC, Generic[Recorded]):
     @abstractmethod
     def backend(self, call: Recorded) -> str: ...
 
+    @abstractmethod
+    def settings(self, call: Recorded) -> Settings: ...
+
     def add(self, call: Recorded, table: Classification) -> None:
         self.findings.add(call.position, str(call.call), table)
 
@@ -101,10 +106,17 @@ class Subject(ABC, Generic[Recorded]):
         elif answer.is_contended:
             self.is_contended = True
             self.omit(call, Reason.OTHER_THREAD)
-        elif excuse := self.excuse(call, seen):
+        elif excuse := self.excuse(call, seen) or self._stale_casts(call, seen):
             self.omit(call, excuse)
         else:
             self.add(call, bare_finding(self.tester, self.backend(call), *differences))
+
+    def _stale_casts(self, call: Recorded, seen: Divergence) -> Omission | None:
+        """Autocast's cache is in no case. AOTAutograd does without it, but another backend may run the graph as is."""
+        settings = self.settings(call)
+        if settings.autocast and seen.severity and settings.backend not in _CASTING_ANEW:
+            return Omission(Reason.UNEXPLAINED, f"{call.call} differs from a new eager run ({seen.message}). {_STALE}")
+        return None
 
     def comparisons(self, calls: list[Recorded]) -> Iterator[Task]:
         """Yield the comparisons that `check` will ask for, unless a finding comes first."""

@@ -35,7 +35,7 @@ def enter_recording(ledger: Ledger, recording: Recording) -> None:
         if lost.call or not code.is_of_single_calls:
             ledger.omit(where, checks, Omission(code, text), lost.call and lost.call.key)
     if any(each[FAULTS] for each in counts.values()) and not ledger.obstacle:
-        ledger.omit_run(Reason.NOT_RECORDED, "a call could not be recorded, and there was no room to say why.")
+        ledger.omit_run(Reason.NOT_RECORDED, "a call could not be recorded, and neither could the reason be written.")
     for call, reason in recording.refused.items():
         ledger.omit(
             call.where, RESULTS, Omission(Reason.UNSUPPORTED, f"the call at {call.where} cannot be tested: {reason}")

@@ -16,7 +16,7 @@ from reprokit.diagnose.program.ahead import Ahead, Task
 from reprokit.diagnose.program.checks import Subject
 from reprokit.diagnose.program.recording import Recording, WholeCall
 from reprokit.diagnose.tester import Tester
-from reprokit.model.case import Case
+from reprokit.model.case import Case, Settings
 from reprokit.model.classification import Classification
 from reprokit.model.collectives import World
 from reprokit.model.errors import OutOfMemory, Unsupported
@@ -64,7 +64,10 @@ class Functions(Subject[WholeCall]):
         self._with_other_numbers: set[CallRef] = set()  # random ones, so that their real results say nothing
 
     def backend(self, call: WholeCall) -> str:
-        return call.case().settings.backend
+        return self.settings(call).backend
+
+    def settings(self, call: WholeCall) -> Settings:
+        return call.case().settings
 
     def _hides_its_graphs(self, call: WholeCall) -> bool:
         return isinstance(call.template, Case) and call.template.settings.hides_its_graphs

@@ -15,7 +15,7 @@ from reprokit.diagnose.program.checks import Subject
 from reprokit.diagnose.program.explain import bare_finding, between_collectives, first_that_shows, variants_of_graph
 from reprokit.diagnose.program.recording import GraphCall, RecordedGraph
 from reprokit.diagnose.tester import Tester
-from reprokit.model.case import Case
+from reprokit.model.case import Case, Settings
 from reprokit.model.classification import Classification
 from reprokit.model.errors import CannotTest, Unsupported
 from reprokit.model.margins import Margin
@@ -155,7 +155,7 @@ class Graph(Subject[GraphCall]):
         """Tell whether the program's own results of these calls will show all that a worker's would."""
         if self.client.other_side or (self.client.options.backward and not self.graph.reached):
             return False
-        reals = (call.real for call in calls)
+        reals = (None if call.inputs_have_changed else call.real for call in calls)
         return all(real and not real.seen.uses_rng and (real.cotangents or not self.graph.reached) for real in reals)
 
     def _was_examined(self, calls: list[GraphCall]) -> bool:
@@ -168,6 +168,9 @@ class Graph(Subject[GraphCall]):
 
     def backend(self, call: GraphCall) -> str:
         return self._stage
+
+    def settings(self, call: GraphCall) -> Settings:
+        return self.graph.case([call]).settings
 
     @property
     def _stage(self) -> str:
@@ -347,6 +350,10 @@ class Graph(Subject[GraphCall]):
 
     def take_in(self, call: GraphCall, answer: Compared) -> list[Divergence]:
         findings, omission = self.findings, answer.omission
+        forward = tuple(divergence for divergence in answer.divergences if divergence.kind is not Kind.GRADIENTS)
+        if call.inputs_have_changed and forward != answer.divergences:
+            answer = replace(answer, divergences=forward, has_gradients=False)
+            self._to_compile += [] if call in self._on_the_ladder else [call]
         if omission and omission.reason is Reason.RANDOM_NUMBERS:
             findings.note(
                 f"a graph of the call at {call.call.where} draws other random numbers than eager, as dropout does, so "

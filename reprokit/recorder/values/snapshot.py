@@ -129,9 +129,17 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor:
 
     A version counter would not do: inference tensors have none, and a kernel need not raise one.
     """
+    return checksum_of_bytes(tensor.untyped_storage(), place_in_storage(tensor))
+
+
+def place_in_storage(tensor: torch.Tensor) -> slice:
+    """Return the bytes that it spans, from the start of a word."""
     size, start = tensor.element_size(), tensor.storage_offset()
-    data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-    data = data[start * size // 4 * 4 : (start + span_of(tensor)) * size if tensor.numel() else 0]
+    return slice(start * size // 4 * 4, (start + span_of(tensor)) * size if tensor.numel() else 0)
+
+
+def checksum_of_bytes(storage: torch.UntypedStorage, part: slice) -> torch.Tensor:
+    data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)[part]
     if not (whole := len(data) // (4 * _ROW) * 4 * _ROW):
         return data.clone()
     rows = data[:whole].view(torch.int32).view(-1, _ROW)

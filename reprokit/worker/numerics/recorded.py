@@ -128,7 +128,7 @@ def _compare(request: CompareWithEager, program: _AsItWasCalled, call: int) -> C
     is_plain = job.runnable.is_source and comparison.agree_plainly(expected, actual)
     if job.runnable.is_source and not is_plain and keep_what_repeats(expected, program, call):
         expected.aliases = {}
-    random = expected.uses_rng
+    random = expected.uses_rng or (expected.uses_numpy_rng and actual.uses_rng)
     same_draws = not random or (bool(actual.rng_before) and same_state(expected.rng_after, actual.rng_after))
     found = [] if is_plain else comparison.divergences(expected, actual, numeric=same_draws)
     if any(map(is_bookkeeping, found)) and differs_on_purpose(job, program, call):

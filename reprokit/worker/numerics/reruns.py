@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any
@@ -63,6 +64,8 @@ def _measure_noise(
     def with_noise(mode: RoundingNoiseMode, seed: int, *args: Any) -> Any:
         if reseed:
             torch.manual_seed(seed)
+            if numpy := sys.modules.get("numpy.random"):
+                numpy.seed(seed)
         versions = {index: compat.tensors.version_of(arg) for index, arg in enumerate(args) if _is_large(arg)}
         with mode:
             outputs = model(*args)
