@@ -44,6 +44,7 @@ with torch.no_grad():
 model(torch.randn(2, 4)).sum().backward()
 """)
     assert report.where.startswith("call 1") and any(re.match("call 2.* fails too", note) for note in report.notes)
+    assert {entry.reason for entry in report.sites[1].checks if entry.check == "outputs"} == {"after_finding"}
     assert (report.verdict.op, report.verdict.source.code) == ("erf", 'return self.blocks[0]["proj"](x).erf()')
     assert all(stage["message"] for stage in report.as_json()["stages"] if stage["status"] == "skipped")
 

@@ -71,7 +71,7 @@ def close_graph(
             ledger.omit(where, (*RESULTS, *IN_WORKERS), Reason.NOT_APPLICABLE)
         elif not graph.runs_backend:
             _close_uncompiled(tester, where, tables, unsupported)
-        elif not (has_results or (checks and checks.is_at_fault)):
+        elif not (has_results or (checks and (checks.is_at_fault or checks.was_passed_over))):
             lost = (each.reason for each in functions.recording.not_recorded if each.call and each.call.where == where)
             why = unsupported or (checks and checks.why_no_results) or next(lost, "none of its calls could be recorded")
             ledger.omit(where, RESULTS, Omission(Reason.UNSUPPORTED, f"the call at {where} cannot be tested: {why}"))

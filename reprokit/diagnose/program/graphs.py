@@ -75,6 +75,7 @@ class Graph(Subject[GraphCall]):
         self.poisoned: CallRef | None = None  # the first call that got a NaN or an infinity and passed it on
         self.has_results = False  # some real ones were compared, or there is a planned reason why none can be
         self.was_compared = False
+        self.was_passed_over = False  # for another graph's failure
         self.sites_with_backward: set[str] = set()
         self.is_like_another = False  # which went down the ladder in its place
         self.why_no_results = ""
@@ -137,6 +138,7 @@ class Graph(Subject[GraphCall]):
         ready = self._ready(final)
         for call in ready:
             call.tested = True
+        self.was_passed_over = True
         if ready and not (self._is_mentioned or self.is_at_fault):
             self._is_mentioned, call = True, ready[0]
             answer = self.against_eager([call]).get(call) or Compared()
