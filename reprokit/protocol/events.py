@@ -171,7 +171,7 @@ class BackwardEnded:
     gradients: dict[str, Tensor]  # by path; empty where they cannot be told from the rest of the backward pass
     retained: frozenset[int] = frozenset()  # outputs whose own gradient the program reads
     exchanges: tuple[Exchange, ...] = ()
-    inputs_have_changed: bool = False  # since the call returned
+    is_disturbed: bool = False  # the program has done something to it that no replay does
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from reprokit.model.tensors import Tensor
 from reprokit.protocol import events
 from reprokit.protocol.store import Store
 from reprokit.recorder.collectives import CollectiveLog
-from reprokit.recorder.results import InputWatch
+from reprokit.recorder.results import MemoryWatch
 from reprokit.recorder.values.snapshot import freeze, thaw, unsupported_kind
 from reprokit.recorder.values.subclasses import is_traceable, structure_of, values_of
 
@@ -44,8 +44,9 @@ class BackwardWatch:
         self._outputs: dict[int, weakref.ref[torch.Tensor]] = {}
         self._structures: dict[int, Any] = {}  # of the outputs
         self._log = CollectiveLog(graph, index, "backward")
-        self._inbox, self._inputs = recorder.outbox.folder, InputWatch(())
-        self._with_gradients = self._started = self._ended = self._inputs_have_changed = False
+        self._inbox, self._memory = recorder.outbox.folder, MemoryWatch(())
+        self._prehooks: list[Any] = []
+        self._with_gradients = self._started = self._ended = self._is_disturbed = False
 
     def attach(self, inputs: Any, outputs: Any, with_gradients: bool) -> None:
         made = range(self._first_node, compat.autograd.next_autograd_node())
@@ -59,10 +60,10 @@ class BackwardWatch:
                     self._views.append((out.detach(), compat.tensors.version_of(out)))
         routes = self._routes(entries, made) if with_gradients else None
         self._with_gradients, self._edges = routes is not None, {}
-        self._inputs = InputWatch(inputs if routes else ())
+        self._memory = MemoryWatch([*inputs, *outputs] if routes else ())
         for node in dict.fromkeys(node for node, _ in entries):
             slots = {slot: position for (owner, slot), position in entries.items() if owner is node}
-            node.register_prehook(partial(_unless_traced, partial(self._entered, slots)))
+            self._prehooks.append(node.register_prehook(partial(_unless_traced, partial(self._entered, slots))))
         for node, route in (routes or {}).items():
             node.register_hook(partial(_unless_traced, partial(self._passed_on, route)))
 
@@ -101,10 +102,18 @@ class BackwardWatch:
                 self._recorder.costs.in_backward_of(self._graph if self._index == 0 else None)
                 compat.autograd.after_backward_pass(self._end)
                 self._recorder.outbox.post(events.BackwardStarted(self._graph, self._index))
-                self._inputs_have_changed, self._inputs = self._inputs.have_changed(), InputWatch(())
+                self._is_disturbed, self._memory = self._differs_from_a_replay(), MemoryWatch(())
             self._recorder.collectives.log = self._log
             for slot, position in slots.items():
                 self._add(position, cotangents[slot], 1)
+
+    def _differs_from_a_replay(self) -> bool:
+        """A replay's backward pass follows at once, outside autocast, with the cotangents that our hooks have seen."""
+        return (
+            any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+            or any(len(handle.hooks_dict_ref() or ()) > 1 for handle in self._prehooks)
+            or self._memory.has_changed()
+        )
 
     def _passed_on(self, route: dict[int, str | int], gradients: Any, _: Any) -> None:
         if self._started and not self._ended:
@@ -157,7 +166,7 @@ class BackwardWatch:
                 gradients,
                 retained,
                 self._log.close(store),
-                self._inputs_have_changed,
+                self._is_disturbed,
             )
 
         with self._recorder.guarded():

@@ -94,22 +94,22 @@ class ResultWatch:
         return seen
 
 
-class InputWatch:
-    """Notices inputs that change after their call. Through `.data` they can, and the backward pass then reads them.
+class MemoryWatch:
+    """Notices tensors that change after a call. Through `.data` they can, and the backward pass then reads them.
 
     It refers to their storages, since `swap_tensors` refuses a tensor that has a weak reference.
     """
 
-    def __init__(self, args: Any) -> None:
-        tensors = (arg for arg in args if isinstance(arg, torch.Tensor) and not unsupported_kind(arg))
-        self._inputs = [
+    def __init__(self, values: Any) -> None:
+        tensors = (each for each in values if isinstance(each, torch.Tensor) and not unsupported_kind(each))
+        self._memory = [
             (weakref.ref(t.untyped_storage()), place_in_storage(t), checksum(t), isinstance(t, torch.nn.Parameter))
             for t in tensors
         ]
 
-    def have_changed(self) -> bool:
+    def has_changed(self) -> bool:
         """A storage that is gone was not saved, unless a parameter has been given another."""
-        for reference, part, before, is_parameter in self._inputs:
+        for reference, part, before, is_parameter in self._memory:
             try:
                 storage = reference()
                 if is_parameter if storage is None else not _are_equal(before, checksum_of_bytes(storage, part)):

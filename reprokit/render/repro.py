@@ -105,6 +105,7 @@ _LAZY_MODULES = (
 MODULES_WITH_OPS = {
     "torch._inductor.inductor_prims": r"torch\.ops\.prims\.(inductor_|_low_memory|fma|prepare_softmax|_unsafe_index)",
     "torch.ao.quantization.fx._decomposed": r"torch\.ops\.quantized_decomposed\.",
+    "torch._higher_order_ops.register_hook": r"torch\.ops\.higher_order\.register_hook\b",
 }
 
 

@@ -192,6 +192,12 @@ def test_backward(loss):
     torch.compile(lambda x: x.log(), backend="eager")(torch.ones(2))
     loss.backward()
 
+def test_backward_fails():
+    x = torch.ones(2, requires_grad=True) * 2
+    y = torch.compile(lambda x: x.exp().exp(), backend="aot_eager_decomp_partition")(x)
+    x.add_(1)  # which only the compiled code has saved
+    y.sum().backward()
+
 lost = torch.compile(lambda x: x.cos(), backend="eager")
 
 def test_its_graph_is_lost():
@@ -207,9 +213,14 @@ def test_runs_the_lost_graph():
 def test_what_one_test_leaves_to_the_next(user):
     user.write(WATCHFUL_SUITE, "test_model.py")
     done = run_pytest(user, "--reprokit")
-    assert done.returncode == 0 and "healthy: 3, diverges: 0" in done.stdout, done.stdout + done.stderr
+    assert "1 failed, 5 passed" in done.stdout and "healthy: 3, diverges: 0" in done.stdout, done.stdout + done.stderr
     not_checked = dict(re.findall(r"(?m)^not checked: \S+::(\S+): (.+)", done.stdout))
-    assert list(not_checked) == ["test_backward", "test_its_graph_is_lost", "test_runs_the_lost_graph"]
+    assert list(not_checked) == [
+        "test_backward",
+        "test_backward_fails",
+        "test_its_graph_is_lost",
+        "test_runs_the_lost_graph",
+    ]
     assert "a call that an earlier test" in not_checked["test_backward"]
     assert "one of its graphs could not be recorded" in not_checked["test_runs_the_lost_graph"]
 

@@ -170,17 +170,27 @@ def test_weights_that_are_trained_inside_one_autocast_block(user):
 
 CHANGED_BEFORE_BACKWARD = """
     weight, scale, x = nn.Parameter(torch.randn(4)), torch.randn(4), torch.randn(4, requires_grad=True)
-    compiled = torch.compile(lambda x, weight, scale: (x * weight * scale).sin(), backend={backend})
+    compiled = torch.compile(lambda x, weight, scale: ((x * weight * scale).sin() @ x.outer(x)).exp(), backend={backend})
     for _ in range(5):
-        loss = compiled(x, weight, scale).sum()
+        y = compiled(x, weight, scale)
         {change}
-        loss.backward()
+        y.sum().backward()
 """
 
 
-@pytest.mark.parametrize("change", ["weight.data.mul_(2)", "weight.data = weight.data + 1", "scale.numpy()[0] += 1"])
-def test_an_input_that_changes_unseen_before_the_backward_pass(user, change):
-    report = user.check(CHANGED_BEFORE_BACKWARD.format(backend="'aot_eager'", change=change))
+@pytest.mark.parametrize(
+    "change",
+    [
+        "weight.data.mul_(1.1)",
+        "weight.data = weight.data + 1",
+        "scale.numpy()[0] += 1",
+        "y.data.mul_(2)",
+        "y.grad_fn.register_prehook(lambda gradients: (gradients[0] * 2,))",
+        "torch.autocast('cpu')(y.sum().backward)(); continue",
+    ],
+)
+def test_what_a_program_does_between_a_call_and_its_backward_pass(user, change):
+    report = user.check(CHANGED_BEFORE_BACKWARD.format(backend="'eager'", change=change))
     (gradients,) = (entry for entry in report.sites[0].checks if entry.check == "gradients")
     assert (report.findings, gradients.reason) == ([], "mixed_gradients")
 
@@ -189,6 +199,19 @@ def test_wrong_gradients_are_seen_although_an_input_changes(user):
     backend = "faults.on_op('sin', lambda y, x: y.detach() + (y - y.detach()) * 1.1)"
     report = user.check(CHANGED_BEFORE_BACKWARD.format(backend=backend, change="weight.data.mul_(2)"))
     assert report.verdict.label == "faulty/gradients"
+
+
+def test_a_hook_that_is_registered_in_the_graph_runs_in_workers(user):
+    report = user.minify("""
+        def f(x):
+            y = x.sin()
+            y.register_hook(lambda gradient: gradient * 3)
+            return y.erf()
+
+        backend = faults.on_op("erf", faults.raises)
+        torch.compile(f, backend=backend)(torch.ones(3, requires_grad=True))
+    """, reduce=False)  # fmt: skip
+    assert report.verdict.label == "faulty/error"
 
 
 def test_numpys_numbers_that_dynamo_draws_from_torch(user):

@@ -87,10 +87,10 @@ def exists(path: str) -> bool:
 
 
 def _resolved(path: str) -> Any:
-    for module, ops in MODULES_WITH_OPS.items():
-        if re.match(ops, path):
-            importlib.import_module(module)
-    with contextlib.suppress(AttributeError, RuntimeError):
+    with contextlib.suppress(AttributeError, RuntimeError, ModuleNotFoundError):
+        for module, ops in MODULES_WITH_OPS.items():
+            if re.match(ops, path):
+                importlib.import_module(module)
         return reduce(getattr, path.split(".")[1:], torch)
     return None
 

@@ -176,6 +176,9 @@ class Endings:
         findings, failed = self.tester.findings, self._failure(self.launch, self.recording)
         failure, where = failed or (self._silence, self.launch.target.name)
         if failure is None:
+            if self.launch.target.inbox and self._backward_failures and not findings.blames_compiler():  # a test's
+                text = f"its backward pass fails ({self._backward_failures[0][1].message}), but not in a replay."
+                self.ledger.omit_run(Reason.UNEXPLAINED, f"{text} `reprokit check FILE::TEST` tells whose fault it is.")
             return None
         early = self.early_end()
         first = findings.first

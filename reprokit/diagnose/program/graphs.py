@@ -157,7 +157,7 @@ class Graph(Subject[GraphCall]):
         """Tell whether the program's own results of these calls will show all that a worker's would."""
         if self.client.other_side or (self.client.options.backward and not self.graph.reached):
             return False
-        reals = (None if call.inputs_have_changed else call.real for call in calls)
+        reals = (None if call.is_disturbed else call.real for call in calls)
         return all(real and not real.seen.uses_rng and (real.cotangents or not self.graph.reached) for real in reals)
 
     def _was_examined(self, calls: list[GraphCall]) -> bool:
@@ -353,7 +353,7 @@ class Graph(Subject[GraphCall]):
     def take_in(self, call: GraphCall, answer: Compared) -> list[Divergence]:
         findings, omission = self.findings, answer.omission
         forward = tuple(divergence for divergence in answer.divergences if divergence.kind is not Kind.GRADIENTS)
-        if call.inputs_have_changed and forward != answer.divergences:
+        if call.is_disturbed and forward != answer.divergences:
             answer = replace(answer, divergences=forward, has_gradients=False)
             self._to_compile += [] if call in self._on_the_ladder else [call]
         if omission and omission.reason is Reason.RANDOM_NUMBERS:

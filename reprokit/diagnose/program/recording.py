@@ -68,7 +68,7 @@ class GraphCall(Item):
     turned_non_finite: bool = False
     awaits_backward: bool = False
     in_backward: bool = False
-    inputs_have_changed: bool = False  # before its backward pass
+    is_disturbed: bool = False  # its backward pass, so that real gradients which differ prove nothing
     cotangents: dict[int, Tensor] = field(default_factory=dict)
     issued: list[events.Issued] = field(default_factory=list)
     exchanges: tuple[Exchange, ...] = ()
@@ -358,7 +358,7 @@ class Recording:
             graph.retained |= event.retained
             if call:
                 call.awaits_backward = call.in_backward = False
-                call.ended, call.inputs_have_changed = call.ended and time.monotonic(), event.inputs_have_changed
+                call.ended, call.is_disturbed = call.ended and time.monotonic(), event.is_disturbed
                 call.cotangents, call.exchanges = event.cotangents, call.exchanges + event.exchanges
                 if isinstance(call.result, Observation) and event.gradients:
                     call.result.gradients, call.tested = event.gradients, False
