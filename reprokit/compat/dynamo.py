@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from reprokit.compat.patching import find, replace_for_good
+from reprokit.compat.patching import find, replace_for_good, replacement
 from reprokit.compat.static import is_a, namespace
 
 
@@ -47,6 +47,19 @@ def seeming_to_compile() -> Iterator[None]:
     finally:
         for ask, code in questions.items():
             ask.__code__ = code
+
+
+def on_each_set(note: Callable[[], None]) -> contextlib.AbstractContextManager[Any]:
+    """Call `note` whenever Dynamo traces a set, whose items it keeps in another order than Python does."""
+
+    def noting(initialize: Callable[..., None]) -> Callable[..., None]:
+        def __init__(*args: Any, **kwargs: Any) -> None:
+            note()
+            initialize(*args, **kwargs)
+
+        return __init__
+
+    return replacement("torch._dynamo.variables.builder.SetVariable.__init__", noting)
 
 
 def graph_breaks() -> Counter[str]:

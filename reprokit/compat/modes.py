@@ -21,11 +21,21 @@ def transforms() -> list[tuple[str, int]]:
     return [(each.key().name, each.level()) for each in torch._C._functorch.get_interpreter_stack() or ()]
 
 
+def _has_dual_level() -> bool:
+    """A graph opens one without telling Python, and only an attempt to open another shows it."""
+    try:
+        torch._C._exit_dual_level(level=torch._C._enter_dual_level())
+    except RuntimeError:
+        return True
+    return False
+
+
 def mode_state() -> tuple[Any, ...]:
     """The switches that a graph can turn, and that a valid one turns back."""
     open_autocasts = torch.autocast_increment_nesting() and torch.autocast_decrement_nesting()
     return (
         inside_transform(),
+        _has_dual_level(),
         torch.is_grad_enabled(),
         # Inference mode, autocast and functionalization are dispatch keys.
         torch._C._dispatch_tls_local_include_set().raw_repr(),
@@ -52,7 +62,7 @@ def unwinding() -> Iterator[None]:
     functorch, autograd, forward_ad = torch._C._functorch, torch._C._autograd, torch.autograd.forward_ad
     depth, inplace = len(transforms()), functorch.get_inplace_requires_grad_allowed()
     grad, forward_grad, level = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled(), forward_ad._current_level
-    has_hooks = autograd._saved_tensors_hooks_is_enabled()
+    has_hooks, has_level = autograd._saved_tensors_hooks_is_enabled(), _has_dual_level()
     try:
         yield
     except BaseException:
@@ -61,8 +71,9 @@ def unwinding() -> Iterator[None]:
         functorch.set_inplace_requires_grad_allowed(inplace)
         torch._C._set_grad_enabled(grad)
         torch._C._set_fwd_grad_enabled(forward_grad)
-        while forward_ad._current_level > level:
-            forward_ad.exit_dual_level()
+        if not has_level and _has_dual_level():
+            torch._C._exit_dual_level(level=0)
+        forward_ad._current_level = level
         if has_hooks:
             autograd._saved_tensors_hooks_enable()
         raise

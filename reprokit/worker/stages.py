@@ -40,6 +40,7 @@ from reprokit.model.outcome import (
 )
 from reprokit.protocol.environment import available_cores
 from reprokit.protocol.jobs import Inspecting, RunCompiled, RunEager, Running, StageRun, WarmUp
+from reprokit.recorder.values.python_state import forget_the_order_of_keys
 from reprokit.worker import channel
 from reprokit.worker.numerics.compare import Comparison
 from reprokit.worker.numerics.exact.inspection import inspect
@@ -127,7 +128,7 @@ class _Run:
     def __init__(self, job: StageRun, program: Program, numeric: bool) -> None:
         self.job, self.program, self.numeric = job, program, numeric
         self.builds = 0
-        self.sensitive = self.has_loaded = False
+        self.sensitive = self.has_loaded = self.traces_a_set = False
         self.note: str | None = None
         self.recording: Recording | None = None
         if job.exact and numeric:
@@ -145,6 +146,7 @@ class _Run:
                 stack.enter_context(compat.watching.backend_calls(_as_eager_does))
             if self.job.without_kernels:
                 stack.enter_context(compat.generated.without_kernels(self._on_code))
+            stack.enter_context(compat.dynamo.on_each_set(partial(setattr, self, "traces_a_set", True)))
             before = compat.dynamo.graph_breaks()
             outcome = self._outcome()
         graph_break = next((why.strip().partition("\n")[0] for why in compat.dynamo.graph_breaks() - before), None)
@@ -211,6 +213,9 @@ class _Run:
             expected = self.program.observe(self.program.model(), call)
         except RunFailed as failure:
             raise Unsupported(f"in eager it fails only sometimes ({type(failure.error).__name__})") from None
+        if self.traces_a_set:  # what is filled from one has no order that a program could count on
+            forget_the_order_of_keys(expected)
+            forget_the_order_of_keys(actual)
         draws = expected.uses_rng or expected.uses_numpy_rng
         other_numbers = draws and not same_state(expected.rng_after, actual.rng_after)
         # Numbers that were drawn while compiling, and are the same in every call, are no other random numbers.

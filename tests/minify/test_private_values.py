@@ -85,7 +85,7 @@ def test_a_recording_holds_no_value_and_no_unused_attribute(user):
     report = user.check_file("recording", trust=True)
     assert (report.verdict, report.error) == (None, None)
     assert report.notes[0] == "the recording leaves out the value of $LICENSE_PASS"
-    assert not any("Python around" in note for note in report.notes)
+    assert [note for note in report.notes if "Python around" in note] == []
 
 
 @pytest.fixture(autouse=True)

@@ -94,3 +94,4 @@ def test_a_graph_that_raises_halfway_leaves_no_mode_on(transform):
     with pytest.raises(AttributeError), compat.modes.unwinding():
         graphs[0].forward(x)
     assert compat.modes.mode_state() == before
+    assert torch.func.jvp(torch.neg, (x,), (x,))[1].tolist() == [-1, -1, -1]

@@ -12,6 +12,7 @@ import pytest
 from conftest import GRAPHS, ops_of, statuses
 
 from reprokit.model.errors import CannotTest, Unreadable
+from reprokit.protocol.environment import case_env
 from reprokit.read.target import read_target
 from reprokit.render import repro as render
 
@@ -66,7 +67,7 @@ def test_code_around_the_graph_is_not_run(user):
     report = user.check_file(user.write(text), fake=True)
     assert statuses(report)["fake"] == "ok"
     assert any("from line 2 on, which was not run" in note for note in report.notes)
-    assert report.table.case.settings.env == ()
+    assert report.table.case.settings.env == case_env()
 
 
 def test_config_cannot_name_programs_or_files(user):

@@ -122,7 +122,7 @@ def test_a_program_does_the_same_when_it_is_checked(user, monkeypatch, name):
     report = check(user.pool, read_target("--", command), Options(), checked := Output())
     printed = alone.communicate()[0]
     assert "Traceback" not in printed and "tensors" in printed
-    assert checked.text == printed
+    assert checked.text == printed.replace("/alone/job.py", "/checked/job.py")
     assert files_in(user.folder / "checked") == files_in(user.folder / "alone")
     assert (report.verdict, report.error) == (None, None)
 

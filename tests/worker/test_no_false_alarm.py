@@ -214,6 +214,16 @@ def test_a_hook_that_is_registered_in_the_graph_runs_in_workers(user):
     assert report.verdict.label == "faulty/error"
 
 
+def test_a_dict_that_is_filled_from_a_set_has_any_order(user):
+    report = user.check("""
+        def f(x, names):
+            return {name: x + 1 for name in set(names)}
+
+        torch.compile(f, backend="eager")(torch.ones(2), list("hgfedcbaponmlkji"))
+    """)
+    assert report.findings == []
+
+
 def test_numpys_numbers_that_dynamo_draws_from_torch(user):
     script = user.script("""
         import numpy

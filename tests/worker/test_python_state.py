@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from reprokit.recorder.values.observe import observe
-from reprokit.recorder.values.python_state import StateWatch, in_brief
-from reprokit.worker.numerics.compare import Comparison
+from reprokit.recorder.values.python_state import StateWatch, forget_the_order_of_keys, in_brief
+from reprokit.worker.numerics.compare import Comparison, differing_state
 from reprokit.worker.numerics.rounding import Tolerance
 
 
@@ -87,6 +87,17 @@ def test_a_change_that_one_run_lacks(name):
 def test_results_differ_in_order_or_identity(in_eager, when_compiled):
     (found,), first, second = compare(in_eager, when_compiled)
     assert found.kind == "values" and eval(found.probe.expression, first) != eval(found.probe.expression, second)
+
+
+@pytest.mark.parametrize(("keys", "is_found"), [("ba", False), ("ca", True)])
+def test_keys_are_compared_without_their_order(keys, is_found):
+    (expected, first), (actual, second) = run(lambda _: dict.fromkeys("ab")), run(lambda _: dict.fromkeys(keys))
+    forget_the_order_of_keys(expected)
+    forget_the_order_of_keys(actual)
+    found = differing_state("dynamo", expected, actual).values()
+    assert [eval(each.probe.expression, first) != eval(each.probe.expression, second) for each in found] == [
+        True
+    ] * is_found
 
 
 @pytest.mark.parametrize(("total", "is_found"), [(2.0000001, False), (2.1, True)])

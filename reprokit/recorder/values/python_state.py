@@ -67,6 +67,16 @@ def in_brief(facts: Facts) -> Facts:
     return {path: _brief(value) for path, value in facts.items()}
 
 
+def forget_the_order_of_keys(seen: Observation) -> None:
+    """Keep only which keys each dict has. Of a long one, that leaves their number."""
+    for path in {path for path in (*seen.facts, *seen.changes) if path.startswith("list(")}:
+        keys, change = seen.facts.pop(path, None), seen.changes.pop(path, None)
+        if type(keys) is list and path.endswith(")"):
+            unordered = f"sorted(map(repr, {path}))"
+            seen.facts[unordered] = sorted(map(repr, keys))
+            seen.changes.update({unordered: Change(ABSENT, seen.facts[unordered])} if change else {})
+
+
 def has_changed(before: Facts, after: Facts) -> bool:
     return any(not (value is before.get(path) or _is_equal(value, before.get(path))) for path, value in after.items())
 
