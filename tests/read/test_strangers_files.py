@@ -62,12 +62,14 @@ def test_only_tensor_operators_are_called(user, call):
         user.check_file(user.write(RUNNABLE.replace(TANH, call)), fake=True)
 
 
-def test_code_around_the_graph_is_not_run(user):
+def test_code_around_the_graph_is_not_run(user, monkeypatch):
+    for name, _ in case_env():
+        monkeypatch.delenv(name)
     text = f"{TOUCH}\ndef mine():\n    pass\n{RUNNABLE}\n{TOUCH}\n".replace("super().__init__()", f"self.a = {TOUCH}")
     report = user.check_file(user.write(text), fake=True)
     assert statuses(report)["fake"] == "ok"
     assert any("from line 2 on, which was not run" in note for note in report.notes)
-    assert report.table.case.settings.env == case_env()
+    assert report.table.case.settings.env == ()
 
 
 def test_config_cannot_name_programs_or_files(user):

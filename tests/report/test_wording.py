@@ -36,6 +36,15 @@ def test_a_tensor_goes_by_its_name_in_the_model(user):
     assert all(stage["message"] for stage in report.as_json()["stages"] if stage["status"] == "skipped")
 
 
+def test_a_graph_that_is_passed_over_for_an_earlier_fault_says_so(user):
+    # With more jobs it is compared before the first is known to fail.
+    report = user.minify("""
+        torch.compile(lambda x: x.erf(), backend=faults.on_op("erf", faults.off_by_one))(torch.ones(2))
+        torch.compile(lambda x: x.cos(), backend="eager")(torch.ones(2))
+    """, jobs=1)  # fmt: skip
+    assert [entry.reason for entry in report.sites[1].checks if entry.check == "outputs"] == ["after_finding"]
+
+
 def test_minify_mentions_the_failure_that_it_did_not_reduce(user):
     report = user.minify(f"""{TRAINING}
 model = torch.compile(Model(), backend=faults.on_op("erf", faults.off_by_one))
@@ -44,8 +53,6 @@ with torch.no_grad():
 model(torch.randn(2, 4)).sum().backward()
 """)
     assert report.where.startswith("call 1") and any(re.match("call 2.* fails too", note) for note in report.notes)
-    # With many cores it is compared before the first is known to fail.
-    assert {entry.reason for entry in report.sites[1].checks if entry.check == "outputs"} <= {"after_finding", None}
     assert (report.verdict.op, report.verdict.source.code) == ("erf", 'return self.blocks[0]["proj"](x).erf()')
     assert all(stage["message"] for stage in report.as_json()["stages"] if stage["status"] == "skipped")
 
